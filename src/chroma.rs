@@ -1,0 +1,87 @@
+//! Chroma's formats: the SQLite catalogue and queue, the HNSW files and the pickle. No policy lives here.
+//!
+//! Every reader takes its input for hostile. What it allocates is bounded by what it has really read, or by the limits
+//! in [`header`].
+
+pub mod catalogue;
+pub mod header;
+pub mod index;
+pub mod links;
+pub mod names;
+pub mod pickle;
+pub mod queue;
+pub mod salvage;
+pub mod vector;
+pub mod watermark;
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+/// The id of a drawer, as its writer chose it.
+pub type DrawerId = Arc<str>;
+
+/// A position in the queue. All collections of a palace share one numbering, which starts at 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SeqId(pub u64);
+
+impl fmt::Display for SeqId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A hash of a drawer's text: evidence of which text a vector was made from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TextHash(pub u64);
+
+macro_rules! uuid_type {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        pub struct $name(pub Uuid);
+
+        impl $name {
+            /// Accepts only the spelling that Chroma uses: lower case, with hyphens.
+            pub fn parse(text: &str) -> Option<Self> {
+                let canonical = text.len() == 36 && !text.bytes().any(|byte| byte.is_ascii_uppercase());
+                canonical.then(|| Uuid::try_parse(text).ok()).flatten().map(Self)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+uuid_type!(
+    /// The id of a segment. That of a vector segment names its directory.
+    SegmentId
+);
+uuid_type!(CollectionId);
+
+/// Why a file cannot be taken for what its name says.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Flaw {
+    #[error("{0}")]
+    Damaged(String),
+    /// A format that palacefs does not know, and so neither judges nor changes.
+    #[error("{0}")]
+    Unknown(String),
+}
+
+/// Returns [`Flaw::Damaged`] with this message unless the condition holds.
+macro_rules! require {
+    ($holds:expr, $($message:tt)+) => {
+        let holds: bool = $holds;
+        if !holds {
+            return Err($crate::chroma::Flaw::Damaged(format!($($message)+)).into());
+        }
+    };
+}
+pub(crate) use require;

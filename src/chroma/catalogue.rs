@@ -1,0 +1,144 @@
+//! The collections of a palace, their segments and their index parameters.
+
+use serde_json::Value as Json;
+
+use super::header::{Geometry, MAX_DIMENSION, MAX_M};
+use super::vector::Space;
+use super::{CollectionId, SegmentId};
+use crate::sqlite::{self, Database, Mode, Row, Statement, Value, query};
+
+/// The newest migration of each family that palacefs has been run against.
+const KNOWN_MIGRATIONS: [(&str, i64); 3] = [("sysdb", 10), ("metadb", 6), ("embeddings_queue", 2)];
+/// The `metadb` migration that turned watermarks from blobs into integers.
+const INTEGER_WATERMARKS: i64 = 5;
+const HNSW: &str = "urn:chroma:segment/vector/hnsw-local-persisted";
+
+pub enum Schema {
+    Known(Vec<Collection>),
+    /// With the reason. Nothing in such a palace is judged or changed.
+    Unknown(String),
+}
+
+/// Which Chroma last migrated the database.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    /// 0.6 and earlier: watermarks are big-endian blobs, and the pickle is a class instance.
+    Python,
+    Rust,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parameters {
+    pub space: Space,
+    pub m: usize,
+    pub ef_construction: u64,
+}
+
+const DEFAULTS: Parameters = Parameters { space: Space::L2, m: 16, ef_construction: 100 };
+
+#[derive(Clone, Debug)]
+pub struct Collection {
+    pub id: CollectionId,
+    pub name: String,
+    pub dialect: Dialect,
+    pub segment: SegmentId,
+    pub metadata_segment: SegmentId,
+    /// `None` until the first write.
+    pub dimension: Option<usize>,
+    pub parameters: Parameters,
+    /// Why palacefs cannot judge this collection, if it cannot.
+    pub unknown: Option<String>,
+}
+
+impl Collection {
+    pub fn geometry(&self) -> Geometry {
+        Geometry { dimension: self.dimension.unwrap_or(0), m: self.parameters.m }
+    }
+}
+
+pub fn read(db: &mut dyn Database, mode: Mode) -> Result<Schema, sqlite::Error> {
+    let [tables] = query(db, mode, [Statement::new("SELECT name FROM sqlite_schema WHERE type = 'table'", [])])?;
+    let has = |name| tables.iter().any(|row| row[0].text() == Some(name));
+    if !has("migrations") && !tables.is_empty() {
+        return Ok(Schema::Unknown("the database has no migrations table, so it is not Chroma's".into()));
+    }
+    let migrations = Statement::new("SELECT dir, max(version) FROM migrations GROUP BY dir", []);
+    let [migrations] = if tables.is_empty() { [Vec::new()] } else { query(db, mode, [migrations])? };
+    let mut dialect = Dialect::Python;
+    for row in &migrations {
+        let (family, version) = (row[0].text().unwrap_or_default(), row[1].integer().unwrap_or(i64::MAX));
+        if !KNOWN_MIGRATIONS.iter().any(|&(known, newest)| known == family && version <= newest) {
+            return Ok(Schema::Unknown(format!(
+                "the database has migration {version} of {family:?}, which palacefs does not know"
+            )));
+        }
+        if family == "metadb" && version >= INTEGER_WATERMARKS {
+            dialect = Dialect::Rust;
+        }
+    }
+    if !has("segments") {
+        // Chroma is still creating the database.
+        return Ok(Schema::Known(Vec::new()));
+    }
+    // `c.*` since the two configuration columns, which come last, are missing from older schemas.
+    let collections = "SELECT c.id, c.name, c.dimension, v.id, v.type, m.id, c.* FROM collections c
+        JOIN segments v ON v.collection = c.id AND v.scope = 'VECTOR'
+        JOIN segments m ON m.collection = c.id AND m.scope = 'METADATA' ORDER BY c.name, c.id";
+    let settings = "SELECT segment_id, key, str_value, int_value FROM segment_metadata";
+    let [rows, settings] = query(db, mode, [Statement::new(collections, []), Statement::new(settings, [])])?;
+    let collections: Option<_> = rows.iter().map(|row| collection(row, &settings, dialect)).collect();
+    Ok(collections
+        .map_or_else(|| Schema::Unknown("a collection or segment has an id that is no UUID".into()), Schema::Known))
+}
+
+fn collection(row: &Row, settings: &[Row], dialect: Dialect) -> Option<Collection> {
+    let dimension = row[2].integer().map(|number| number as usize);
+    let parameters = parameters(row, settings);
+    let unknown = match parameters {
+        _ if row[4].text() != Some(HNSW) => Some(format!("its vector segment is of type {:?}", row[4].text()?)),
+        _ if dimension.is_some_and(|d| !(1..=MAX_DIMENSION).contains(&d)) => {
+            Some(format!("it has {} dimensions; palacefs handles 1 to {MAX_DIMENSION}", row[2].integer()?))
+        }
+        None => Some("its index has a space or parameters that palacefs does not know".into()),
+        Some(_) => None,
+    };
+    Some(Collection {
+        id: CollectionId::parse(row[0].text()?)?,
+        name: row[1].text().unwrap_or_default().to_owned(),
+        dialect,
+        segment: SegmentId::parse(row[3].text()?)?,
+        metadata_segment: SegmentId::parse(row[5].text()?)?,
+        dimension,
+        parameters: parameters.unwrap_or(DEFAULTS),
+        unknown,
+    })
+}
+
+/// As in Chroma: the schema, else the configuration, else the segment's `hnsw:*` settings, the first that is not the
+/// default. The `hnsw_configuration` that 0.6 wrote is left out, since it claims l2 for cosine collections.
+fn parameters(row: &Row, settings: &[Row]) -> Option<Parameters> {
+    let documents: Vec<Json> = row[8..].iter().filter_map(|value| serde_json::from_str(value.text()?).ok()).collect();
+    let find = |pointer| documents.iter().find_map(|document| document.pointer(pointer)).unwrap_or(&Json::Null);
+    let schema = find("/keys/#embedding/float_list/vector_index/config");
+    let configuration = find("/vector_index/hnsw");
+    let setting = |key| settings.iter().find(|setting| setting[0] == row[3] && setting[1].text() == Some(key));
+    let number = |key| setting(key).and_then(|setting| setting[3].integer()).map(i64::cast_unsigned);
+    let from_json = |space: &'_ Json, hnsw: &Json| {
+        (space["space"].as_str().map(Value::from), hnsw["max_neighbors"].as_u64(), hnsw["ef_construction"].as_u64())
+    };
+    for (space, m, ef_construction) in [
+        from_json(schema, &schema["hnsw"]),
+        from_json(configuration, configuration),
+        (setting("hnsw:space").map(|setting| setting[2].clone()), number("hnsw:M"), number("hnsw:construction_ef")),
+    ] {
+        let parameters = Parameters {
+            space: space.map_or(Some(DEFAULTS.space), |name| Space::named(name.text()?))?,
+            m: Some(m.map_or(DEFAULTS.m, |m| m as usize)).filter(|m| (2..=MAX_M).contains(m))?,
+            ef_construction: Some(ef_construction.unwrap_or(DEFAULTS.ef_construction)).filter(|ef| *ef < 1 << 31)?,
+        };
+        if parameters != DEFAULTS {
+            return Some(parameters);
+        }
+    }
+    Some(DEFAULTS)
+}

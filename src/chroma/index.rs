@@ -1,0 +1,317 @@
+//! A segment directory as a whole, judged in two depths: [`Files::sniff`] reads a few bytes, [`Files::validate`] all.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::header::{self, Geometry, Header, Label, MAX_SLOTS, Slot, Tag};
+use super::links::Links;
+use super::names::Part;
+use super::pickle::{self, IdMap};
+use super::vector::{Stored, floats};
+use super::{Flaw, require};
+use crate::system::disk::{self, Stamp, if_found};
+
+const READ_CHUNK: usize = 1 << 18;
+
+/// Tells whether a segment's files changed. All stubs have the same one, since Chroma rewrites them on every load.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint([Option<Stamp>; 5]);
+
+impl Fingerprint {
+    /// Whether there is no index yet, and nothing that could be the remains of one.
+    pub fn is_blank(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Whether the four graph files are the same, whatever happened to the pickle.
+    pub fn same_graph(&self, other: &Self) -> bool {
+        self.0[..4] == other.0[..4]
+    }
+}
+
+pub enum Health {
+    /// No index yet: no directory, an empty one, or Chroma's stub. Its records are in the queue.
+    Unflushed,
+    Sound(Box<Index>),
+    Flawed(Flaw),
+}
+
+/// The files of a segment directory, open. They stay the same files whatever is renamed afterwards.
+pub struct Files {
+    parts: [Option<Arc<File>>; 5],
+    stamps: [Option<Stamp>; 5],
+    /// Something there is not the kind of file that its name says.
+    misfit: Option<Flaw>,
+}
+
+impl Files {
+    pub fn open(dir: &Path) -> io::Result<Self> {
+        let mut files = Self { parts: Default::default(), stamps: Default::default(), misfit: None };
+        let symlink =
+            |name: &str| Some(Flaw::Unknown(format!("{name} is a symlink, which leads out of the guard's sight")));
+        if let Some(meta) = if_found(fs::symlink_metadata(dir))?.filter(|meta| !meta.is_dir()) {
+            let plain = || Some(Flaw::Damaged("the segment is not a directory".into()));
+            files.misfit = if meta.is_symlink() { symlink("the segment") } else { plain() };
+            files.stamps[0] = Some(Stamp::of(&meta));
+            return Ok(files);
+        }
+        for part in Part::ALL {
+            let path = dir.join(part.name());
+            let Some(mut meta) = if_found(fs::symlink_metadata(&path))? else { continue };
+            if meta.is_symlink() {
+                files.misfit = symlink(part.name());
+            } else if !meta.is_file() {
+                files.misfit.get_or_insert(Flaw::Damaged(format!("{} is not a regular file", part.name())));
+            } else if let Some(file) = if_found(disk::options().open(&path))? {
+                meta = file.metadata()?;
+                files.parts[part as usize] = Some(Arc::new(file));
+            }
+            files.stamps[part as usize] = Some(Stamp::of(&meta));
+        }
+        Ok(files)
+    }
+
+    pub fn get(&self, part: Part) -> Option<&Arc<File>> {
+        self.parts[part as usize].as_ref()
+    }
+
+    pub fn len(&self, part: Part) -> u64 {
+        self.stamps[part as usize].map_or(0, |stamp| stamp.len)
+    }
+
+    /// Up to `limit` bytes from the start of a file. A missing file is empty.
+    pub fn read(&self, part: Part, limit: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(self.len(part).min(limit) as usize);
+        Cursor { file: self.get(part), at: 0 }.take(limit).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn stream(&self, part: Part) -> impl io::BufRead {
+        BufReader::with_capacity(READ_CHUNK, Cursor { file: self.get(part), at: 0 })
+    }
+
+    pub fn header(&self) -> io::Result<Result<Header, Flaw>> {
+        Ok(Header::parse(&self.read(Part::Header, header::LEN as u64 + 1)?))
+    }
+
+    pub fn fingerprint(&self) -> io::Result<Fingerprint> {
+        let blank = self.misfit.is_none()
+            && self.get(Part::Pickle).is_none()
+            && self.len(Part::Links) == 0
+            && match self.header()? {
+                Ok(header) => header.count == 0 && self.len(Part::Data) <= header.capacity * header.geometry.offset(1),
+                Err(_) => self.len(Part::Header) == 0,
+            };
+        Ok(if blank { Fingerprint::default() } else { Fingerprint(self.stamps) })
+    }
+
+    /// The header, the files' sizes and the pickle's envelope. `Ok(None)` is an unflushed segment.
+    pub fn sniff(&self) -> anyhow::Result<Option<Header>> {
+        if let Some(flaw) = &self.misfit {
+            return Err(flaw.clone().into());
+        }
+        if self.fingerprint()?.is_blank() {
+            return Ok(None);
+        }
+        let header = self.header()?;
+        if let Err(unknown @ Flaw::Unknown(_)) = header {
+            return Err(unknown.into());
+        }
+        for part in Part::ALL {
+            require!(self.get(part).is_some(), "{} is missing", part.name());
+        }
+        let header = header?;
+        let count = u64::from(header.count);
+        let record = header.geometry.offset(1);
+        for (part, least, most) in [
+            (Part::Data, count * record, header.capacity * record),
+            (Part::Length, count * 4, header.capacity * 4),
+            (Part::Links, count * 4, header.max_links_len()),
+        ] {
+            let len = self.len(part);
+            require!(
+                (least..=most).contains(&len),
+                "{} has {len} bytes; the header allows {least} to {most}",
+                part.name()
+            );
+        }
+        let mut tail = Vec::new();
+        Cursor { file: self.get(Part::Pickle), at: self.len(Part::Pickle).saturating_sub(2) }
+            .take(2)
+            .read_to_end(&mut tail)?;
+        require!(pickle::starts_whole(&self.read(Part::Pickle, 1)?), "the pickle does not start like one");
+        require!(pickle::ends_whole(&tail), "the pickle is cut short");
+        if count > MAX_SLOTS {
+            return Err(Flaw::Unknown(format!("the index has {count} slots; palacefs handles {MAX_SLOTS}")).into());
+        }
+        Ok(Some(header))
+    }
+
+    /// Reads every byte that Chroma would. `dimension` is the collection's, where it is known.
+    pub fn validate(&self, dimension: Option<usize>) -> io::Result<Health> {
+        match self.load(dimension) {
+            Ok(None) => Ok(Health::Unflushed),
+            Ok(Some(index)) => Ok(Health::Sound(Box::new(index))),
+            Err(error) => match error.downcast::<Flaw>() {
+                Ok(flaw) => Ok(Health::Flawed(flaw)),
+                Err(error) => Err(error.downcast().unwrap_or_else(io::Error::other)),
+            },
+        }
+    }
+
+    fn load(&self, dimension: Option<usize>) -> anyhow::Result<Option<Index>> {
+        let (Some(header), Some(data)) = (self.sniff()?, self.get(Part::Data)) else { return Ok(None) };
+        let found = header.geometry.dimension;
+        require!(
+            dimension.is_none_or(|known| known == found),
+            "the index has {found} dimensions, unlike its collection"
+        );
+        let (ids, tags) = rayon::join(|| IdMap::parse(self.stream(Part::Pickle)), || self.check_records(&header));
+        let (ids, tags) = (ids?, tags?);
+        let links = Links::parse(&header, self.stream(Part::Links))?;
+        let norms = floats(&self.read(Part::Length, u64::from(header.count) * 4)?).collect();
+        Ok(Some(Index { outline: Outline::new(header, ids, tags, norms, links)?, data: data.clone() }))
+    }
+
+    fn check_records(&self, header: &Header) -> anyhow::Result<Vec<Tag>> {
+        let (mut tags, mut isolated) = (Vec::new(), 0);
+        self.each_record(header.geometry, header.count, |slot, record| {
+            isolated += u32::from(check_neighbours(header, slot, record)? == 0);
+            // A few slots can lose all their neighbours to deletions. More means that the lists were wiped.
+            require!(
+                isolated <= 8 + header.count / 100,
+                "{isolated} or more slots have no neighbours, so no search finds them"
+            );
+            tags.push(header.geometry.tag(record));
+            Ok(true)
+        })?;
+        require!(tags.len() == header.count as usize, "data_level0.bin ends at slot {}", tags.len());
+        Ok(tags)
+    }
+
+    /// Calls `visit` on up to `count` whole records, until it returns false.
+    pub fn each_record(
+        &self,
+        geometry: Geometry,
+        count: u32,
+        mut visit: impl FnMut(Slot, &[u8]) -> anyhow::Result<bool>,
+    ) -> anyhow::Result<()> {
+        let Some(data) = self.get(Part::Data) else { return Ok(()) };
+        let count = u64::from(count).min(self.len(Part::Data) / geometry.offset(1)) as u32;
+        let per_chunk = (READ_CHUNK / geometry.record_len()).max(1);
+        let mut chunk = Vec::new();
+        for first in (0..count).step_by(per_chunk) {
+            chunk.resize(per_chunk.min((count - first) as usize) * geometry.record_len(), 0);
+            data.read_exact_at(&mut chunk, geometry.offset(first))?;
+            for (slot, record) in (first..).zip(chunk.chunks(geometry.record_len())) {
+                if !visit(slot, record)? {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Checks a record's neighbours on level 0, and counts them.
+pub fn check_neighbours(header: &Header, slot: Slot, record: &[u8]) -> Result<usize, Flaw> {
+    let Some(neighbours) = header.geometry.neighbours(record) else {
+        return Err(Flaw::Damaged(format!("slot {slot} counts more neighbours than it has room for")));
+    };
+    let count = neighbours.len();
+    let highest = neighbours.max().unwrap_or(0);
+    require!(highest < header.count, "slot {slot} has neighbour {highest}, in an index of {} slots", header.count);
+    Ok(count)
+}
+
+/// Reads from a shared file without moving its offset.
+struct Cursor<'a> {
+    file: Option<&'a Arc<File>>,
+    at: u64,
+}
+
+impl Read for Cursor<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.file.map_or(Ok(0), |file| file.read_at(buffer, self.at))?;
+        self.at += read as u64;
+        Ok(read)
+    }
+}
+
+/// All of an index but its vectors and its lowest level. Its labels and its ids match one to one.
+pub struct Outline {
+    pub header: Header,
+    pub ids: IdMap,
+    pub tags: Vec<Tag>,
+    pub norms: Vec<f32>,
+    pub links: Links,
+    slots: FxHashMap<Label, Slot>,
+}
+
+impl Outline {
+    pub fn new(header: Header, ids: IdMap, tags: Vec<Tag>, norms: Vec<f32>, links: Links) -> Result<Self, Flaw> {
+        require!(
+            tags.len() == header.count as usize && norms.len() == tags.len(),
+            "the files count different numbers of slots"
+        );
+        let dimension = header.geometry.dimension as u64;
+        require!(
+            ids.dimensionality.is_none_or(|d| d == dimension),
+            "the pickle's dimensionality is not the index's {dimension}"
+        );
+        require!(ids.last_label < u64::from(u32::MAX), "the pickle has given out more labels than there are");
+        let mut slots = FxHashMap::with_capacity_and_hasher(tags.len(), Default::default());
+        for (slot, tag) in (0..).zip(&tags) {
+            require!(
+                tag.label <= ids.last_label,
+                "slot {slot} has label {}, which the pickle never gave out",
+                tag.label
+            );
+            require!(slots.insert(tag.label, slot).is_none(), "two slots have label {}", tag.label);
+        }
+        let mut claimed = vec![false; tags.len()];
+        for (id, label) in &ids.labels {
+            let slot = slots.get(label).map(|&slot| slot as usize).filter(|&slot| !tags[slot].deleted);
+            require!(
+                slot.is_some_and(|slot| !std::mem::replace(&mut claimed[slot], true)),
+                "the pickle gives {id:?} label {label}, which has no slot of its own"
+            );
+        }
+        let nameless = tags.iter().filter(|tag| !tag.deleted).count() - ids.labels.len();
+        require!(nameless == 0, "{nameless} slots have a label that the pickle has no id for");
+        Ok(Self { header, ids, tags, norms, links, slots })
+    }
+
+    pub fn slot(&self, id: &str) -> Option<Slot> {
+        self.slots.get(self.ids.labels.get(id)?).copied()
+    }
+}
+
+/// An index that passed full validation.
+pub struct Index {
+    pub outline: Outline,
+    pub data: Arc<File>,
+}
+
+impl Index {
+    pub fn record(&self, slot: Slot) -> io::Result<Vec<u8>> {
+        read_record(&self.data, self.outline.header.geometry, slot)
+    }
+
+    pub fn stored(&self, slot: Slot) -> io::Result<Stored> {
+        let values = self.outline.header.geometry.values(&self.record(slot)?);
+        Ok(Stored { values, norm: self.outline.norms[slot as usize] })
+    }
+}
+
+pub fn read_record(data: &File, geometry: Geometry, slot: Slot) -> io::Result<Vec<u8>> {
+    let mut record = vec![0; geometry.record_len()];
+    data.read_exact_at(&mut record, geometry.offset(slot))?;
+    Ok(record)
+}

@@ -1,0 +1,135 @@
+//! What a name in a palace stands for.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, ZonedDateTime};
+
+use super::SegmentId;
+
+pub const DATABASE: &str = "chroma.sqlite3";
+const QUARANTINE_MARKS: [&str; 2] = [".drift-", ".corrupt-"];
+const STAMP: &str = "%Y%m%d-%H%M%S";
+
+pub fn is_palace(dir: &Path) -> bool {
+    dir.join(DATABASE).is_file()
+}
+
+/// Whether a relative path has one of the words by which MemPalace and people mark a copy.
+pub fn looks_like_backup(path: &Path) -> bool {
+    let path = path.to_string_lossy().to_lowercase();
+    ["backup", ".bak", "pre-rebuild", "pre-migrate"].iter().any(|word| path.contains(word))
+}
+
+/// The palaces at or below `dir`, near enough to be found quickly. Symlinks and dot-directories are not entered.
+pub fn find_palaces(dir: &Path) -> Vec<PathBuf> {
+    const DEPTH: usize = 3;
+    const BREADTH: usize = 10_000;
+    let (mut palaces, mut level) = (Vec::new(), vec![dir.to_owned()]);
+    for _ in 0..=DEPTH {
+        let (found, others): (Vec<_>, Vec<_>) = level.into_iter().partition(|dir| is_palace(dir));
+        palaces.extend(found);
+        let entries = others.iter().filter_map(|dir| dir.read_dir().ok()).flatten().flatten();
+        let dirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        level = dirs
+            .filter(|dir| !dir.file_name().as_encoded_bytes().starts_with(b"."))
+            .map(|dir| dir.path())
+            .take(BREADTH)
+            .collect();
+    }
+    palaces.sort();
+    palaces
+}
+
+/// One of the five files of an index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Header,
+    Data,
+    Length,
+    Links,
+    Pickle,
+}
+
+impl Part {
+    pub const ALL: [Self; 5] = [Self::Header, Self::Data, Self::Length, Self::Links, Self::Pickle];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Header => "header.bin",
+            Self::Data => "data_level0.bin",
+            Self::Length => "length.bin",
+            Self::Links => "link_lists.bin",
+            Self::Pickle => "index_metadata.pickle",
+        }
+    }
+
+    pub fn named(name: &OsStr) -> Option<Self> {
+        Self::ALL.into_iter().find(|part| name == part.name())
+    }
+}
+
+/// A directory in a palace, by its name alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Directory {
+    /// A bare UUID: a live segment, or the orphan of a dropped collection.
+    Segment(SegmentId),
+    /// Made by a quarantine.
+    Quarantined,
+    /// Anything else, which someone parked here.
+    Parked,
+}
+
+impl Directory {
+    pub fn named(name: &OsStr) -> Self {
+        let name = name.to_string_lossy();
+        match SegmentId::parse(&name) {
+            Some(segment) => Self::Segment(segment),
+            None if QUARANTINE_MARKS.iter().any(|mark| name.contains(mark)) => Self::Quarantined,
+            None => Self::Parked,
+        }
+    }
+}
+
+/// The segment that a directory is, or was set aside or copied from.
+pub fn origin(name: &str) -> Option<SegmentId> {
+    SegmentId::parse(name.get(..36)?)
+}
+
+/// The name that MemPalace would give a segment that it quarantines at `time`.
+pub fn quarantine_name(segment: SegmentId, time: &ZonedDateTime) -> String {
+    format!("{segment}.drift-{}", time.strftime(STAMP))
+}
+
+/// When a quarantined directory stopped being the live one: its first stamp, which is in local time.
+pub fn quarantine_time(name: &str) -> Option<Timestamp> {
+    let stamp = QUARANTINE_MARKS.iter().find_map(|mark| name.get(36..)?.strip_prefix(mark))?.get(..15)?;
+    Some(DateTime::strptime(STAMP, stamp).ok()?.to_zoned_datetime(TimeZone::system()).ok()?.timestamp())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ID: &str = "9519bdf7-948a-4546-a022-dca3b0998dfe";
+
+    #[test]
+    fn directories_are_told_apart_by_name() {
+        let kind = |suffix: &str| Directory::named(format!("{ID}{suffix}").as_ref());
+        assert_eq!(kind(""), Directory::Segment(SegmentId::parse(ID).unwrap()));
+        assert_eq!(kind(".corrupt-20260101-000000.drift-20260102-000000"), Directory::Quarantined);
+        assert_eq!(kind(".stale-watermark-20260901"), Directory::Parked);
+        assert_eq!(Directory::named(ID.replace('-', "").as_ref()), Directory::Parked);
+    }
+
+    #[test]
+    fn a_twice_quarantined_directory_dates_from_its_first_stamp() {
+        let time = |suffix: &str| quarantine_time(&format!("{ID}{suffix}"));
+        assert!(
+            time(".corrupt-20260101-000000.drift-20260301-000000").unwrap() < time(".drift-20260201-000000").unwrap()
+        );
+        assert_eq!(time(".drift-TEST"), None);
+    }
+}

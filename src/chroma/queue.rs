@@ -1,0 +1,182 @@
+//! What SQLite knows of a collection: its drawers, its queue rows and its watermarks, each read in one transaction.
+
+use rustc_hash::FxHashMap;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::catalogue::Collection;
+use super::vector::{Vector, floats};
+use super::watermark::{Watermark, decode_seq};
+use super::{DrawerId, SeqId, TextHash};
+use crate::sqlite::{Database, Error, Mode, Row, Statement, Value, query};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Operation {
+    /// Ignored if the drawer exists.
+    Add(Vector),
+    /// Ignored unless the drawer exists.
+    Update(Vector),
+    Upsert(Vector),
+    /// An update of text or metadata alone.
+    Touch,
+    Delete,
+    /// A row that Chroma's index would choke on.
+    Unreadable,
+}
+
+#[derive(Clone, Debug)]
+pub struct Change {
+    pub seq: SeqId,
+    pub id: DrawerId,
+    pub operation: Operation,
+    pub text: Option<TextHash>,
+    /// Tells this row from another that got the same number after a restore.
+    pub digest: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Drawer {
+    pub id: DrawerId,
+    /// Its last change, of any kind.
+    pub seq: Option<SeqId>,
+    pub text: Option<TextHash>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Marks {
+    pub metadata: Watermark,
+    pub vector: Watermark,
+    /// The lowest and highest number in the queue, of any collection; 0 if it is empty.
+    pub bottom: SeqId,
+    pub top: SeqId,
+}
+
+pub struct Contents {
+    pub marks: Marks,
+    pub drawers: Vec<Drawer>,
+    pub changes: Vec<Change>,
+}
+
+pub fn contents(db: &mut dyn Database, mode: Mode, collection: &Collection) -> Result<Contents, Error> {
+    let drawers = "SELECT e.embedding_id, e.seq_id, text_hash(m.string_value) FROM embeddings e NOT INDEXED
+        LEFT JOIN embedding_metadata m ON m.id = e.id AND m.key = 'chroma:document' WHERE e.segment_id = ?";
+    let drawers = Statement::new(drawers, [collection.metadata_segment.into()]);
+    let [marks, changes, drawers] =
+        query(db, mode, [select_marks(collection), select_changes(collection, SeqId(0)), drawers])?;
+    let drawer = |row: Row| Drawer {
+        id: row[0].text().unwrap_or_default().into(),
+        seq: decode_seq(&row[1]),
+        text: row[2].integer().map(|hash| TextHash(hash.cast_unsigned())),
+    };
+    Ok(Contents {
+        marks: decode_marks(&marks, collection),
+        drawers: drawers.into_iter().map(drawer).collect(),
+        changes: changes.into_iter().map(|row| decode_change(&row, collection)).collect(),
+    })
+}
+
+/// The recent end of a collection's queue.
+#[cfg(feature = "mount")]
+pub struct Tail {
+    pub marks: Marks,
+    pub changes: Vec<Change>,
+    /// The rows in the range that was asked to be counted.
+    pub counted: u64,
+}
+
+/// The rows from `from` on, and the number of those above `count.0` and up to `count.1`.
+#[cfg(feature = "mount")]
+pub fn tail(db: &mut dyn Database, collection: &Collection, from: SeqId, count: (SeqId, SeqId)) -> Result<Tail, Error> {
+    let counted = "SELECT count(*) FROM embeddings_queue WHERE seq_id > ? AND seq_id <= ? AND substr(topic, -36) = ?";
+    let counted = Statement::new(counted, [count.0.into(), count.1.into(), Value::Text(collection.id.to_string())]);
+    let [marks, changes, counted] =
+        query(db, Mode::Read, [select_marks(collection), select_changes(collection, from), counted])?;
+    Ok(Tail {
+        marks: decode_marks(&marks, collection),
+        changes: changes.into_iter().map(|row| decode_change(&row, collection)).collect(),
+        counted: counted.first().and_then(|row| row[0].integer()).unwrap_or(0).cast_unsigned(),
+    })
+}
+
+/// The texts of these drawers. One with no text is left out.
+pub fn texts(
+    db: &mut dyn Database,
+    collection: &Collection,
+    ids: &[DrawerId],
+) -> Result<Vec<(DrawerId, String)>, Error> {
+    let sql = "SELECT e.embedding_id, m.string_value FROM json_each(?) wanted
+        CROSS JOIN embeddings e ON e.segment_id = ? AND e.embedding_id = wanted.value
+        JOIN embedding_metadata m ON m.id = e.id AND m.key = 'chroma:document'";
+    let ids = Value::Text(serde_json::json!(ids).to_string());
+    let [rows] = query(db, Mode::Inspect, [Statement::new(sql, [ids, collection.metadata_segment.into()])])?;
+    Ok(rows.iter().filter_map(|row| Some((row[0].text()?.into(), row[1].text()?.to_owned()))).collect())
+}
+
+pub fn text_hash(text: &str) -> TextHash {
+    TextHash(xxh3_64(text.as_bytes()))
+}
+
+fn select_marks(collection: &Collection) -> Statement {
+    let sql = "SELECT 'metadata', seq_id FROM max_seq_id WHERE segment_id = ?
+        UNION ALL SELECT 'vector', seq_id FROM max_seq_id WHERE segment_id = ?
+        UNION ALL SELECT 'bottom', (SELECT min(seq_id) FROM embeddings_queue)
+        UNION ALL SELECT 'top', (SELECT max(seq_id) FROM embeddings_queue)";
+    Statement::new(sql, [collection.metadata_segment.into(), collection.segment.into()])
+}
+
+fn decode_marks(rows: &[Row], collection: &Collection) -> Marks {
+    let value = |name| rows.iter().find(|row| row[0].text() == Some(name)).map(|row| &row[1]);
+    let seq = |name| SeqId(value(name).and_then(Value::integer).unwrap_or(0).max(0).cast_unsigned());
+    let watermark = |name| Watermark::decode(value(name), collection.dialect);
+    Marks { metadata: watermark("metadata"), vector: watermark("vector"), bottom: seq("bottom"), top: seq("top") }
+}
+
+fn select_changes(collection: &Collection, from: SeqId) -> Statement {
+    let sql = r#"SELECT seq_id, id, operation, vector, encoding, created_at,
+        text_hash(CASE WHEN json_valid(metadata) THEN json_extract(metadata, '$."chroma:document"') END)
+        FROM embeddings_queue WHERE seq_id >= ? AND substr(topic, -36) = ? ORDER BY seq_id"#;
+    Statement::new(sql, [from.into(), Value::Text(collection.id.to_string())])
+}
+
+fn decode_change(row: &Row, collection: &Collection) -> Change {
+    let (id, code) = (row[1].text().unwrap_or_default(), row[2].integer());
+    let bytes = if let Value::Blob(bytes) = &row[3] { bytes.as_slice() } else { &[] };
+    let readable = Some(bytes.len()) == collection.dimension.map(|d| d * 4) && row[4].text() == Some("FLOAT32");
+    let operation = match (code, readable.then(|| floats(bytes).collect())) {
+        (Some(0), Some(vector)) => Operation::Add(vector),
+        (Some(1), Some(vector)) => Operation::Update(vector),
+        (Some(2), Some(vector)) => Operation::Upsert(vector),
+        (Some(1), None) if row[3] == Value::Null => Operation::Touch,
+        (Some(3), _) => Operation::Delete,
+        _ => Operation::Unreadable,
+    };
+    let mut digest = Xxh3::new();
+    for field in [id.as_bytes(), &code.unwrap_or(-1).to_le_bytes(), row[5].text().unwrap_or_default().as_bytes(), bytes]
+    {
+        digest.update(field);
+    }
+    Change {
+        seq: SeqId(row[0].integer().unwrap_or(0).cast_unsigned()),
+        id: id.into(),
+        operation,
+        text: row[6].integer().map(|hash| TextHash(hash.cast_unsigned())),
+        digest: digest.digest(),
+    }
+}
+
+/// What Chroma's index makes of the rows above `watermark`: the drawers that end with a new vector, or deleted.
+/// `has` tells which drawers the index holds to begin with.
+pub fn replay(changes: &[Change], watermark: SeqId, has: impl Fn(&str) -> bool) -> FxHashMap<DrawerId, Option<Vector>> {
+    let mut outcome: FxHashMap<DrawerId, Option<Vector>> = FxHashMap::default();
+    for change in changes.iter().filter(|change| change.seq > watermark) {
+        let exists = outcome.get(&change.id).map_or_else(|| has(&change.id), Option::is_some);
+        let vector = match (&change.operation, exists) {
+            (Operation::Add(vector), false) | (Operation::Update(vector), true) | (Operation::Upsert(vector), _) => {
+                Some(vector)
+            }
+            (Operation::Delete, true) => None,
+            _ => continue,
+        };
+        outcome.insert(change.id.clone(), vector.cloned());
+    }
+    outcome
+}

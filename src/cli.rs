@@ -1,0 +1,104 @@
+//! The command line. Results go to standard output; progress, warnings and errors to standard error.
+
+mod check;
+mod heal;
+mod log;
+#[cfg(feature = "mount")]
+mod mount;
+mod output;
+mod quarantine;
+#[cfg(feature = "mount")]
+mod status;
+mod venue;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+use crate::system::processes::Busy;
+
+/// The exit codes of every command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Exit {
+    Done = 0,
+    /// The palace needs attention, or other processes are in the way.
+    Attention = 1,
+    /// The command could not do its work.
+    Failed = 2,
+}
+
+/// Keeps every memory in a MemPalace recoverable.
+///
+/// Mount it over the directory that holds the palace, and use MemPalace exactly as before.
+#[derive(Parser)]
+#[command(name = "palacefs", version, after_long_help = EPILOGUE)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EPILOGUE: &str = "\
+Without a path, a command finds the palace the way MemPalace does.
+
+Exit codes:
+  0  done; the palace is healthy
+  1  the palace needs attention, or other processes are in the way
+  2  the command could not do its work
+
+Set PALACEFS_LOG=debug for diagnostics.";
+
+#[derive(Subcommand)]
+enum Command {
+    #[cfg(feature = "mount")]
+    Mount(mount::Mount),
+    #[cfg(feature = "mount")]
+    Unmount(mount::Unmount),
+    #[cfg(feature = "mount")]
+    Status(status::Status),
+    Log(log::Log),
+    Check(check::Check),
+    Heal(heal::Heal),
+    Quarantine(quarantine::Quarantine),
+    #[cfg(feature = "mount")]
+    #[command(name = crate::sqlite::helper::COMMAND, hide = true)]
+    SqlHelper,
+}
+
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    start_tracing(&command);
+    let outcome = match command {
+        #[cfg(feature = "mount")]
+        Command::Mount(command) => command.run(),
+        #[cfg(feature = "mount")]
+        Command::Unmount(command) => command.run(),
+        #[cfg(feature = "mount")]
+        Command::Status(command) => command.run(),
+        Command::Log(command) => command.run(),
+        Command::Check(command) => command.run(),
+        Command::Heal(command) => command.run(),
+        Command::Quarantine(command) => command.run(),
+        #[cfg(feature = "mount")]
+        Command::SqlHelper => crate::sqlite::helper::serve().map(|()| Exit::Done).map_err(Into::into),
+    };
+    let exit = outcome.unwrap_or_else(|error| {
+        output::complain(&error);
+        if error.is::<Busy>() { Exit::Attention } else { Exit::Failed }
+    });
+    ExitCode::from(exit as u8)
+}
+
+fn start_tracing(command: &Command) {
+    let default = match command {
+        #[cfg(feature = "mount")]
+        Command::Mount(_) => "error,palacefs=info",
+        _ => "error,palacefs=warn",
+    };
+    let filter = ["PALACEFS_LOG", "RUST_LOG"].iter().find_map(|name| EnvFilter::try_from_env(name).ok());
+    let format = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    format
+        .with_env_filter(filter.unwrap_or_else(|| EnvFilter::new(default)))
+        .with_ansi(console::colors_enabled_stderr())
+        .init();
+}

@@ -1,0 +1,103 @@
+//! `palacefs check`.
+
+use std::path::PathBuf;
+
+use console::style;
+use indicatif::HumanBytes;
+
+use super::Exit;
+use super::output::{self, clean, say};
+use super::venue::{self, Venue};
+use crate::heal::Licence;
+use crate::heal::report::{CollectionReport, PalaceReport, Status};
+
+/// Tell whether every drawer has its vector. Changes nothing.
+///
+/// Reads the whole index, compares it with the database and the ledger, and says what `heal` would recover. Works
+/// mounted or not, and on palaces that crash Chroma.
+#[derive(clap::Args)]
+#[command(after_help = "Exit codes: 0 healthy, 1 damaged or incomplete, 2 could not check.")]
+pub struct Check {
+    /// A palace, or a directory with palaces below it [default: MemPalace's palace]
+    path: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Check {
+    pub fn run(self) -> anyhow::Result<Exit> {
+        let found = venue::palaces(self.path.as_deref()).inspect_err(|error| {
+            if self.json {
+                let _ = output::json(
+                    &serde_json::json!({ "status": Status::Unknown, "error": format!("{error:#}"), "palaces": [] }),
+                );
+            }
+        })?;
+        let mut palaces: Vec<_> = found
+            .iter()
+            .map(|palace| Venue::reading(palace).visit(Licence::Inspect, &Default::default(), &|_| {}))
+            .collect();
+        palaces.iter_mut().flat_map(|palace| &mut palace.collections).for_each(|collection| collection.samples.clear());
+        let status = palaces.iter().map(|palace| palace.status).max().unwrap_or(Status::Unknown);
+        if self.json {
+            output::json(&serde_json::json!({ "status": status, "error": null, "palaces": palaces }))?;
+        } else {
+            palaces.iter().for_each(print);
+        }
+        Ok(exit(status))
+    }
+}
+
+pub fn exit(status: Status) -> Exit {
+    match status {
+        Status::Healthy => Exit::Done,
+        Status::Incomplete | Status::Damaged => Exit::Attention,
+        Status::Unknown => Exit::Failed,
+    }
+}
+
+fn print(palace: &PalaceReport) {
+    say(format_args!("{}: {}", style(clean(&palace.path)).bold(), output::status(palace.status)));
+    if let Some(error) = &palace.error {
+        say(format_args!("  could not check: {}", clean(error)));
+    }
+    let row = |c: &CollectionReport| {
+        let (name, state) = (clean(&c.name), output::word(c.segment_state));
+        let counts = [c.drawers, c.with_vector, c.in_index, c.in_queue]
+            .map(|count| if c.status == Status::Unknown { "?".into() } else { count.to_string() });
+        format!("{name}\t{}\t{}\t{state}", counts.join("\t"), c.segment)
+    };
+    output::table(
+        "collection\tdrawers\twith vector\tin index\tin queue\tsegment\tstate",
+        palace.collections.iter().map(row),
+    );
+    for collection in &palace.collections {
+        let name = clean(&collection.name);
+        for reason in collection.error.iter().chain(&collection.reasons) {
+            say(format_args!("  {name}: {}", clean(reason)));
+        }
+        if !collection.recoverable.is_empty() {
+            say(format_args!("  {name}: `palacefs heal` would recover {}", sources(collection)));
+        } else if collection.status == Status::Damaged {
+            say(format_args!("  {name}: `palacefs heal` would mend this"));
+        }
+        if !collection.lost.is_empty() {
+            let count = collection.lost.len();
+            say(format_args!(
+                "  {name}: {count} vectors have no copy anywhere; `palacefs heal --embed-with` makes them again"
+            ));
+        }
+    }
+    let directories = palace.directories.iter();
+    output::table(
+        "directory\tkind\tsize",
+        directories.map(|dir| format!("{}\t{}\t{}", clean(&dir.name), output::word(dir.kind), HumanBytes(dir.bytes))),
+    );
+}
+
+/// What comes from where.
+pub fn sources(collection: &CollectionReport) -> String {
+    let from = collection.recoverable.iter().map(|(origin, count)| format!("{count} from {}", origin.describe()));
+    format!("{} vectors: {}", collection.recoverable.values().sum::<usize>(), from.collect::<Vec<_>>().join(", "))
+}

@@ -1,0 +1,180 @@
+//! `palacefs heal`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use console::style;
+
+use super::output::{self, Meter, clean, say};
+use super::venue::{self, Venue};
+use super::{Exit, check};
+use crate::chroma::catalogue::{self, Schema};
+use crate::heal::evidence::Supplied;
+use crate::heal::report::{CollectionReport, PalaceReport, Status};
+use crate::heal::{Event, Licence, embed};
+use crate::sqlite::Mode;
+
+/// Recover lost vectors and mend the index, without re-embedding.
+///
+/// Takes vectors from the queue, the ledger, the damaged index and quarantined directories, and keeps what it replaces.
+/// Works mounted or not; unmounted, it refuses while another process has the palace open. It can be interrupted and run
+/// again.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exit codes: 0 every drawer has its vector, 1 some have none or the palace is in use, 2 could not heal.\n\
+    With --dry-run: the code that the heal itself would end with."
+)]
+pub struct Heal {
+    /// A palace, or the directory that holds it [default: MemPalace's palace]
+    path: Option<PathBuf>,
+    /// Print the plan and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Embed the drawers whose vector has no copy with this shell command
+    ///
+    /// It reads lines of {"id": ..., "text": ...} and writes lines of {"id": ..., "vector": [...]}. It is first tried on a
+    /// few drawers whose vectors are known. `palacefs-embed` is that command for MemPalace's own embedder.
+    #[arg(long, value_name = "COMMAND")]
+    embed_with: Option<String>,
+}
+
+impl Heal {
+    pub fn run(self) -> anyhow::Result<Exit> {
+        let palaces = venue::palaces_in_use(self.path.as_deref())?;
+        let reports = palaces.iter().map(|palace| self.heal(palace)).collect::<anyhow::Result<Vec<_>>>()?;
+        let status = reports.iter().map(|report| report.status).max().unwrap_or(Status::Unknown);
+        if self.json {
+            output::json(&serde_json::json!({ "status": status, "dry_run": self.dry_run, "palaces": reports }))?;
+        }
+        Ok(reports
+            .iter()
+            .map(|report| if failed(report) { Exit::Failed } else { check::exit(report.status) })
+            .max()
+            .unwrap_or(Exit::Failed))
+    }
+
+    /// Each collection's report is of what was found; the palace's status is that after the heal.
+    fn heal(&self, palace: &Path) -> anyhow::Result<PalaceReport> {
+        let mut venue = if self.dry_run { Venue::reading(palace) } else { Venue::changing(palace)? };
+        let meter = Meter::new("building the index");
+        let events = |event| match event {
+            Event::Plan { collection, steps } if !self.json => {
+                steps.iter().for_each(|step| say(format_args!("  {}: plan: {step}", clean(&collection))));
+            }
+            Event::Plan { .. } => {}
+            Event::Progress { done, total } => meter.show(done, total),
+        };
+        if !self.json {
+            say(style(clean(palace.display())).bold());
+        }
+        let mut report =
+            venue.visit(if self.dry_run { Licence::Inspect } else { Licence::Heal }, &Supplied::default(), &events);
+        if let Some(command) = self.embed_with.as_ref().filter(|_| !self.dry_run && report.error.is_none()) {
+            let supplied = embed_lost(command, &venue, &mut report)?;
+            if !supplied.is_empty() {
+                let again = venue.visit(Licence::Heal, &supplied, &events);
+                merge(&mut report, again);
+            }
+        }
+        report.collections.iter_mut().for_each(|collection| collection.samples.clear());
+        let after = |collection: &CollectionReport| match collection.status {
+            _ if !collection.lost.is_empty() => Status::Incomplete,
+            Status::Unknown => Status::Unknown,
+            _ => Status::Healthy,
+        };
+        report.status = report
+            .collections
+            .iter()
+            .map(after)
+            .fold(if failed(&report) { Status::Unknown } else { Status::Healthy }, Status::max);
+        if !self.json {
+            self.print(&report);
+        }
+        Ok(report)
+    }
+
+    fn print(&self, report: &PalaceReport) {
+        if let Some(error) = &report.error {
+            output::complain(&anyhow::anyhow!("cannot heal {}: {error}", report.path));
+        }
+        let (recovered, mended) =
+            if self.dry_run { ("would recover", "would be mended") } else { ("recovered", "mended") };
+        for collection in &report.collections {
+            let line = |text: String| say(format_args!("  {}: {}", clean(&collection.name), clean(text)));
+            if let Some(error) = &collection.error {
+                output::complain(&anyhow::anyhow!("cannot heal {} in {}: {error}", collection.name, report.path));
+            }
+            match collection.status {
+                Status::Healthy => line(format!("healthy, with all {} vectors", collection.drawers)),
+                Status::Unknown => collection.reasons.iter().cloned().for_each(line),
+                _ if !collection.recoverable.is_empty() => line(format!("{recovered} {}", check::sources(collection))),
+                Status::Damaged => line(format!("{mended}: {}", collection.reasons.join("; "))),
+                Status::Incomplete => {}
+            }
+            for (ids, what) in [
+                (
+                    &collection.doubtful,
+                    "drawers changed after the only copy of their vector was made; it is outdated if their text changed",
+                ),
+                (
+                    &collection.lost,
+                    "vectors have no copy anywhere; --embed-with makes them again from their drawers' texts",
+                ),
+            ] {
+                if !ids.is_empty() {
+                    line(format!("{} {what}:", ids.len()));
+                    ids.iter().for_each(|id| say(format_args!("    {}", clean(id))));
+                }
+            }
+        }
+    }
+}
+
+fn failed(report: &PalaceReport) -> bool {
+    report.error.is_some() || report.collections.iter().any(|collection| collection.error.is_some())
+}
+
+/// A command that fails is an error of its collection; what was healed without it stands.
+fn embed_lost(command: &str, venue: &Venue, report: &mut PalaceReport) -> anyhow::Result<Supplied> {
+    let (mut db, mut supplied, meter) = (venue.database(), Supplied::default(), Meter::new("embedding"));
+    let Schema::Known(collections) = catalogue::read(&mut db, Mode::Inspect)? else { return Ok(supplied) };
+    for found in report.collections.iter_mut().filter(|found| !found.lost.is_empty()) {
+        let collection = collections
+            .iter()
+            .find(|collection| collection.id == found.id)
+            .context("the collection has been dropped")?;
+        if found.samples.is_empty() {
+            output::note(format_args!(
+                "{}: no vector is left to try the command on, so it is taken on trust",
+                clean(&found.name)
+            ));
+        }
+        match embed::embed(command, &mut db, collection, &found.samples, &found.lost, &|done, total| {
+            meter.show(done, total)
+        }) {
+            Ok(vectors) => supplied.extend((!vectors.is_empty()).then_some((found.id, vectors))),
+            Err(error) => found.error = Some(format!("--embed-with: {error:#}")),
+        }
+    }
+    Ok(supplied)
+}
+
+fn merge(report: &mut PalaceReport, again: PalaceReport) {
+    report.error = again.error;
+    for later in again.collections {
+        let Some(found) = report.collections.iter_mut().find(|found| found.id == later.id) else { continue };
+        if later.error.is_some() {
+            found.error = later.error;
+            continue;
+        }
+        later
+            .recoverable
+            .into_iter()
+            .for_each(|(origin, count)| *found.recoverable.entry(origin).or_default() += count);
+        found.plan.extend(later.plan);
+        found.lost = later.lost;
+    }
+}

@@ -1,0 +1,92 @@
+//! `palacefs log`.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use console::style;
+
+use super::output::{self, clean};
+use super::{Exit, venue};
+use crate::chroma::names;
+use crate::state::State;
+use crate::state::audit::{self, Entry, Verdict};
+use crate::system::mounts;
+
+const POLL: Duration = Duration::from_millis(250);
+
+/// Show what was tried, by which process, and what the guard did about it.
+#[derive(clap::Args)]
+pub struct Log {
+    /// The mounted directory, or a palace in it [default: that of MemPalace's palace]
+    dir: Option<PathBuf>,
+    /// Keep printing new entries
+    #[arg(short, long)]
+    follow: bool,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+}
+
+impl Log {
+    pub fn run(self) -> anyhow::Result<Exit> {
+        let root = root_of(self.dir.as_deref())?;
+        let mut entries = read(&root, 0).with_context(|| format!("cannot read the log of {}", root.display()))?;
+        let mut last = 0;
+        loop {
+            for entry in &entries {
+                let line = if self.json { serde_json::to_string(entry)? } else { line(entry) };
+                if writeln!(std::io::stdout(), "{line}").is_err() {
+                    return Ok(Exit::Done);
+                }
+                last = entry.number;
+            }
+            if !self.follow {
+                return Ok(Exit::Done);
+            }
+            std::thread::sleep(POLL);
+            // A daemon may end, and another start, at any moment.
+            entries = read(&root, last).unwrap_or_default();
+        }
+    }
+}
+
+/// The directory that is, or would be, mounted for `dir`.
+pub fn root_of(dir: Option<&Path>) -> anyhow::Result<PathBuf> {
+    let path = venue::resolve(dir)?;
+    if let Some(mount) = mounts::guarding(&path) {
+        return Ok(mount.point);
+    }
+    if dir.is_some() {
+        path.read_dir().with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    let is_palace = dir.is_none() || names::is_palace(&path);
+    Ok(path.parent().filter(|_| is_palace).unwrap_or(&path).to_owned())
+}
+
+fn read(root: &Path, after: u64) -> anyhow::Result<Vec<Entry>> {
+    #[cfg(feature = "mount")]
+    if let Some(mount) = mounts::guarding(root) {
+        return crate::control::Client::connect(&mount)?.ask(&crate::control::Request::Log { after }, &|_| {});
+    }
+    let mut entries = if root.exists() { audit::read(&State::of(root)?)?.entries } else { Vec::new() };
+    entries.retain(|entry| entry.number > after);
+    Ok(entries)
+}
+
+fn line(entry: &Entry) -> String {
+    let time = entry.time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string();
+    let verdict = style(format!("{:8}", output::word(entry.verdict)));
+    let verdict = match entry.verdict {
+        Verdict::Failed | Verdict::Reported => verdict.red(),
+        Verdict::Refused | Verdict::Absorbed => verdict.yellow(),
+        Verdict::Allowed | Verdict::Healed => verdict.green(),
+    };
+    let who = entry.process.as_ref().map_or_else(|| "palacefs".into(), ToString::to_string);
+    format!(
+        "{} {verdict} {}",
+        style(time).dim(),
+        clean(format_args!("{who}: {} in {}: {}", entry.action, entry.palace, entry.reason))
+    )
+}

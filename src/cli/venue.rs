@@ -1,0 +1,158 @@
+//! Which palaces a command is about, and who does the work on each: its daemon if it is mounted, else this process.
+
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+
+use crate::chroma::SegmentId;
+use crate::chroma::names::{self, DATABASE};
+#[cfg(feature = "mount")]
+use crate::control::{Client, Request};
+use crate::heal::evidence::Supplied;
+use crate::heal::report::PalaceReport;
+use crate::heal::{self, Event, Licence, Site, quarantine};
+use crate::mempalace;
+use crate::sqlite::Direct;
+use crate::state::State;
+use crate::state::draft::WriterLock;
+use crate::system::processes::{self, Busy};
+use crate::system::{disk, mounts};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The path that the user gave, or else MemPalace's palace; absolute and without symlinks.
+pub fn resolve(path: Option<&Path>) -> anyhow::Result<PathBuf> {
+    let path = path.map_or_else(mempalace::palace, |path| Ok(mempalace::expand(path)))?;
+    disk::real_path(&path).with_context(|| format!("cannot find {}", path.display()))
+}
+
+/// The palace at `path`, the one that `path` is a file or segment of, or those below it.
+pub fn palaces(path: Option<&Path>) -> anyhow::Result<Vec<PathBuf>> {
+    let path = resolve(path)?;
+    match path.read_dir() {
+        Err(error) if error.raw_os_error() == Some(libc::ENOTCONN) => {
+            bail!("the daemon that guarded {} has died; run `palacefs mount` or `palacefs unmount`", path.display())
+        }
+        Err(error) if !path.ends_with(DATABASE) || !path.is_file() => {
+            return Err(error).with_context(|| format!("cannot read {}", path.display()));
+        }
+        _ => {}
+    }
+    let mut found = names::find_palaces(&path);
+    if found.is_empty() {
+        let linked = disk::real_path(&path.join("palace"))?;
+        found.extend(
+            [Some(&*linked), path.parent()].into_iter().flatten().find(|dir| names::is_palace(dir)).map(Path::to_owned),
+        );
+    }
+    ensure!(!found.is_empty(), "there is no palace at {}: no {DATABASE} is in it or below it", path.display());
+    Ok(found)
+}
+
+/// As [`palaces`], for a command that changes things. A backup is only ever changed when it is named itself.
+pub fn palaces_in_use(path: Option<&Path>) -> anyhow::Result<Vec<PathBuf>> {
+    let (asked, mut found) = (resolve(path)?, palaces(path)?);
+    found.retain(|palace| !names::looks_like_backup(palace.strip_prefix(&asked).unwrap_or(Path::new(""))));
+    ensure!(!found.is_empty(), "{} holds only backups; name one to work on it", asked.display());
+    let configured = resolve(None).ok();
+    let is_main = |palace: &PathBuf| palace.ends_with("palace") || Some(palace) == configured.as_ref();
+    if found.iter().any(is_main) {
+        found.retain(is_main);
+    }
+    Ok(found)
+}
+
+pub struct Venue {
+    pub palace: PathBuf,
+    #[cfg(feature = "mount")]
+    daemon: Option<Client>,
+    /// Keeps other commands, and a mount, away from a palace that this process changes.
+    _lock: Option<File>,
+}
+
+impl Venue {
+    /// For reading. Anyone who can read a mounted palace can check it, though only its owner gets at the ledger.
+    pub fn reading(palace: &Path) -> Self {
+        Self {
+            palace: palace.to_owned(),
+            #[cfg(feature = "mount")]
+            daemon: mounts::guarding(palace).and_then(|mount| Client::connect(&mount).ok()),
+            _lock: None,
+        }
+    }
+
+    pub fn changing(palace: &Path) -> anyhow::Result<Self> {
+        let shown = palace.display();
+        let lock = File::open(palace).with_context(|| format!("cannot open {shown}"))?;
+        let locked = lock.try_lock();
+        if let Some(_mount) = mounts::guarding(palace) {
+            #[cfg(feature = "mount")]
+            return Ok(Self { palace: palace.to_owned(), daemon: Some(Client::connect(&_mount)?), _lock: None });
+            #[cfg(not(feature = "mount"))]
+            bail!("{shown} is mounted, and this palacefs was built without the mount; unmount it first");
+        }
+        if matches!(locked, Err(TryLockError::WouldBlock)) {
+            return Err(Busy(format!("another palacefs command is working on {shown}; let it finish")).into());
+        }
+        require_unused(palace)?;
+        Ok(Self { _lock: Some(lock), ..Self::reading(palace) })
+    }
+
+    pub fn database(&self) -> Direct {
+        Direct { path: self.palace.join(DATABASE), patience: PATIENCE }
+    }
+
+    fn here<T>(
+        &self,
+        events: &(dyn Fn(Event) + Sync),
+        work: impl FnOnce(&mut Site<'_>) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let (dir, state) = (&self.palace, State::of(&self.palace)?);
+        work(&mut Site { dir, name: dir, db: &mut self.database(), state, writer: &WriterLock::default(), events })
+    }
+
+    pub fn visit(&mut self, licence: Licence, supplied: &Supplied, events: &(dyn Fn(Event) + Sync)) -> PalaceReport {
+        let palace = self.palace.clone();
+        let failed = |error| PalaceReport::new(&palace).conclude(Some(error));
+        #[cfg(feature = "mount")]
+        if let Some(daemon) = &mut self.daemon {
+            let (palace, supplied) = (self.palace.clone().into(), supplied.clone());
+            let request = if licence == Licence::Heal {
+                Request::Heal { palace, supplied }
+            } else {
+                Request::Check { palace, supplied }
+            };
+            return daemon.ask(&request, events).unwrap_or_else(failed);
+        }
+        self.here(events, |site| Ok(heal::visit(site, licence, supplied))).unwrap_or_else(failed)
+    }
+
+    /// Returns the directory's new name, and whether a new index has taken its place.
+    pub fn quarantine(
+        &mut self,
+        segment: SegmentId,
+        events: &(dyn Fn(Event) + Sync),
+    ) -> anyhow::Result<(String, bool)> {
+        #[cfg(feature = "mount")]
+        if let Some(daemon) = &mut self.daemon {
+            return daemon.ask(&Request::Quarantine { palace: self.palace.clone().into(), segment }, events);
+        }
+        self.here(events, |site| Ok((quarantine::set_aside(site, segment)?, false)))
+    }
+}
+
+pub fn require_unused(palace: &Path) -> anyhow::Result<()> {
+    let mut holders = processes::holders(palace).context("cannot tell whether the palace is in use")?;
+    holders.retain(|holder| holder.is_file);
+    if holders.is_empty() {
+        return Ok(());
+    }
+    Err(Busy(format!(
+        "{} is open in other processes; stop them and try again:{}",
+        palace.display(),
+        processes::describe(&holders)
+    ))
+    .into())
+}

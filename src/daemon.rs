@@ -1,0 +1,185 @@
+//! The life of a mount: from the checks before it, through serving, to an unmount that leaves nothing pending.
+
+pub mod background;
+pub mod preflight;
+mod server;
+
+use std::fs::File;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::mpsc::{Sender, channel};
+use std::time::Duration;
+
+use anyhow::Context;
+use fuser::{Config, MountOption, Session, SessionACL};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+
+use crate::control;
+use crate::fs::Adapter;
+use crate::guard::{Guard, Options, Palace};
+use crate::sqlite::helper;
+use crate::system::mounts::SUBTYPE;
+use crate::system::processes::{self, Busy};
+
+/// Enough that a few slow `fsync` calls leave threads for everyone else.
+const THREADS: usize = 8;
+
+/// What the main thread waits for.
+enum Order {
+    Signal,
+    /// From `palacefs unmount`, which waits for the outcome.
+    Unmount(std::os::unix::net::UnixStream),
+    /// The kernel has ended the connection.
+    Ended(std::io::Result<()>),
+}
+
+/// Mounts over `root`, of which `covered` is the locked descriptor, and serves until unmounted.
+/// `ready` is called once the mount is up and its palaces have been checked.
+pub fn serve(
+    root: &Path,
+    covered: File,
+    allow_other: bool,
+    options: Options,
+    ready: impl FnOnce(),
+) -> anyhow::Result<()> {
+    let (orders, inbox) = channel();
+    prepare_process(orders.clone())?;
+    let guard = Arc::new(Guard::new(root.to_owned(), covered, options)?);
+    let palaces = guard.palaces();
+    preflight::require_known_formats(&palaces)?;
+    palaces.iter().for_each(|palace| palace.expect_opening());
+
+    let source = format!("{SUBTYPE}@{:032x}", fastrand::u128(..));
+    let listener = UnixListener::bind_addr(&control::address(&source)?).context("cannot open the control socket")?;
+    let mut config = Config::default();
+    config.mount_options =
+        vec![MountOption::FSName(source), MountOption::Subtype(SUBTYPE.into()), MountOption::DefaultPermissions];
+    (config.acl, config.n_threads) = (if allow_other { SessionACL::All } else { SessionACL::Owner }, Some(THREADS));
+    let session = Session::new(Adapter::new(guard.clone())?, root, &config)
+        .map_err(|error| preflight::explain(error, root, allow_other))?;
+    let ended = orders.clone();
+    std::thread::spawn(move || ended.send(Order::Ended(session.run())));
+
+    // Someone may have opened a file between the first look and the mount.
+    if let Err(error) = preflight::require_no_bypass(root, &palaces) {
+        detach(root, Manner::Lazy)?;
+        return Err(error);
+    }
+    server::start(listener, guard.clone(), orders);
+    in_parallel(&palaces, |palace| palace.open());
+    ready();
+
+    // Those who asked for the unmount see their connection close when this process ends.
+    let mut askers = Vec::new();
+    for order in inbox {
+        match order {
+            Order::Signal => unmount(&guard).unwrap_or_else(|error| tracing::error!("still mounted: {error:#}")),
+            Order::Unmount(asker) => match unmount(&guard) {
+                Ok(()) => askers.push(asker),
+                failure => server::answer(&asker, failure),
+            },
+            Order::Ended(outcome) => {
+                // Whatever slipped in after the last look. The same paths now lead to the bare files.
+                in_parallel(&guard.palaces(), |palace| {
+                    if palace.is_pending() {
+                        settle(palace);
+                    }
+                });
+                askers.iter().for_each(|asker| server::answer(asker, Ok(())));
+                std::mem::forget(askers);
+                return outcome.context("the connection to the kernel failed");
+            }
+        }
+    }
+    Ok(())
+}
+
+fn prepare_process(orders: Sender<Order>) -> anyhow::Result<()> {
+    // The kernel has applied each client's own mask.
+    nix::sys::stat::umask(nix::sys::stat::Mode::empty());
+    std::env::set_current_dir("/")?;
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+    // Blocked before any other thread starts, so that all inherit the mask. A file-size limit then shows as an error.
+    let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+    (signals | Signal::SIGXFSZ).thread_block()?;
+    std::thread::spawn(move || while signals.wait().is_ok() && orders.send(Order::Signal).is_ok() {});
+    Ok(())
+}
+
+fn in_parallel(palaces: &[Arc<Palace>], work: impl Fn(&Arc<Palace>) + Sync) {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = palaces.iter().map(|palace| scope.spawn(|| work(palace))).collect();
+        // A panic has been reported, and must not take the other palaces down.
+        threads.into_iter().for_each(|thread| drop(thread.join()));
+    });
+}
+
+fn settle(palace: &Arc<Palace>) {
+    if let Err(error) = palace.settle() {
+        tracing::warn!(
+            "{:?} is left as it is; `palacefs heal` or the next mount will see to it: {error:#}",
+            palace.path()
+        );
+    }
+}
+
+/// Never lazily: a client of a detached mount and one of the bare files would not see each other's locks.
+fn unmount(guard: &Guard) -> anyhow::Result<()> {
+    let root = &guard.mount.root;
+    if crate::system::mounts::guarding(root).is_none() {
+        return Ok(());
+    }
+    let palaces = guard.palaces();
+    in_parallel(&palaces, settle);
+    let mut outcome = Ok(());
+    // A process that has just ended can take a moment to let go.
+    for pause in [0, 20, 100, 400] {
+        std::thread::sleep(Duration::from_millis(pause));
+        outcome = undisturbed(&palaces, &|| detach(root, Manner::Orderly));
+        if outcome.is_ok() {
+            return outcome;
+        }
+    }
+    let mut holders = processes::holders(root)?;
+    holders.retain(|holder| !helper::is_helper(holder.process.pid));
+    outcome.map_err(|error| match &holders[..] {
+        [] => Busy(format!("cannot unmount {}: {error:#}", root.display())).into(),
+        _ => Busy(format!(
+            "{} is in use; stop these processes and try again:{}",
+            root.display(),
+            processes::describe(&holders)
+        ))
+        .into(),
+    })
+}
+
+fn undisturbed<T>(palaces: &[Arc<Palace>], work: &dyn Fn() -> T) -> T {
+    match palaces {
+        [] => work(),
+        [first, rest @ ..] => first.undisturbed(|| undisturbed(rest, work)),
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    Orderly,
+    Lazy,
+}
+
+pub fn detach(root: &Path, manner: Manner) -> anyhow::Result<()> {
+    use nix::mount::{MntFlags, umount2};
+    match umount2(root, if manner == Manner::Lazy { MntFlags::MNT_DETACH } else { MntFlags::empty() }) {
+        Err(nix::Error::EPERM) => {
+            let mut helper = Command::new("fusermount3");
+            helper.arg(if manner == Manner::Lazy { "-uz" } else { "-u" }).arg("--").arg(root).stdin(Stdio::null());
+            let output = helper.output().context("cannot run fusermount3; install the fuse3 package")?;
+            anyhow::ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+            Ok(())
+        }
+        outcome => Ok(outcome?),
+    }
+}

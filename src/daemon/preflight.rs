@@ -1,0 +1,228 @@
+//! What must hold before a mount. Each refusal names the cause and the cure.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, bail, ensure};
+
+use super::{Manner, detach};
+use crate::chroma::CollectionId;
+use crate::chroma::names::{self, DATABASE};
+use crate::control;
+use crate::guard::Palace;
+use crate::ledger::Ledger;
+use crate::state::{Room, State};
+use crate::system::processes::{self, Busy, Holder};
+use crate::system::{disk, mounts};
+
+/// How long to wait for another palacefs that is mounting or unmounting the same directory.
+const RIVAL_TIME: Duration = Duration::from_secs(30);
+
+/// Removes the mounts that killed daemons have left at or above `path`, and returns where they were.
+pub fn clear_dead(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    let mut cleared = Vec::new();
+    while let Some(mount) = mounts::guarding(path).filter(control::is_dead) {
+        // Two commands that find the same dead mount must not both unmount, or the second would take the new one.
+        let parent = File::open(mount.point.parent().unwrap_or(&mount.point)).ok();
+        let since = Instant::now();
+        while parent.as_ref().is_some_and(|dir| dir.try_lock().is_err()) && since.elapsed() < Duration::from_secs(5) {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        if mounts::all().contains(&mount) {
+            detach(&mount.point, Manner::Lazy)
+                .with_context(|| format!("cannot clear the dead mount on {}", mount.point.display()))?;
+            cleared.push(mount.point);
+        }
+    }
+    Ok(cleared)
+}
+
+/// The directory, locked for as long as the daemon lives. `None` if another daemon has mounted it meanwhile.
+pub fn claim(root: &Path) -> anyhow::Result<Option<File>> {
+    let since = Instant::now();
+    loop {
+        let dir = File::open(root).with_context(|| format!("cannot open {}", root.display()));
+        if mounts::guarding(root).is_some() {
+            return Ok(None);
+        }
+        let dir = dir?;
+        match dir.try_lock() {
+            Ok(()) if mounts::guarding(root).is_some() => return Ok(None),
+            Ok(()) => return Ok(Some(dir)),
+            Err(TryLockError::WouldBlock) if since.elapsed() < RIVAL_TIME => {
+                std::thread::sleep(Duration::from_millis(20))
+            }
+            Err(TryLockError::WouldBlock) => {
+                let holders = processes::describe(&processes::holders(root)?);
+                return Err(Busy(format!(
+                    "another palacefs still works on {}; let it finish:{holders}",
+                    root.display()
+                ))
+                .into());
+            }
+            Err(TryLockError::Error(error)) => {
+                return Err(error).with_context(|| format!("cannot lock {}", root.display()));
+            }
+        }
+    }
+}
+
+pub fn require_mountable(root: &Path) -> anyhow::Result<()> {
+    let shown = root.display();
+    ensure!(
+        root.parent().is_some(),
+        "the root directory cannot be mounted over; name the directory that holds the palace"
+    );
+    if let Some(mount) = mounts::serving(root).filter(mounts::Mount::is_remote) {
+        bail!(
+            "{shown} is on a network filesystem ({}), where other machines bypass the guard and SQLite's locks are unsafe; move the palace to a local disk",
+            mount.kind
+        );
+    }
+    if let Some(inner) = mounts::all().into_iter().find(|mount| mount.is_palacefs() && mount.point.starts_with(root)) {
+        bail!("{} is already guarded, inside {shown}; run `palacefs unmount` on it first", inner.point.display());
+    }
+    match File::options().read(true).write(true).open("/dev/fuse") {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            bail!("this user may not open /dev/fuse; as root, run `chmod 666 /dev/fuse`, which is its usual mode")
+        }
+        Err(error) => bail!(
+            "/dev/fuse is not available ({error}); run `modprobe fuse` as root, or give the container `--device /dev/fuse`"
+        ),
+        Ok(_) => {}
+    }
+    let on_path = |name: &str| {
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(name).is_file())
+    };
+    ensure!(
+        nix::unistd::geteuid().is_root() || on_path("fusermount3"),
+        "fusermount3 is not on the PATH; install the fuse3 package"
+    );
+
+    let own_output: Vec<_> = [1, 2].iter().filter_map(|fd| fs::read_link(format!("/proc/self/fd/{fd}")).ok()).collect();
+    let mut holders = processes::holders(root)?;
+    holders.retain(|holder| !own_output.contains(&holder.path));
+    for holder in holders.iter().filter(|holder| !holder.is_file && holder.process.name != "palacefs") {
+        tracing::warn!(
+            "{} is inside {:?}; its relative paths bypass the guard until it enters again",
+            holder.process,
+            holder.path
+        );
+    }
+    refuse(holders.into_iter().filter(|holder| holder.is_file).collect(), root)
+}
+
+/// After the mount: nobody has a covered database open, and no unmounted `palacefs heal` is at work.
+pub fn require_no_bypass(root: &Path, palaces: &[Arc<Palace>]) -> anyhow::Result<()> {
+    let mut covered = Vec::new();
+    for palace in palaces {
+        if File::open(palace.dir()).is_ok_and(|dir| matches!(dir.try_lock(), Err(TryLockError::WouldBlock))) {
+            return Err(Busy(format!(
+                "another palacefs command is working on {}; let it finish",
+                palace.path().display()
+            ))
+            .into());
+        }
+        covered.extend(fs::metadata(palace.dir().join(DATABASE)).ok().map(|meta| (meta.dev(), meta.ino())));
+    }
+    let mut holders = processes::holders(root)?;
+    holders.retain(|holder| holder.inode.is_some_and(|inode| covered.contains(&inode)));
+    refuse(holders, root)
+}
+
+fn refuse(holders: Vec<Holder>, root: &Path) -> anyhow::Result<()> {
+    if holders.is_empty() {
+        return Ok(());
+    }
+    let (root, holders) = (root.display(), processes::describe(&holders));
+    Err(Busy(format!(
+        "these processes have files in {root} open, and would bypass the guard; stop them and mount again:{holders}"
+    ))
+    .into())
+}
+
+pub fn require_known_formats(palaces: &[Arc<Palace>]) -> anyhow::Result<()> {
+    for palace in palaces.iter().filter(|palace| palace.is_in_use()) {
+        let check = || {
+            let state = State::of(palace.dir())?;
+            let ledgers = disk::names(&state.path(Room::Ledger))?;
+            ledgers
+                .iter()
+                .filter_map(|name| CollectionId::parse(name.get(..36)?))
+                .try_for_each(|id| Ledger::new(&state, id, 0).require_known())
+        };
+        check().with_context(|| format!("cannot guard {}", palace.path().display()))?;
+    }
+    Ok(())
+}
+
+pub fn explain(error: io::Error, root: &Path, allow_other: bool) -> anyhow::Error {
+    let cure = if allow_other && !nix::unistd::geteuid().is_root() {
+        "--allow-other needs the line `user_allow_other` in /etc/fuse.conf"
+    } else {
+        "it takes fuse3, write access to the directory, and in a container `--cap-add SYS_ADMIN`"
+    };
+    anyhow!("cannot mount {}: {}; {cure}", root.display(), error.to_string().trim())
+}
+
+/// The directory to mount for `target`: its parent if it is a palace, or is to become one, and else itself.
+pub fn root_for(target: &Path, is_configured: bool) -> anyhow::Result<PathBuf> {
+    let real = disk::real_path(target)?;
+    let plain: PathBuf = target.components().collect();
+    if !is_configured && !names::is_palace(&real) {
+        ensure!(
+            fs::metadata(&real).with_context(|| format!("cannot mount {}", real.display()))?.is_dir(),
+            "{} is not a directory",
+            real.display()
+        );
+        require_inside(&real.join("palace"), &real)?;
+        return Ok(real);
+    }
+    let root = real.parent().context("a palace cannot be the root directory")?;
+    let named_parent = disk::real_path(std::path::absolute(&plain)?.parent().unwrap_or(root))?;
+    require_inside(&plain, &named_parent)?;
+    ensure!(
+        !is_shared(root),
+        "{} lies directly in {}, which is too much to mount over; move the palace into a directory of its own, such as ~/.mempalace/palace, and set palace_path in MemPalace's config.json",
+        real.display(),
+        root.display()
+    );
+    Ok(root.to_owned())
+}
+
+/// Whoever follows a symlink out of the mount is out of the guard's sight.
+fn require_inside(palace: &Path, root: &Path) -> anyhow::Result<()> {
+    for link in [palace.to_owned(), palace.join(DATABASE)].into_iter().filter(|path| path.is_symlink()) {
+        let real = disk::real_path(&link)?;
+        if link.ends_with(DATABASE) {
+            bail!(
+                "{} is a symlink to {}, which the guard would not see; move the database into the palace",
+                link.display(),
+                real.display()
+            );
+        }
+        ensure!(
+            real.starts_with(root),
+            "{} is a symlink to {real}, which a mount on {} would not cover; run `palacefs mount {real}` instead",
+            link.display(),
+            root.display(),
+            real = real.display()
+        );
+    }
+    Ok(())
+}
+
+/// The home directory and its like, in which all kinds of programs keep files open.
+fn is_shared(dir: &Path) -> bool {
+    const SYSTEM: &str = "/ /home /tmp /var /var/tmp /var/lib /usr /usr/local /opt /etc /srv /mnt /media /run /dev/shm";
+    const IN_HOME: &str = "Desktop Documents Downloads .config .cache .local .local/share .local/state";
+    let account = nix::unistd::User::from_uid(nix::unistd::getuid()).ok().flatten().map(|user| user.dir);
+    let mut homes =
+        [std::env::home_dir(), account].into_iter().flatten().filter_map(|home| disk::real_path(&home).ok());
+    SYSTEM.split(' ').any(|system| dir == Path::new(system))
+        || homes.any(|home| home.starts_with(dir) || IN_HOME.split(' ').any(|name| dir == home.join(name)))
+}

@@ -1,0 +1,287 @@
+//! Open files.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use fuser::{FileAttr, FileHandle, FopenFlags, INodeNo, Owner};
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, OFlag, openat};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::stat::Mode;
+use parking_lot::Mutex;
+
+use super::attributes::drop_privileges;
+use super::entries::{DirEntry, give};
+use super::nodes::Link;
+use super::{Guarded, Passthrough, attributes, errno};
+use crate::chroma::names::DATABASE;
+use crate::guard::{Caller, DatabaseUse, IndexFile, Opening, Palace, Ticket};
+use crate::sqlite::helper;
+use crate::system::disk::path_of;
+
+pub enum Handle {
+    File {
+        file: File,
+        /// The palace in which a sync of this file is a client's commit.
+        commits_to: Option<Arc<Palace>>,
+        _ticket: Option<Ticket>,
+    },
+    Index(IndexFile),
+    Directory(File, Mutex<Vec<DirEntry>>),
+}
+
+impl Handle {
+    pub fn file(&self) -> Option<&File> {
+        match self {
+            Self::File { file, .. } | Self::Directory(file, _) => Some(file),
+            Self::Index(index) => index.file().map(Arc::as_ref),
+        }
+    }
+}
+
+/// A request to open a file, or to create and open one.
+pub struct Open {
+    pub thread: u32,
+    pub target: Target,
+    pub flags: i32,
+    pub drop_privileges: bool,
+}
+
+pub enum Target {
+    Existing(INodeNo),
+    New { link: Link, mode: u32, owner: Owner },
+}
+
+pub struct Opened {
+    pub handle: FileHandle,
+    pub flags: FopenFlags,
+    /// For a new file.
+    pub attr: Option<FileAttr>,
+}
+
+/// What a file is to the guard.
+pub enum Role {
+    Ordinary,
+    Database(Arc<Palace>, Caller),
+    Index(Guarded, Caller),
+}
+
+impl Role {
+    /// Whether opening it may have to wait.
+    pub fn is_gated(&self, flags: i32) -> bool {
+        match self {
+            Self::Ordinary => false,
+            Self::Database(palace, caller) => palace.is_database_gated(*caller, DatabaseUse::of(flags)),
+            Self::Index(..) => true,
+        }
+    }
+}
+
+impl Passthrough {
+    fn link_of(&self, target: &Target) -> Option<Link> {
+        match target {
+            Target::Existing(id) => self.nodes.link_of(*id),
+            Target::New { link, .. } => Some(link.clone()),
+        }
+    }
+
+    pub(super) fn role(&self, open: &Open) -> Role {
+        let Some(link) = self.link_of(&open.target) else { return Role::Ordinary };
+        if let Some(palace) = (link.1 == DATABASE).then(|| self.palace(link.0)).flatten() {
+            return Role::Database(palace, Caller::of(open.thread));
+        }
+        self.guarded(&link).map_or(Role::Ordinary, |guarded| Role::Index(guarded, Caller::of(open.thread)))
+    }
+
+    pub(super) fn open(&self, open: &Open, role: Role) -> io::Result<Opened> {
+        let (link, purpose) = (self.link_of(&open.target), DatabaseUse::of(open.flags));
+        // Each process must see its own generation and stage its own writes, which a shared page cache cannot do.
+        let uncached = link.as_ref().is_some_and(|link| self.nodes.index_place(link).is_some());
+        let (handle, readable) = match role {
+            Role::Index(Guarded { palace, segment, part }, caller) => {
+                let opening = Opening { caller, segment, part, flags: open.flags };
+                palace.pass_index_gate(opening)?;
+                self.insist_on_current(open)?;
+                (
+                    Handle::Index(palace.open_index_file(opening, || {
+                        Ok(self.open_real(open, link.as_ref().filter(|_| uncached))?.0)
+                    })?),
+                    true,
+                )
+            }
+            role => {
+                if let Role::Database(palace, caller) = &role
+                    && role.is_gated(open.flags)
+                {
+                    palace.pass_database_gate(*caller, purpose)?;
+                }
+                self.insist_on_current(open)?;
+                let (file, readable) = self.open_real(open, link.as_ref().filter(|_| uncached))?;
+                let is_database = |link: &&Link| {
+                    link.1
+                        .as_encoded_bytes()
+                        .strip_prefix(DATABASE.as_bytes())
+                        .is_some_and(|end| matches!(end, b"" | b"-wal"))
+                };
+                let palace = link
+                    .as_ref()
+                    .filter(is_database)
+                    .and_then(|link| Some((self.palace(link.0)?, link.1 == DATABASE, Caller::of(open.thread))));
+                let ticket = palace
+                    .as_ref()
+                    .filter(|(_, main, _)| *main)
+                    .and_then(|(palace, _, caller)| palace.ticket(*caller, purpose));
+                let client = palace
+                    .filter(|(_, _, caller)| purpose == DatabaseUse::ReadWrite && !helper::is_helper(caller.process));
+                (Handle::File { file, commits_to: client.map(|(palace, ..)| palace), _ticket: ticket }, readable)
+            }
+        };
+        let attr = match (&open.target, handle.file()) {
+            (Target::Existing(id), None) => {
+                self.nodes.retire(*id);
+                None
+            }
+            (Target::Existing(id), Some(file)) => {
+                if uncached && open.flags & libc::O_TRUNC != 0 {
+                    self.nodes.restamp(*id, &file.metadata()?);
+                }
+                None
+            }
+            (Target::New { link, .. }, Some(_)) => Some(self.look_up(link)?),
+            (Target::New { .. }, None) => {
+                // The kernel needs an inode for a file that will exist only once it is published.
+                let (id, meta) = self.nodes.adopt(memfd_create("staged", MFdFlags::MFD_CLOEXEC)?.into(), true)?;
+                Some(FileAttr { nlink: 1, ..attributes(id, &meta)? })
+            }
+        };
+        let flags = if uncached || !readable { FopenFlags::FOPEN_DIRECT_IO } else { FopenFlags::FOPEN_KEEP_CACHE };
+        Ok(Opened { handle: self.register(handle), flags, attr })
+    }
+
+    /// `ESTALE` makes the kernel look the name up again, and so learn the size of the file that is there now.
+    fn insist_on_current(&self, open: &Open) -> io::Result<()> {
+        let Target::Existing(id) = open.target else { return Ok(()) };
+        if self.sent_back.remove(&open.thread).is_some() || self.nodes.is_current(id) {
+            return Ok(());
+        }
+        self.sent_back.insert(open.thread);
+        Err(errno(libc::ESTALE))
+    }
+
+    /// The file, and whether it can be read. `by_name` is for a file that may have been swapped since its lookup.
+    fn open_real(&self, open: &Open, by_name: Option<&Link>) -> io::Result<(File, bool)> {
+        // The kernel works out where an append goes, and does the caching or not that was asked for.
+        let asked =
+            OFlag::from_bits_truncate(open.flags & (libc::O_ACCMODE | libc::O_TRUNC | libc::O_EXCL)) | OFlag::O_CLOEXEC;
+        let attempt = |flags: OFlag| match (&open.target, by_name) {
+            (Target::New { link, mode, owner }, _) => {
+                let dir = self.nodes.locate(link.0)?;
+                let flags = flags | OFlag::O_CREAT | OFlag::O_NOFOLLOW;
+                let file = File::from(openat(&*dir, link.1.as_os_str(), flags, Mode::from_bits_truncate(*mode))?);
+                give(&dir, || file.try_clone(), *owner)?;
+                io::Result::Ok(file)
+            }
+            (_, Some((dir, name))) => Ok(openat(
+                &*self.nodes.locate(*dir)?,
+                name.as_os_str(),
+                flags | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK,
+                Mode::empty(),
+            )?
+            .into()),
+            (Target::Existing(id), None) => {
+                Ok(openat(AT_FDCWD, &path_of(&*self.nodes.locate(*id)?), flags, Mode::empty())?.into())
+            }
+        };
+        // To write part of a page, the writeback cache reads the rest through the same handle.
+        let write_only = open.flags & libc::O_ACCMODE == libc::O_WRONLY;
+        let opened = match attempt(if write_only { (asked - OFlag::O_WRONLY) | OFlag::O_RDWR } else { asked }) {
+            Err(error) if write_only && error.raw_os_error() == Some(Errno::EACCES as i32) => (attempt(asked)?, false),
+            file => (file?, true),
+        };
+        if open.drop_privileges {
+            drop_privileges(&opened.0)?;
+        }
+        Ok(opened)
+    }
+
+    pub(super) fn open_unnamed(
+        &self,
+        dir: INodeNo,
+        mode: u32,
+        flags: i32,
+        owner: Owner,
+    ) -> io::Result<(FileAttr, FileHandle)> {
+        let dir = self.nodes.locate(dir)?;
+        let flags =
+            OFlag::from_bits_truncate(flags & libc::O_EXCL) | OFlag::O_TMPFILE | OFlag::O_RDWR | OFlag::O_CLOEXEC;
+        let file = File::from(openat(&*dir, ".", flags, Mode::from_bits_truncate(mode))?);
+        give(&dir, || file.try_clone(), owner)?;
+        let (id, meta) = self.nodes.adopt(file.try_clone()?, false)?;
+        // The kernel takes the one link away itself.
+        Ok((
+            FileAttr { nlink: 1, ..attributes(id, &meta)? },
+            self.register(Handle::File { file, commits_to: None, _ticket: None }),
+        ))
+    }
+
+    /// Fills as much of `buffer` as the file has.
+    pub(super) fn read(
+        &self,
+        thread: u32,
+        id: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> io::Result<usize> {
+        let handle = self.handle(handle)?;
+        if let Handle::Index(index) = &*handle {
+            index.will_read(thread, offset)?;
+        }
+        let published;
+        let file = match handle.file() {
+            Some(file) => file,
+            None => {
+                published = File::open(path_of(&*self.nodes.locate(id)?))?;
+                &published
+            }
+        };
+        let mut filled = 0;
+        while filled < buffer.len() {
+            match file.read_at(&mut buffer[filled..], offset + filled as u64)? {
+                0 => break,
+                read => filled += read,
+            }
+        }
+        Ok(filled)
+    }
+
+    /// True if the write may have completed a persist.
+    pub(super) fn write(
+        &self,
+        thread: u32,
+        id: INodeNo,
+        handle: &Handle,
+        offset: u64,
+        bytes: &[u8],
+    ) -> io::Result<bool> {
+        match (handle, handle.file()) {
+            (Handle::Index(staged), None) => return staged.stage(thread, offset, bytes),
+            (Handle::Index(_), Some(file)) => {
+                file.write_all_at(bytes, offset)?;
+                self.nodes.restamp(id, &file.metadata()?);
+            }
+            (_, file) => file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset)?,
+        }
+        Ok(false)
+    }
+
+    pub(super) fn sync(&self, handle: FileHandle, data_only: bool) -> io::Result<()> {
+        let handle = self.handle(handle)?;
+        if let Handle::File { commits_to: Some(palace), .. } = &*handle {
+            palace.committed();
+        }
+        handle.file().map_or(Ok(()), if data_only { File::sync_data } else { File::sync_all })
+    }
+}

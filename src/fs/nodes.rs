@@ -1,0 +1,297 @@
+//! The inodes that the kernel knows, and the way from each to its file under the mount.
+//!
+//! A node is found by its names, so the number of descriptors does not grow with the number of files. Its id is the
+//! real inode number wherever that is free, which keeps `st_ino` the same with and without the mount.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use fuser::INodeNo;
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::Mode;
+use parking_lot::{RwLock, RwLockUpgradableReadGuard};
+use rustc_hash::FxHashMap;
+
+use crate::chroma::SegmentId;
+use crate::chroma::names::Part;
+use crate::system::disk::{Stamp, if_found};
+
+/// A name in a directory, as it is on disk.
+pub type Link = (INodeNo, OsString);
+type Key = (u64, u64);
+
+/// With the writeback cache the kernel believes its own size and mtime of a file, whatever it is told. The guard swaps
+/// index files behind its back, so each state of one gets a node of its own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Nature {
+    Ordinary,
+    IndexFile(Stamp),
+    /// An index file whose size or mtime in the kernel is that of writes that were only staged.
+    Retired,
+}
+
+struct Node {
+    key: Key,
+    nature: Nature,
+    lookups: u64,
+    links: Vec<Link>,
+    /// For a file that its names may no longer lead to.
+    held: Option<Arc<File>>,
+}
+
+#[derive(Default)]
+struct Table {
+    nodes: FxHashMap<INodeNo, Node>,
+    by_link: FxHashMap<Link, INodeNo>,
+    by_key: FxHashMap<Key, INodeNo>,
+    invented: u64,
+}
+
+/// An index file's place: its palace's node, its segment and its part.
+pub type IndexPlace = (INodeNo, SegmentId, Part);
+
+pub struct Nodes {
+    root: Arc<File>,
+    device: u64,
+    table: RwLock<Table>,
+}
+
+fn key(meta: &Metadata) -> Key {
+    (meta.dev(), meta.ino())
+}
+
+/// A descriptor that only names a directory's entry.
+pub fn child(dir: &File, name: &OsStr) -> io::Result<File> {
+    Ok(openat(dir, name, OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty())?.into())
+}
+
+fn segment_named(name: &OsStr) -> Option<SegmentId> {
+    SegmentId::parse(name.to_str()?)
+}
+
+impl Nodes {
+    pub fn new(root: Arc<File>) -> io::Result<Self> {
+        let key = key(&root.metadata()?);
+        let node = Node { key, nature: Nature::Ordinary, lookups: 1, links: Vec::new(), held: Some(root.clone()) };
+        let table = Table { nodes: FxHashMap::from_iter([(INodeNo::ROOT, node)]), ..Table::default() };
+        Ok(Self { root, device: key.0, table: RwLock::new(table) })
+    }
+
+    pub fn locate(&self, id: INodeNo) -> io::Result<Arc<File>> {
+        if id == INodeNo::ROOT { Ok(self.root.clone()) } else { self.table.read().locate(id) }
+    }
+
+    pub fn link_of(&self, id: INodeNo) -> Option<Link> {
+        self.table.read().nodes.get(&id)?.links.last().cloned()
+    }
+
+    pub fn id_at(&self, link: &Link) -> Option<INodeNo> {
+        self.table.read().by_link.get(link).copied()
+    }
+
+    pub fn index_place(&self, link: &Link) -> Option<IndexPlace> {
+        self.table.read().index_place(link)
+    }
+
+    pub fn is_retired(&self, id: INodeNo) -> bool {
+        self.table.read().nodes.get(&id).is_some_and(|node| node.nature == Nature::Retired)
+    }
+
+    /// Whether the kernel's idea of this node still fits the file that its name leads to.
+    pub fn is_current(&self, id: INodeNo) -> bool {
+        let table = self.table.read();
+        let Some((node, link)) = table.nodes.get(&id).and_then(|node| Some((node, node.links.last()?))) else {
+            return true;
+        };
+        if table.index_place(link).is_none() {
+            return node.nature == Nature::Ordinary;
+        }
+        let found = table.locate(link.0).and_then(|dir| child(&dir, &link.1)?.metadata());
+        found.is_ok_and(|meta| node.nature == Nature::IndexFile(Stamp::of(&meta)))
+    }
+
+    pub fn retire(&self, id: INodeNo) {
+        self.table.write().nodes.entry(id).and_modify(|node| node.nature = Nature::Retired);
+    }
+
+    /// The kernel has seen this change to an index file, so its node can stay.
+    pub fn restamp(&self, id: INodeNo, meta: &Metadata) {
+        let concerned = |node: &Node| matches!(node.nature, Nature::IndexFile(_)) && node.key == key(meta);
+        if self.table.read().nodes.get(&id).is_some_and(concerned)
+            && let Some(node) = self.table.write().nodes.get_mut(&id).filter(|node| concerned(node))
+        {
+            node.nature = Nature::IndexFile(Stamp::of(meta));
+        }
+    }
+
+    /// Finds a name, and counts one more reference by the kernel.
+    pub fn look_up(&self, link: &Link) -> io::Result<(INodeNo, Metadata)> {
+        let table = self.table.upgradable_read();
+        let file = child(&*table.locate(link.0)?, &link.1)?;
+        let meta = file.metadata()?;
+        let is_index_file = meta.is_file() && table.index_place(link).is_some();
+        let nature = if is_index_file { Nature::IndexFile(Stamp::of(&meta)) } else { Nature::Ordinary };
+        let fits = |id: &INodeNo| {
+            table.nodes.get(id).is_some_and(|node| {
+                // A segment stays the same directory to its users when the guard swaps a generation in.
+                let swapped =
+                    || meta.is_dir() && !table.by_key.contains_key(&node.key) && segment_named(&link.1).is_some();
+                node.nature == nature && (node.key == key(&meta) || swapped())
+            })
+        };
+        let same_file = |id: &INodeNo| {
+            fits(id) && table.locate(*id).and_then(|file| file.metadata()).is_ok_and(|m| key(&m) == key(&meta))
+        };
+        let known = table
+            .by_link
+            .get(link)
+            .copied()
+            .filter(fits)
+            .or_else(|| table.by_key.get(&key(&meta)).copied().filter(same_file));
+
+        let mut table = RwLockUpgradableReadGuard::upgrade(table);
+        let id = known.unwrap_or_else(|| {
+            let real = (meta.dev() == self.device).then(|| meta.ino());
+            let id = table.insert(
+                real,
+                Node {
+                    key: key(&meta),
+                    nature,
+                    lookups: 0,
+                    links: Vec::new(),
+                    held: is_index_file.then(|| Arc::new(file)),
+                },
+            );
+            // Only what can have a second name is found by its inode.
+            if !meta.is_dir() && !is_index_file {
+                table.by_key.insert(key(&meta), id);
+            }
+            id
+        });
+        table.attach(id, link);
+        table.nodes.entry(id).and_modify(|node| node.lookups += 1);
+        Ok((id, meta))
+    }
+
+    /// A node for a file that has no name on disk.
+    pub fn adopt(&self, file: File, retired: bool) -> io::Result<(INodeNo, Metadata)> {
+        let meta = file.metadata()?;
+        let nature = if retired { Nature::Retired } else { Nature::Ordinary };
+        let mut table = self.table.write();
+        let real = (meta.dev() == self.device).then(|| meta.ino());
+        let id = table
+            .insert(real, Node { key: key(&meta), nature, lookups: 1, links: Vec::new(), held: Some(Arc::new(file)) });
+        table.by_key.insert(key(&meta), id);
+        Ok((id, meta))
+    }
+
+    pub fn forget(&self, id: INodeNo, lookups: u64) {
+        let mut table = self.table.write();
+        let Some(node) = table.nodes.get_mut(&id).filter(|_| id != INodeNo::ROOT) else { return };
+        node.lookups = node.lookups.saturating_sub(lookups);
+        if node.lookups > 0 {
+            return;
+        }
+        let Some(node) = table.nodes.remove(&id) else { return };
+        for link in node.links.iter().filter(|link| table.by_link.get(link) == Some(&id)).collect::<Vec<_>>() {
+            table.by_link.remove(link);
+        }
+        if table.by_key.get(&node.key) == Some(&id) {
+            table.by_key.remove(&node.key);
+        }
+        // Closing the last descriptor of a removed file frees its blocks, which can take a while.
+        drop(table);
+        drop(node);
+    }
+
+    /// Runs `remove`, which takes the name `link` away.
+    pub fn unlink(&self, link: &Link, remove: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let mut table = self.table.write();
+        let victim = table.victim(link)?;
+        remove()?;
+        table.detach(link, victim);
+        Ok(())
+    }
+
+    /// Runs `rename`, which moves `from` to `to`, or swaps the two.
+    pub fn rename(
+        &self,
+        from: &Link,
+        to: &Link,
+        swap: bool,
+        rename: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut table = self.table.write();
+        let victim = if swap { None } else { table.victim(to)? };
+        rename()?;
+        let (moved, displaced) = (table.detach(from, None), table.detach(to, victim));
+        moved.inspect(|id| table.attach(*id, to));
+        displaced.filter(|_| swap).inspect(|id| table.attach(*id, from));
+        Ok(())
+    }
+}
+
+impl Table {
+    fn locate(&self, id: INodeNo) -> io::Result<Arc<File>> {
+        let (mut names, mut at) = (Vec::new(), id);
+        let start = loop {
+            let node = self.nodes.get(&at).ok_or_else(|| io::Error::from_raw_os_error(libc::ESTALE))?;
+            // The kernel may have forgotten the directory of one of a file's hard links.
+            match (&node.held, node.links.iter().rfind(|(parent, _)| self.nodes.contains_key(parent))) {
+                (Some(file), _) => break file.clone(),
+                (None, Some((parent, name))) => {
+                    names.push(name);
+                    at = *parent;
+                }
+                (None, None) => return Err(io::Error::from_raw_os_error(libc::ESTALE)),
+            }
+        };
+        names.into_iter().rev().try_fold(start, |dir, name| child(&dir, name).map(Arc::new))
+    }
+
+    fn index_place(&self, (parent, name): &Link) -> Option<IndexPlace> {
+        let part = Part::named(name)?;
+        let (palace, directory) = self.nodes.get(parent)?.links.last()?;
+        Some((*palace, segment_named(directory)?, part))
+    }
+
+    fn insert(&mut self, real: Option<u64>, node: Node) -> INodeNo {
+        let mut id = INodeNo(real.unwrap_or(0));
+        while id.0 == 0 || self.nodes.contains_key(&id) {
+            self.invented += 1;
+            id = INodeNo(1 << 62 | self.invented);
+        }
+        self.nodes.insert(id, node);
+        id
+    }
+
+    /// Gives a name to a node. The node that had it keeps it as its way to whatever is there now.
+    fn attach(&mut self, id: INodeNo, link: &Link) {
+        if self.by_link.get(link) != Some(&id) {
+            self.by_link.insert(link.clone(), id);
+        }
+        if let Some(node) = self.nodes.get_mut(&id).filter(|node| node.links.last() != Some(link)) {
+            node.links.retain(|other| other != link);
+            node.links.push(link.clone());
+            node.held.take_if(|_| node.nature == Nature::Ordinary);
+        }
+    }
+
+    /// The file that is about to lose a name. It may still be open, or have names that the kernel has not asked for.
+    fn victim(&self, link: &Link) -> io::Result<Option<File>> {
+        if_found(self.locate(link.0).and_then(|dir| child(&dir, &link.1)))
+    }
+
+    fn detach(&mut self, link: &Link, victim: Option<File>) -> Option<INodeNo> {
+        let id = self.by_link.remove(link)?;
+        let node = self.nodes.get_mut(&id)?;
+        node.links.retain(|other| other != link);
+        if node.links.is_empty() && node.held.is_none() {
+            node.held = victim.map(Arc::new);
+        }
+        Some(id)
+    }
+}

@@ -1,0 +1,121 @@
+//! Who is using a palace, and what is pending in it. Plain data, behind a lock that is only ever held for a moment.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Caller;
+use super::stage::Session;
+use crate::chroma::SegmentId;
+use crate::chroma::index::{Files, Fingerprint};
+use crate::system::processes::Pid;
+
+/// A load goes from the pickle to the other files within microseconds. After this long it was only a look at the pickle.
+const PIN_TIME: Duration = Duration::from_secs(5);
+
+/// What the keeper last found a segment to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "one for each collection, and nearly all are sealed")]
+pub enum Standing {
+    Sealed {
+        fingerprint: Fingerprint,
+        generation: u64,
+        unhealed: bool,
+    },
+    /// In a format that palacefs does not know: passed through.
+    Unknown,
+}
+
+/// A process that has the database open for reading and writing.
+pub struct User {
+    pub handles: u32,
+    /// [`Board::commits`] when it came.
+    pub arrival: u64,
+}
+
+/// One thread's way from the pickle to four descriptors that are open for writing.
+pub struct Load {
+    /// The generation that it is reading, kept whole for it. `None` if it found no pickle, or took too long.
+    pub pinned: Option<Arc<Files>>,
+    pub base: Fingerprint,
+    /// It found no ids, so it will write a stub.
+    pub found_nothing: bool,
+    /// Which of the four graph files it has read or stubbed, and which it has then opened to keep.
+    pub visited: [bool; 4],
+    pub kept: [bool; 4],
+    pub session: Option<Arc<Session>>,
+    pub active: Instant,
+}
+
+#[derive(Default)]
+pub struct Board {
+    /// Chroma has loaded an index from it, under its present name.
+    pub loaded: bool,
+    pub admitted: bool,
+    /// The admission at mount has not ended.
+    pub opening: bool,
+    /// A rename's watermark may still have to be cleared.
+    pub renaming: bool,
+    /// The database file has been replaced or overwritten since the last admission.
+    pub replaced: bool,
+    pub closed: bool,
+    pub unknown_schema: bool,
+    pub users: FxHashMap<Pid, User>,
+    /// Handles through which the database is being overwritten.
+    pub copiers: u32,
+    pub commits: u64,
+    pub standings: FxHashMap<SegmentId, Standing>,
+    /// Handles through which other programs write to a segment.
+    pub foreign_writers: FxHashMap<SegmentId, u32>,
+    /// Written to by another program. File times alone are too coarse to show that on older kernels.
+    pub tampered: FxHashSet<SegmentId>,
+    pub loads: FxHashMap<(Caller, SegmentId), Load>,
+    pub sessions: Vec<Weak<Session>>,
+    /// When the watcher should next copy the queue.
+    pub capture_due: Option<Instant>,
+    /// When it should next erase, in seconds since 1970.
+    pub erasure_due: Option<u64>,
+    /// When it should let go of the helper and of the indexes in memory.
+    pub rest_due: Option<Instant>,
+    pub watched: bool,
+    /// Vectors placed, of how many, in a rebuild that is under way.
+    pub progress: Option<(usize, usize)>,
+}
+
+impl Board {
+    pub fn sessions(&self) -> impl DoubleEndedIterator<Item = Arc<Session>> {
+        self.sessions.iter().filter_map(Weak::upgrade)
+    }
+
+    pub fn is_unknown(&self, segment: SegmentId) -> bool {
+        self.unknown_schema || self.standings.get(&segment) == Some(&Standing::Unknown)
+    }
+
+    pub fn is_being_written(&self, segment: SegmentId) -> bool {
+        self.foreign_writers.get(&segment).is_some_and(|handles| *handles > 0)
+    }
+
+    /// The generation and soundness of these files, if they are the ones that were sealed.
+    pub fn sealed(&self, segment: SegmentId, found: &Fingerprint) -> Option<(u64, bool)> {
+        match self.standings.get(&segment)? {
+            Standing::Sealed { fingerprint, generation, unhealed }
+                if fingerprint == found && !self.tampered.contains(&segment) =>
+            {
+                Some((*generation, !unhealed))
+            }
+            _ => None,
+        }
+    }
+
+    /// Forgets the loads of processes that are gone, and frees the generations that nobody is about to read.
+    pub fn prune(&mut self) {
+        self.sessions.retain(|session| session.strong_count() > 0);
+        self.loads.retain(|(caller, _), load| {
+            if load.active.elapsed() > PIN_TIME && !caller.thread.is_stopped() {
+                load.pinned = None;
+            }
+            !caller.thread.is_dying()
+        });
+    }
+}

@@ -1,0 +1,295 @@
+//! Handles on the five files of a segment.
+//!
+//! Neither its name nor its open flags tell Chroma from another program; the order of its calls does. One thread looks
+//! for the pickle, reads or stubs the four graph files, and opens all four again to keep. Writes through those handles,
+//! and that process's pickles, are staged. All other writes reach the real files, which are then validated before the
+//! next load.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::board::Load;
+use super::persist::Persist;
+use super::stage::{Base, Session};
+use super::{Caller, Palace};
+use crate::chroma::SegmentId;
+use crate::chroma::index::{Files, Fingerprint};
+use crate::chroma::names::Part;
+use crate::chroma::pickle::{self, IdMap};
+use crate::state::audit::Verdict;
+use crate::system::processes::Pid;
+
+/// A pickle with no ids is shorter than this, and Chroma treats it like none.
+const EMPTY_PICKLE: u64 = 256;
+const MAX_PICKLE: u64 = 16 << 30;
+
+#[derive(Clone, Copy)]
+pub struct Opening {
+    pub caller: Caller,
+    pub segment: SegmentId,
+    pub part: Part,
+    pub flags: i32,
+}
+
+pub struct IndexFile {
+    palace: Arc<Palace>,
+    opening: Opening,
+    kind: Kind,
+}
+
+enum Kind {
+    Plain(Arc<File>),
+    /// The pickle of a load, with the generation that the rest of the load will see.
+    Loading(Arc<File>, Arc<Files>),
+    Foreign(Arc<File>),
+    /// A stub, written over an index that has appeared since its writer found none.
+    Discarded,
+    Graph(Arc<Session>),
+    /// The bytes so far, or `None` once the persist has been judged.
+    Pickle(Arc<Session>, Mutex<Option<Vec<u8>>>),
+}
+
+impl Palace {
+    /// A lookup has found no pickle. If that starts a load, the index may exist by the time this returns.
+    pub fn pickle_missed(self: &Arc<Self>, caller: Caller, segment: SegmentId) -> io::Result<()> {
+        // The first persist looks for the pickle too, in order to create it.
+        if !self.is_load(caller)
+            || self.session_of(caller, segment).is_some_and(|s| s.stage.lock().thread == Some(caller.thread))
+        {
+            return Ok(());
+        }
+        self.await_pending(caller)?;
+        self.pass_load_gate(caller, segment)?;
+        self.begin_load(caller, segment, None, Fingerprint::default());
+        Ok(())
+    }
+
+    fn begin_load(&self, caller: Caller, segment: SegmentId, pinned: Option<Arc<Files>>, base: Fingerprint) {
+        let found_nothing = pinned.as_ref().is_none_or(|files| files.len(Part::Pickle) < EMPTY_PICKLE);
+        let load = Load {
+            pinned,
+            base,
+            found_nothing,
+            visited: [false; 4],
+            kept: [false; 4],
+            session: None,
+            active: Instant::now(),
+        };
+        let mut board = self.board.lock();
+        board.prune();
+        board.loads.insert((caller, segment), load);
+    }
+
+    /// The session whose persist this thread is in, or else the process's newest.
+    fn session_of(&self, caller: Caller, segment: SegmentId) -> Option<Arc<Session>> {
+        let sessions: Vec<_> =
+            self.board.lock().sessions().filter(|s| s.process == caller.process && s.segment == segment).collect();
+        sessions.iter().find(|session| session.stage.lock().thread == Some(caller.thread)).or(sessions.last()).cloned()
+    }
+
+    /// Waits for whatever must come before this open.
+    pub fn pass_index_gate(self: &Arc<Self>, opening: Opening) -> io::Result<()> {
+        let Opening { caller, segment, part, flags } = opening;
+        if flags & libc::O_ACCMODE != libc::O_RDONLY && self.session_of(caller, segment).is_some() {
+            // In the middle of a persist, which does its own waiting.
+            return Ok(());
+        }
+        self.await_pending(caller)?;
+        if part == Part::Pickle && flags & libc::O_ACCMODE == libc::O_RDONLY && self.is_load(caller) {
+            self.pass_load_gate(caller, segment)?;
+        }
+        Ok(())
+    }
+
+    /// Runs a change that another program makes to a segment's files.
+    pub fn tamper<T>(&self, segment: SegmentId, change: impl FnOnce() -> T) -> T {
+        let _turn = self.writer.lock();
+        self.board.lock().tampered.insert(segment);
+        change()
+    }
+
+    /// `real` opens the file as an ordinary filesystem would.
+    pub fn open_index_file(
+        self: &Arc<Self>,
+        opening: Opening,
+        real: impl FnOnce() -> io::Result<File>,
+    ) -> io::Result<IndexFile> {
+        let Opening { caller, segment, part, flags } = opening;
+        let guarded = self.is_in_use() && !self.board.lock().is_unknown(segment);
+        let real = || {
+            let file = real()?;
+            // Keeps the file from being reused as a draft for as long as it is open.
+            file.lock_shared()?;
+            io::Result::Ok(Arc::new(file))
+        };
+        let _turn = self.writer.lock();
+        let kind =
+            match (part, flags & libc::O_ACCMODE, flags & libc::O_TRUNC != 0) {
+                _ if !guarded => Kind::Plain(real()?),
+                (Part::Pickle, libc::O_RDONLY, false) if self.is_load(caller) => {
+                    let files = self.files(segment)?;
+                    files.get(Part::Data).map(|data| data.lock_shared()).transpose()?;
+                    Kind::Loading(files.get(part).cloned().map_or_else(real, Ok)?, Arc::new(files))
+                }
+                (Part::Pickle, libc::O_RDONLY, false) => Kind::Plain(real()?),
+                (Part::Pickle, _, true) if let Some(session) = self.session_of(caller, segment) => {
+                    Kind::Pickle(session, Mutex::new(Some(Vec::new())))
+                }
+                (_, libc::O_RDONLY, false) => Kind::Plain(self.next_of_load(opening)?.map_or_else(real, Ok)?),
+                (_, libc::O_WRONLY, true) if self.is_stub(opening) => {
+                    if self.files(segment)?.fingerprint()?.is_blank() { Kind::Plain(real()?) } else { Kind::Discarded }
+                }
+                (_, libc::O_RDWR, false) if let Some(session) = self.keep_for_load(opening) => Kind::Graph(session),
+                _ => {
+                    let file = real()?;
+                    let mut board = self.board.lock();
+                    board.tampered.insert(segment);
+                    *board.foreign_writers.entry(segment).or_default() += 1;
+                    Kind::Foreign(file)
+                }
+            };
+        Ok(IndexFile { palace: self.clone(), opening, kind })
+    }
+
+    /// The file from the generation whose pickle this thread has just read.
+    fn next_of_load(&self, Opening { caller, segment, part, .. }: Opening) -> io::Result<Option<Arc<File>>> {
+        let mut board = self.board.lock();
+        let Some(load) = board.loads.get_mut(&(caller, segment)) else { return Ok(None) };
+        if std::mem::replace(&mut load.visited[part as usize], true) {
+            // Chroma reads each once.
+            board.loads.remove(&(caller, segment));
+            return Ok(None);
+        }
+        load.active = Instant::now();
+        let file = load.pinned.as_ref().and_then(|files| files.get(part)).cloned();
+        load.pinned.take_if(|_| load.visited == [true; 4]);
+        Ok(file)
+    }
+
+    fn is_stub(&self, Opening { caller, segment, part, .. }: Opening) -> bool {
+        let mut board = self.board.lock();
+        let Some(load) =
+            board.loads.get_mut(&(caller, segment)).filter(|load| load.found_nothing && part != Part::Pickle)
+        else {
+            return false;
+        };
+        (load.pinned, load.base, load.visited[part as usize]) = (None, Fingerprint::default(), true);
+        true
+    }
+
+    fn keep_for_load(&self, Opening { caller, segment, part, .. }: Opening) -> Option<Arc<Session>> {
+        let mut board = self.board.lock();
+        let base =
+            board.loads.get(&(caller, segment)).filter(|load| load.visited == [true; 4] && part != Part::Pickle)?.base;
+        let generation = board.sealed(segment, &base).map_or(0, |(generation, _)| generation);
+        let load = board.loads.get_mut(&(caller, segment))?;
+        let first = load.session.is_none();
+        let new = || Arc::new(Session::new(caller.process, segment, Base { files: Some(base), generation }));
+        let session = load.session.get_or_insert_with(new).clone();
+        load.kept[part as usize] = true;
+        if load.kept == [true; 4] {
+            board.loads.remove(&(caller, segment));
+        }
+        board.sessions.extend(first.then(|| Arc::downgrade(&session)));
+        Some(session)
+    }
+}
+
+impl IndexFile {
+    /// The real file behind the handle. `None` for one whose writes reach no file.
+    pub fn file(&self) -> Option<&Arc<File>> {
+        match &self.kind {
+            Kind::Plain(file) | Kind::Loading(file, _) | Kind::Foreign(file) => Some(file),
+            Kind::Discarded | Kind::Graph(_) | Kind::Pickle(..) => None,
+        }
+    }
+
+    /// The thread that reads the pickle is the one that goes on to the other files. It need not be the one that opened it.
+    pub fn will_read(&self, thread: u32, offset: u64) -> io::Result<()> {
+        let Kind::Loading(_, files) = &self.kind else { return Ok(()) };
+        let caller = Caller { thread: Pid(thread), process: self.opening.caller.process };
+        if offset == 0 {
+            self.palace.begin_load(caller, self.opening.segment, Some(files.clone()), files.fingerprint()?);
+        } else if let Some(load) = self.palace.board.lock().loads.get_mut(&(caller, self.opening.segment)) {
+            (load.active, load.pinned) = (Instant::now(), Some(files.clone()));
+        }
+        Ok(())
+    }
+
+    /// Takes a write to a handle with no real file. True if it may have been the last one of a persist.
+    pub fn stage(&self, thread: u32, offset: u64, bytes: &[u8]) -> io::Result<bool> {
+        match &self.kind {
+            Kind::Graph(session) => session.stage.lock().write(Pid(thread), self.opening.part, offset, bytes),
+            Kind::Pickle(_, written) => {
+                let mut written = written.lock();
+                let Some(written) = written.as_mut() else { return Ok(false) };
+                // A write that was skipped leaves a hole, which no pickle survives; no need to store it.
+                let offset = (offset as usize).min(written.len());
+                if (offset + bytes.len()) as u64 > MAX_PICKLE {
+                    return Err(io::Error::from_raw_os_error(libc::EFBIG));
+                }
+                written.truncate(offset);
+                written.extend(bytes);
+                return Ok(pickle::ends_whole(written) && matches!(written[..], [.., b'}' | b'u' | b's', _, _]));
+            }
+            _ => {}
+        }
+        Ok(false)
+    }
+
+    pub fn truncate(&self) {
+        if let Kind::Graph(session) | Kind::Pickle(session, _) = &self.kind {
+            session.stage.lock().spoil(format!("it truncates {}", self.opening.part.name()));
+        }
+    }
+
+    /// Whether a close by this thread ends a persist. A child that inherited the descriptor closes it too.
+    pub fn is_unfinished(&self, thread: u32) -> bool {
+        matches!(&self.kind, Kind::Pickle(_, written) if written.lock().is_some() && Pid::of_thread(thread) == self.opening.caller.process)
+    }
+
+    /// Commits the persist if its pickle is whole, or, at the close, whatever it is.
+    ///
+    /// Chroma ignores an error from `close`, and goes on to raise its watermark. An error from the last `write` stops it.
+    pub fn finish(&self, thread: u32, closing: bool) -> io::Result<()> {
+        let Kind::Pickle(session, written) = &self.kind else { return Ok(()) };
+        let Some(pickle) = written.lock().take() else { return Ok(()) };
+        let ids = IdMap::parse(&pickle[..]);
+        if ids.is_err() && !closing {
+            *written.lock() = Some(pickle);
+            return Ok(());
+        }
+        let stage = std::mem::take(&mut *session.stage.lock());
+        let caller = Caller { thread: Pid(thread), process: session.process };
+        if caller.thread.is_dying() {
+            let reason = "torn: the process died in the middle of it; its records stay in the queue";
+            self.palace.log(Some(session.process), format!("persist {}", session.segment), Verdict::Absorbed, reason);
+            return Ok(());
+        }
+        self.palace.commit(caller, session.clone(), Persist { stage, pickle, ids })
+    }
+}
+
+impl Drop for IndexFile {
+    fn drop(&mut self) {
+        let segment = self.opening.segment;
+        match &self.kind {
+            Kind::Foreign(_) => {
+                let mut board = self.palace.board.lock();
+                board.tampered.insert(segment);
+                board.foreign_writers.entry(segment).and_modify(|handles| *handles -= 1);
+            }
+            Kind::Graph(session) if std::mem::take(&mut *session.stage.lock()).thread.is_some() => {
+                session.fall_behind();
+                let reason =
+                    "torn: the process closed the index before it wrote the pickle; its records stay in the queue";
+                self.palace.log(Some(session.process), format!("persist {segment}"), Verdict::Absorbed, reason);
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Diagnosis, plan and cure for a palace's collections. The daemon and the command line run the same code.
+//!
+//! [`diagnosis`] only reads, [`plan`] is a pure function of it, and [`apply`] has all the effects. Each step leaves the
+//! palace no worse than it found it, so a heal can be killed anywhere and run again.
+
+pub mod apply;
+pub mod diagnosis;
+pub mod embed;
+pub mod evidence;
+mod numbering;
+pub mod plan;
+pub mod quarantine;
+pub mod report;
+mod wanted;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+
+use self::diagnosis::Diagnosis;
+use self::evidence::Supplied;
+use self::plan::Step;
+use self::report::{CollectionReport, PalaceReport};
+use crate::chroma::SegmentId;
+use crate::chroma::catalogue::{self, Collection, Schema};
+use crate::sqlite::{Database, Mode};
+use crate::state::State;
+use crate::state::draft::{Overtaken, WriterLock};
+use crate::state::seal::Seal;
+
+/// How often to start over when the palace changes in mid-heal.
+const ATTEMPTS: usize = 5;
+
+/// What a heal tells its caller while it works.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub enum Event {
+    Plan { collection: String, steps: Vec<String> },
+    Progress { done: usize, total: usize },
+}
+
+/// A palace, and the means to read and change it.
+pub struct Site<'a> {
+    /// Where its files are. For the daemon that is under the mount, while `db` goes through it.
+    pub dir: &'a Path,
+    /// Its path as users know it.
+    pub name: &'a Path,
+    pub db: &'a mut dyn Database,
+    pub state: State,
+    pub writer: &'a WriterLock,
+    pub events: &'a (dyn Fn(Event) + Sync),
+}
+
+impl Site<'_> {
+    pub fn segment_dir(&self, segment: SegmentId) -> PathBuf {
+        self.dir.join(segment.to_string())
+    }
+}
+
+/// How far a visit may go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Licence {
+    Inspect,
+    /// Bring the ledger up to date, and leave the palace's own files alone.
+    #[cfg(feature = "mount")]
+    Record,
+    Heal,
+}
+
+pub struct Outcome {
+    /// The collection as it was found, with the steps that it needed.
+    pub report: CollectionReport,
+    /// `None` after an inspection, and for a collection that is empty or unknown.
+    #[cfg_attr(not(feature = "mount"), expect(dead_code))]
+    pub seal: Option<Seal>,
+}
+
+/// Diagnoses one collection, and does as much of the plan as the licence allows.
+pub fn treat(
+    site: &mut Site<'_>,
+    collection: &Collection,
+    licence: Licence,
+    supplied: &Supplied,
+) -> anyhow::Result<Outcome> {
+    let mut first_report = None;
+    for _ in 0..ATTEMPTS {
+        let mode = if licence == Licence::Inspect { Mode::Inspect } else { Mode::Read };
+        let diagnosis = match Diagnosis::make(site, collection, mode, supplied) {
+            Err(error) if error.is::<Overtaken>() => continue,
+            outcome => outcome?,
+        };
+        let steps = plan::plan(&diagnosis);
+        let report = first_report.take().unwrap_or_else(|| {
+            let report = CollectionReport::of(&diagnosis, &steps);
+            (site.events)(Event::Plan { collection: collection.name.clone(), steps: report.plan.clone() });
+            report
+        });
+        if licence == Licence::Inspect || !diagnosis.is_treatable() {
+            return Ok(Outcome { report, seal: None });
+        }
+        // These move the rows that the later steps refer to, so the diagnosis is made again after them.
+        let renumbering: Vec<_> = steps.iter().filter(|step| step.is_renumbering()).cloned().collect();
+        if licence == Licence::Heal && !renumbering.is_empty() {
+            apply::edit_database(site, collection, &renumbering)?;
+        } else {
+            let permitted: Vec<Step> =
+                steps.iter().filter(|step| licence == Licence::Heal || step.is_bookkeeping()).cloned().collect();
+            let unhealed = permitted.len() < steps.len();
+            match apply::apply(site, &diagnosis, &permitted, unhealed) {
+                Err(error) if error.is::<Overtaken>() => {}
+                seal => return Ok(Outcome { report, seal: Some(seal?) }),
+            }
+        }
+        first_report = Some(report);
+    }
+    anyhow::bail!("the collection keeps changing; stop the programs that write to it and try again")
+}
+
+/// Treats every collection. A failure is part of the report, and does not keep the others from being treated.
+pub fn visit(site: &mut Site<'_>, licence: Licence, supplied: &Supplied) -> PalaceReport {
+    let mut report = PalaceReport::new(site.name);
+    let mut run = || {
+        let mode = if licence == Licence::Inspect { Mode::Inspect } else { Mode::Read };
+        let collections = match catalogue::read(site.db, mode)? {
+            Schema::Known(collections) => collections,
+            Schema::Unknown(reason) => anyhow::bail!("unknown format: {reason}"),
+        };
+        if licence == Licence::Heal {
+            quarantine::finish_renames(site).context("cannot finish an interrupted rename")?;
+        }
+        for collection in &collections {
+            let outcome = treat(site, collection, licence, supplied);
+            report
+                .collections
+                .push(outcome.map_or_else(|error| CollectionReport::failed(collection, &error), |done| done.report));
+        }
+        report.list_directories(site.dir, &collections)
+    };
+    let outcome = run();
+    report.conclude(outcome.err())
+}

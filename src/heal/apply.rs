@@ -1,0 +1,226 @@
+//! Carries out a plan: first the ledger, then the index, then its watermark.
+//!
+//! In that order every vector has a durable copy before anything is replaced, and a watermark is raised only over an
+//! index that is already on disk.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+
+use super::diagnosis::Diagnosis;
+use super::evidence::Source;
+use super::plan::Step;
+use super::{Event, Site};
+use crate::chroma::catalogue::{Collection, Dialect};
+use crate::chroma::header::Header;
+use crate::chroma::index::{Files, Fingerprint, Health, Outline};
+use crate::chroma::names::Part;
+use crate::chroma::pickle::{Form, IdMap};
+use crate::chroma::vector::Stored;
+use crate::chroma::{DrawerId, SeqId, watermark};
+use crate::graph::{self, Edit};
+use crate::ledger::{Content, Ledger, Record};
+use crate::sqlite::Mode;
+use crate::state::draft::{Draft, Overtaken, patch};
+use crate::state::seal::Seal;
+use crate::state::{Room, now};
+use crate::system::crash;
+use crate::system::disk::{self, Access, Durability};
+
+pub fn apply(site: &mut Site<'_>, diagnosis: &Diagnosis, steps: &[Step], unhealed: bool) -> anyhow::Result<Seal> {
+    let collection = &diagnosis.collection;
+    let ledger = Ledger::new(&site.state, collection.id, collection.geometry().dimension);
+    let previous = Seal::load(&site.state, collection.id);
+    let mut superseded_since = diagnosis.evidence.ledger.superseded_since(None);
+    let (mut index, mut covered) = (diagnosis.fingerprint, diagnosis.watermark().unwrap_or_default());
+    for step in steps {
+        let mut run = || {
+            match step {
+                Step::Record { .. } => {
+                    ledger.append(diagnosis.evidence.ledger.end, facts(diagnosis))?;
+                    superseded_since = superseded_since.or((diagnosis.evidence.ledger.end > 0).then(now));
+                }
+                Step::RewriteLedger => ledger.rewrite(&ledger.read()?, None)?,
+                Step::Rebuild { .. } | Step::Graft { .. } => index = replace_index(site, diagnosis, step)?,
+                Step::SetDimensionality => index = name_dimension(site, diagnosis)?,
+                _ => {
+                    edit_database(site, collection, std::slice::from_ref(step))?;
+                    covered = if let Step::SetWatermark(seq) = step { *seq } else { SeqId(0) };
+                }
+            }
+            anyhow::Ok(())
+        };
+        run().with_context(|| format!("cannot {step}"))?;
+    }
+    let seal = Seal {
+        segment: collection.segment,
+        index,
+        generation: previous.map_or(1, |seal| seal.generation + u64::from(!seal.index.same_graph(&index))),
+        covered,
+        applied: diagnosis.numbering.applied,
+        ledger: ledger.stamp()?,
+        anchor: diagnosis.anchor,
+        backlog: diagnosis.rows.iter().filter(|seq| **seq > covered).count() as u64,
+        superseded_since,
+        lost: diagnosis.lost().count() as u64,
+        unhealed,
+    };
+    if let Err(error) = seal.store(&site.state, collection.id) {
+        tracing::debug!("the next admission will be a full one: {error}");
+    }
+    Ok(seal)
+}
+
+/// Makes these steps' changes to the database in one transaction.
+pub fn edit_database(site: &mut Site<'_>, collection: &Collection, steps: &[Step]) -> anyhow::Result<()> {
+    let statement = |step: &Step| match *step {
+        Step::SetMetadataWatermark(seq) => Some(watermark::set(collection.metadata_segment, seq, collection.dialect)),
+        Step::RenumberRows { above } => Some(watermark::renumber_above(collection, above)),
+        Step::ContinueNumbering { after } => Some(watermark::continue_after(collection, after)),
+        Step::SetWatermark(seq) => Some(watermark::set(collection.segment, seq, collection.dialect)),
+        Step::ClearWatermark => Some(watermark::clear(collection.segment)),
+        _ => None,
+    };
+    site.db.run(Mode::Write, &steps.iter().filter_map(statement).collect::<Vec<_>>())?;
+    crash::point("database-mended");
+    Ok(())
+}
+
+/// The records that bring the ledger level with the database.
+fn facts(diagnosis: &Diagnosis) -> impl Iterator<Item = io::Result<Record>> {
+    let evidence = &diagnosis.evidence;
+    let changed = diagnosis.cases.iter().filter(|case| !case.recorded).map(|case| {
+        let (id, seq, text) = (&case.drawer.id, case.drawer.seq, case.drawer.text);
+        let last = evidence.ledger.current(id).map(|last| last.content);
+        Ok(match case.finding.as_ref().map(|finding| &finding.source) {
+            None => Record::hole(id, seq, text),
+            Some(Source::Ledger(place)) if last == Some(Content::Vector(*place)) => Record::touch(id, seq, text),
+            Some(source) => Record::put(id, seq, text, evidence.vector(id, source)?),
+        })
+    });
+    let departed = diagnosis.departed.iter().map(|id| Record::delete(id, diagnosis.numbering.head));
+    changed.chain(departed.chain(diagnosis.anchor.map(Record::anchor)).map(Ok))
+}
+
+/// The pickle of an index that covers the changes up to `covered`, in the form that the palace's Chroma reads.
+pub fn pickle(collection: &Collection, ids: &IdMap, covered: SeqId) -> Vec<u8> {
+    ids.encode(if collection.dialect == Dialect::Python { Form::Instance(covered) } else { Form::Dict })
+}
+
+/// Fills a draft's data file with a new graph of `ids`, with the collection's own parameters.
+pub fn build(
+    site: &Site<'_>,
+    collection: &Collection,
+    draft: &mut Draft,
+    ids: &[DrawerId],
+    fetch: &(dyn Fn(usize) -> io::Result<Stored> + Sync),
+) -> anyhow::Result<Outline> {
+    let header = Header::empty(collection.geometry(), collection.parameters.ef_construction.max(1));
+    graph::build(header, collection.parameters.space, ids, fetch, draft.create(Part::Data)?, &progress(site))
+}
+
+pub fn progress<'a>(site: &Site<'a>) -> impl Fn(usize, usize) + Sync + use<'a> {
+    let events = site.events;
+    move |done, total| {
+        if done % 500 == 0 || done == total {
+            events(Event::Progress { done, total });
+        }
+    }
+}
+
+/// The draft is made where replaced directories are kept, so the swap that publishes it also keeps the old one.
+fn replace_index(site: &Site<'_>, diagnosis: &Diagnosis, step: &Step) -> anyhow::Result<Fingerprint> {
+    let (collection, evidence) = (&diagnosis.collection, &diagnosis.evidence);
+    let kept = unused_name(&site.state.enter(Room::Replaced)?, collection);
+    let mut draft = Draft::at(kept.clone(), &site.segment_dir(collection.segment))?;
+    let outline = match (step, diagnosis.index()) {
+        (Step::Rebuild { vectors: 0 }, _) => None,
+        (Step::Graft { .. }, Some(base)) => {
+            let mut edits: Vec<Edit> = diagnosis.removals().map(|id| (id.clone(), None)).collect();
+            for (case, source) in diagnosis.found().filter(|(case, _)| !case.indexed) {
+                edits.push((case.drawer.id.clone(), Some(evidence.vector(&case.drawer.id, source)?)));
+            }
+            let revision = graph::graft(base, evidence.space, &edits, &progress(site))?;
+            patch(&draft.follow(base, None)?, base.outline.header.geometry, &revision.records)?;
+            Some(revision.outline)
+        }
+        _ => {
+            let (ids, sources): (Vec<_>, Vec<_>) =
+                diagnosis.found().map(|(case, source)| (case.drawer.id.clone(), source)).unzip();
+            let fetch = |n: usize| Ok(evidence.space.store(&evidence.vector(&ids[n], sources[n])?));
+            Some(build(site, collection, &mut draft, &ids, &fetch)?)
+        }
+    };
+    if let Some(outline) = outline {
+        draft.describe(&outline, &pickle(collection, &outline.ids, diagnosis.numbering.head))?;
+        drop(outline);
+        verify(&draft.files()?, diagnosis).context("the new index failed its own validation")?;
+    }
+    let fingerprint = draft.publish(diagnosis.fingerprint, site.writer)?;
+    if let Err(error) = tidy_replaced(&kept) {
+        tracing::warn!("cannot tidy the replaced index: {error}");
+    }
+    Ok(fingerprint)
+}
+
+fn unused_name(room: &Path, collection: &Collection) -> PathBuf {
+    let name = |n| room.join(format!("{}.{}.{n}", collection.segment, now()));
+    (0..u32::MAX).map(name).find(|path| path.symlink_metadata().is_err()).unwrap_or_else(|| name(0))
+}
+
+/// Reads a draft back from disk, and compares it with the evidence vector by vector.
+fn verify(files: &Files, diagnosis: &Diagnosis) -> anyhow::Result<()> {
+    let index = match files.validate(diagnosis.collection.dimension)? {
+        Health::Sound(index) => index,
+        Health::Flawed(flaw) => return Err(flaw.into()),
+        Health::Unflushed => anyhow::bail!("it is empty"),
+    };
+    anyhow::ensure!(index.outline.ids.labels.len() == diagnosis.found().count(), "it has the wrong number of drawers");
+    for (case, source) in diagnosis.found() {
+        let id = &case.drawer.id;
+        let stored = index.stored(index.outline.slot(id).with_context(|| format!("it lacks {id:?}"))?)?;
+        let untouched = case.indexed && matches!(source, Source::Index);
+        anyhow::ensure!(
+            untouched || diagnosis.evidence.space.holds(&stored, &diagnosis.evidence.vector(id, source)?),
+            "it has the wrong vector for {id:?}"
+        );
+    }
+    Ok(())
+}
+
+/// A stub is not worth keeping, nor is the part of a runaway link file that no header allows.
+fn tidy_replaced(dir: &Path) -> anyhow::Result<()> {
+    let files = Files::open(dir)?;
+    if files.fingerprint()?.is_blank() {
+        Part::ALL.into_iter().try_for_each(|part| disk::remove(&dir.join(part.name())))?;
+        let _ = fs::remove_dir(dir);
+        return Ok(());
+    }
+    let reasonable = files.header()?.map_or(files.len(Part::Data).min(64 << 20), |header| header.max_links_len());
+    if files.len(Part::Links) > reasonable {
+        // A shorter copy, since a backup may link to the file itself.
+        let (path, access) = (dir.join(Part::Links.name()), Access::of(&fs::metadata(dir)?).with_mode(0o600));
+        access.replace(&path, &files.read(Part::Links, reasonable.min(64 << 20))?, Durability::Cached)?;
+    }
+    Ok(())
+}
+
+/// Chroma leaves the pickle's `dimensionality` empty, which MemPalace 3.3.5 takes for corruption.
+fn name_dimension(site: &Site<'_>, diagnosis: &Diagnosis) -> anyhow::Result<Fingerprint> {
+    let (collection, Some(index)) = (&diagnosis.collection, diagnosis.index()) else {
+        return Ok(diagnosis.fingerprint);
+    };
+    let ids = IdMap { dimensionality: collection.dimension.map(|d| d as u64), ..index.outline.ids.clone() };
+    let live = site.segment_dir(collection.segment);
+    let (target, draft) = (live.join(Part::Pickle.name()), site.state.enter(Room::Spare)?.join("pickle"));
+    let bytes = pickle(collection, &ids, diagnosis.watermark().unwrap_or_default());
+    Access::of(&fs::metadata(&target)?).replace(&draft, &bytes, Durability::Synced)?;
+    let _turn = site.writer.lock();
+    if Files::open(&live)?.fingerprint()? != diagnosis.fingerprint {
+        return Err(Overtaken.into());
+    }
+    fs::rename(draft, target)?;
+    Ok(Files::open(&live)?.fingerprint()?)
+}

@@ -1,0 +1,252 @@
+//! Where a drawer's vector can be had, best evidence first. A vector that is known to be outdated is never offered.
+
+use std::cell::OnceCell;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::Site;
+use super::wanted::{Wanted, texts_agree};
+use crate::chroma::catalogue::Collection;
+use crate::chroma::index::{Files, Index};
+use crate::chroma::names::{self, Part};
+use crate::chroma::salvage::Salvage;
+use crate::chroma::vector::{self, Space, Stored, Vector};
+use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash};
+use crate::ledger::{Content, History, Place, Version};
+use crate::state::Room;
+use crate::system::disk;
+
+/// Vectors from an embedder, each with the hash of the text that it was given.
+pub type Supplied = FxHashMap<CollectionId, FxHashMap<DrawerId, (TextHash, Vector)>>;
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    Queue(Vector),
+    Ledger(Place),
+    /// The live segment, sound or not.
+    Index,
+    /// One of [`Evidence::copies`].
+    Copy(usize),
+    Embedder(Vector),
+}
+
+/// A [`Source`] as reports name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    Queue,
+    Ledger,
+    Index,
+    Salvage,
+    Embedder,
+}
+
+impl Origin {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Queue => "the queue",
+            Self::Ledger => "the ledger",
+            Self::Index => "the damaged index",
+            Self::Salvage => "quarantined and other earlier copies",
+            Self::Embedder => "the embedder",
+        }
+    }
+}
+
+impl Source {
+    pub fn origin(&self) -> Origin {
+        match self {
+            Self::Queue(_) => Origin::Queue,
+            Self::Ledger(_) => Origin::Ledger,
+            Self::Index => Origin::Index,
+            Self::Copy(_) => Origin::Salvage,
+            Self::Embedder(_) => Origin::Embedder,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub source: Source,
+    /// The drawer changed after this copy was written, and nothing tells whether its vector did.
+    pub doubtful: bool,
+}
+
+pub enum Live {
+    Nothing,
+    Sound(Box<Index>),
+    Remains(Box<Salvage>),
+}
+
+impl Live {
+    pub fn has(&self, id: &str) -> bool {
+        match self {
+            Self::Nothing => false,
+            Self::Sound(index) => index.outline.slot(id).is_some(),
+            Self::Remains(salvage) => salvage.has(id),
+        }
+    }
+
+    pub fn stored(&self, id: &str) -> io::Result<Option<Stored>> {
+        match self {
+            Self::Nothing => Ok(None),
+            Self::Sound(index) => index.outline.slot(id).map(|slot| index.stored(slot)).transpose(),
+            Self::Remains(salvage) => salvage.stored(id),
+        }
+    }
+}
+
+pub struct Evidence {
+    pub space: Space,
+    pub ledger: History,
+    /// The ledger has missed no row that the queue has lost.
+    pub unbroken: bool,
+    pub live: Live,
+    /// The directories that this segment once was, as far as they were needed.
+    pub copies: Vec<Salvage>,
+}
+
+impl Evidence {
+    /// A finding for each wanted drawer that has one.
+    pub fn gather(
+        &mut self,
+        site: &Site<'_>,
+        collection: &Collection,
+        wanted: &[Wanted],
+        supplied: &Supplied,
+    ) -> anyhow::Result<Vec<Option<Finding>>> {
+        // An index that has every drawer was being kept up to date; one that lacks some may be an old one put back.
+        let complete = OnceCell::new();
+        let is_complete =
+            || *complete.get_or_init(|| wanted.iter().all(|d| d.queued.is_some() || self.live.has(&d.id)));
+        let mut findings =
+            wanted.iter().map(|drawer| self.at_hand(drawer, &is_complete)).collect::<io::Result<Vec<_>>>()?;
+        if findings.iter().any(Option::is_none) {
+            for dir in earlier_copies(site, collection)? {
+                // One unreadable copy must not hide the others.
+                match Files::open(&dir)
+                    .map_err(anyhow::Error::from)
+                    .and_then(|files| Salvage::read(files, collection.geometry()))
+                {
+                    Ok(copy) => self.take_from(copy, wanted, &mut findings)?,
+                    Err(error) => {
+                        tracing::warn!("cannot salvage from {:?}: {error}", dir.file_name().unwrap_or_default())
+                    }
+                }
+                if findings.iter().all(Option::is_some) {
+                    break;
+                }
+            }
+        }
+        for (drawer, finding) in wanted.iter().zip(&mut findings).filter(|(_, finding)| finding.is_none()) {
+            let offer = supplied.get(&collection.id).and_then(|vectors| vectors.get(&drawer.id));
+            *finding = offer
+                .filter(|(text, vector)| drawer.text == Some(*text) && Some(vector.len()) == collection.dimension)
+                .map(|(_, vector)| Finding { source: Source::Embedder(vector.clone()), doubtful: false });
+        }
+        Ok(findings)
+    }
+
+    /// From the queue, the ledger or the live segment.
+    fn at_hand(&self, drawer: &Wanted, index_is_complete: &dyn Fn() -> bool) -> io::Result<Option<Finding>> {
+        let sure = |source| Ok(Some(Finding { source, doubtful: false }));
+        if let Some(vector) = &drawer.queued {
+            return sure(Source::Queue(vector.clone()));
+        }
+        let versions = self.ledger.versions(&drawer.id);
+        let place = |version: &Version| match version.content {
+            Content::Vector(place) if texts_agree(version.text, drawer.text) => Some(place),
+            _ => None,
+        };
+        let exact = versions.iter().rev().filter(|version| version.seq == drawer.seq).find_map(place);
+        // With no gap in the ledger, and no vector in the queue, whatever came after its last version left the vector alone.
+        let inherited =
+            || self.ledger.current(&drawer.id).filter(|last| self.unbroken && last.seq < drawer.seq).and_then(place);
+        if let Some(place) = exact.or_else(inherited) {
+            return sure(Source::Ledger(place));
+        }
+        if let Some(vector) = self.live.stored(&drawer.id)?.and_then(|stored| self.space.restore(&stored)) {
+            let outdated = self.is_outdated(drawer, &vector)?;
+            if !outdated {
+                return sure(Source::Index);
+            }
+            // Two texts can have one vector: embedders read only the beginning of a long one.
+            if index_is_complete() && !versions.iter().any(|version| version.text == drawer.text) {
+                return Ok(Some(Finding { source: Source::Index, doubtful: true }));
+            }
+        }
+        let same_text =
+            versions.iter().rev().filter(|version| version.text.is_some() && drawer.text.is_some()).find_map(place);
+        same_text.map_or(Ok(None), |place| sure(Source::Ledger(place)))
+    }
+
+    /// Whether the ledger knows this vector as that of another text.
+    fn is_outdated(&self, drawer: &Wanted, vector: &[f32]) -> io::Result<bool> {
+        for version in self.ledger.versions(&drawer.id).iter().filter(|version| !texts_agree(version.text, drawer.text))
+        {
+            if let Content::Vector(place) = version.content
+                && vector::same(&self.ledger.vector(place)?, vector)
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn take_from(&mut self, copy: Salvage, wanted: &[Wanted], findings: &mut [Option<Finding>]) -> io::Result<()> {
+        let closed = closing(&copy, wanted);
+        for (drawer, finding) in wanted.iter().zip(findings).filter(|(_, finding)| finding.is_none()) {
+            if let Some(vector) = copy.stored(&drawer.id)?.and_then(|stored| self.space.restore(&stored))
+                && !self.is_outdated(drawer, &vector)?
+            {
+                let doubtful = closed.is_some_and(|closed| drawer.seq > closed);
+                *finding = Some(Finding { source: Source::Copy(self.copies.len()), doubtful });
+            }
+        }
+        self.copies.push(copy);
+        Ok(())
+    }
+
+    pub fn vector(&self, id: &str, source: &Source) -> io::Result<Vector> {
+        let stored = match source {
+            Source::Queue(vector) | Source::Embedder(vector) => return Ok(vector.clone()),
+            Source::Ledger(place) => return self.ledger.vector(*place),
+            Source::Index => self.live.stored(id)?,
+            Source::Copy(n) => self.copies[*n].stored(id)?,
+        };
+        let gone = || io::Error::other(format!("the vector of {id:?} was altered after it had been found"));
+        stored.and_then(|stored| self.space.restore(&stored)).ok_or_else(gone)
+    }
+}
+
+/// A number by which a copy had stopped being written: that of the first drawer to come after its newest ones.
+fn closing(copy: &Salvage, wanted: &[Wanted]) -> Option<SeqId> {
+    let seqs: FxHashMap<_, _> = wanted.iter().map(|drawer| (&drawer.id, drawer.seq)).collect();
+    let mut held: Vec<_> = copy.labels().filter_map(|(id, label)| Some((label, *seqs.get(id)?))).collect();
+    held.sort_unstable();
+    // Any one of the newest may have been changed much later.
+    let newest = held.iter().rev().take(16).map(|(_, seq)| *seq).min()?;
+    wanted.iter().find(|drawer| drawer.seq > newest && !copy.has(&drawer.id)).map(|drawer| drawer.seq)
+}
+
+/// The segment's quarantined and parked directories, and those that heals replaced, newest first.
+fn earlier_copies(site: &Site<'_>, collection: &Collection) -> io::Result<Vec<PathBuf>> {
+    let modified = |dir: &Path| dir.join(Part::Data.name()).metadata().map_or(0, |meta| meta.mtime());
+    let mut copies = Vec::new();
+    for parent in [site.dir.to_owned(), site.state.path(Room::Replaced)] {
+        for name in disk::names(&parent)?.into_iter().filter(|name| name.len() > 36) {
+            if names::origin(&name) == Some(collection.segment) {
+                let dir = parent.join(&name);
+                // A stamp in the name outlives the copying that resets a file's time.
+                copies
+                    .push((names::quarantine_time(&name).map_or_else(|| modified(&dir), |time| time.as_second()), dir));
+            }
+        }
+    }
+    copies.sort_unstable_by(|a, b| b.cmp(a));
+    Ok(copies.into_iter().map(|(_, dir)| dir).collect())
+}

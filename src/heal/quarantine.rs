@@ -1,0 +1,67 @@
+//! A segment's rename and the clearing of its watermark, as one step across a crash.
+//!
+//! The intent is made durable, the directory is renamed, the row is cleared, the intent is removed. Whoever finds an
+//! intent finishes it before anyone else may use the database.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use anyhow::Context;
+
+use super::Site;
+use crate::chroma::catalogue::{self, Schema};
+use crate::chroma::{SegmentId, names, watermark};
+use crate::sqlite::Mode;
+use crate::state::{State, intent};
+use crate::system::{crash, disk};
+
+/// Runs `rename`, which changes what these segments' names stand for. The caller holds the writer lock, and then sees
+/// to [`finish_renames`], also after a failure.
+pub fn rename_with_intent(
+    state: &State,
+    palace: &Path,
+    segments: &[SegmentId],
+    rename: impl FnOnce() -> io::Result<()>,
+) -> io::Result<()> {
+    crash::point("before-intent");
+    segments.iter().try_for_each(|segment| intent::record(state, palace, *segment))?;
+    crash::point("intent-recorded");
+    rename()?;
+    crash::point("renamed");
+    Ok(())
+}
+
+/// Clears the watermark of each segment that has been renamed, and returns those.
+pub fn finish_renames(site: &mut Site<'_>) -> anyhow::Result<Vec<SegmentId>> {
+    let intents = {
+        let _turn = site.writer.lock();
+        intent::pending(&site.state, site.dir)?
+    };
+    let renamed: Vec<_> = intents.iter().filter(|intent| intent.renamed).map(|intent| intent.segment).collect();
+    if !renamed.is_empty() && matches!(catalogue::read(site.db, Mode::Read)?, Schema::Known(all) if !all.is_empty()) {
+        disk::sync_dir(site.dir)?;
+        crash::point("before-clear");
+        site.db.run(Mode::Write, &renamed.iter().copied().map(watermark::clear).collect::<Vec<_>>())?;
+        crash::point("cleared");
+    }
+    intents.into_iter().try_for_each(|intent| intent.finish(&site.state))?;
+    Ok(renamed)
+}
+
+/// The deliberate quarantine, whatever the segment's health. Returns the directory's new name.
+pub fn set_aside(site: &mut Site<'_>, segment: SegmentId) -> anyhow::Result<String> {
+    let from = site.segment_dir(segment);
+    fs::symlink_metadata(&from).with_context(|| format!("segment {segment} has no directory to set aside"))?;
+    let turn = site.writer.lock();
+    let name = names::quarantine_name(segment, &jiff::ZonedDateTime::now());
+    let mut choices = std::iter::once(name.clone()).chain((2..u32::MAX).map(|n| format!("{name}-{n}")));
+    let name = choices.find(|name| site.dir.join(name).symlink_metadata().is_err()).unwrap_or_else(|| name.clone());
+    let outcome = rename_with_intent(&site.state, site.dir, &[segment], || fs::rename(&from, site.dir.join(&name)));
+    drop(turn);
+    let finished = finish_renames(site);
+    outcome.with_context(|| format!("cannot rename segment {segment}"))?;
+    finished
+        .with_context(|| format!("{name} is set aside, and its watermark will be cleared by the next mount or heal"))?;
+    Ok(name)
+}

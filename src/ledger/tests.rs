@@ -1,0 +1,135 @@
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::chroma::queue::Operation;
+
+const COLLECTION: CollectionId = CollectionId(uuid::uuid!("d612d770-b0d8-457f-9cba-b1815e0c7196"));
+
+fn scratch(dimension: usize) -> (tempfile::TempDir, Ledger) {
+    let dir = tempfile::tempdir().unwrap();
+    let ledger = Ledger::new(&State::of(dir.path()).unwrap(), COLLECTION, dimension);
+    (dir, ledger)
+}
+
+/// Rows on five drawers. A row's vector is its sequence number, and its time too.
+fn changes() -> impl Strategy<Value = Vec<Change>> {
+    prop::collection::vec((0..5u8, 0..5u8), 1..60).prop_map(|rows| {
+        let change = |(seq, (id, code)): (u64, (u8, u8))| {
+            let vector = Vector::from([seq as f32]);
+            let operations = [
+                Operation::Add(vector.clone()),
+                Operation::Update(vector.clone()),
+                Operation::Upsert(vector),
+                Operation::Touch,
+                Operation::Delete,
+            ];
+            let operation = operations[usize::from(code)].clone();
+            Change { seq: SeqId(seq), id: format!("d{id}").into(), operation, text: None, digest: seq }
+        };
+        (1..).zip(rows).map(change).collect()
+    })
+}
+
+type Model = BTreeMap<DrawerId, (SeqId, f32)>;
+
+fn model(changes: &[Change]) -> Model {
+    let mut drawers = Model::new();
+    for Change { seq, id, operation, .. } in changes {
+        match (operation, drawers.get(id).copied()) {
+            (Operation::Add(v), None) | (Operation::Update(v), Some(_)) | (Operation::Upsert(v), _) => {
+                drawers.insert(id.clone(), (*seq, v[0]))
+            }
+            (Operation::Touch, Some((_, value))) => drawers.insert(id.clone(), (*seq, value)),
+            (Operation::Delete, _) => drawers.remove(id),
+            _ => None,
+        };
+    }
+    drawers
+}
+
+fn fill(ledger: &Ledger, changes: &[Change]) {
+    ledger.append(0, changes.iter().map(|change| Ok(Record::from(change).dated(change.seq.0)))).unwrap();
+}
+
+fn value(history: &History, version: &Version) -> Option<f32> {
+    if let Content::Vector(place) = version.content { Some(history.vector(place).unwrap()[0]) } else { None }
+}
+
+fn current(history: &History) -> Model {
+    let entry =
+        |id: &DrawerId| history.current(id).and_then(|last| Some((id.clone(), (last.seq, value(history, last)?))));
+    history.live().filter_map(entry).collect()
+}
+
+#[test]
+fn a_newer_format_is_refused_by_name() {
+    let (_dir, ledger) = scratch(1);
+    fill(&ledger, &[]);
+    fs::write(ledger.path(), record::heading_of_format(2, COLLECTION, 1)).unwrap();
+    let error = ledger.read().err().unwrap().to_string();
+    assert_eq!(error, "the ledger has format 2, and this palacefs reads up to 1; upgrade palacefs");
+}
+
+#[test]
+fn a_compacted_ledger_is_within_a_tenth_of_its_vectors() {
+    let (_dir, ledger) = scratch(384);
+    let put =
+        |n: u64| Ok(Record::put(&format!("drawer_{:057}", n % 100).into(), SeqId(n), None, vec![n as f32; 384].into()));
+    ledger.append(0, (0..500).map(put)).unwrap();
+    ledger.rewrite(&ledger.read().unwrap(), Some(u64::MAX)).unwrap();
+    assert!(ledger.stamp().unwrap().unwrap().len < 100 * 384 * 4 * 11 / 10);
+    assert_eq!(ledger.read().unwrap().live().count(), 100);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, ..crate::seeded() })]
+
+    #[test]
+    fn compaction_keeps_every_state_since_the_cutoff_and_no_older_vector(changes in changes(), cutoff: prop::sample::Index) {
+        let (_dir, ledger) = scratch(1);
+        fill(&ledger, &changes);
+        prop_assert_eq!(current(&ledger.read().unwrap()), model(&changes));
+
+        let cutoff = cutoff.index(changes.len() + 1);
+        ledger.rewrite(&ledger.read().unwrap(), Some(cutoff as u64)).unwrap();
+        let history = ledger.read().unwrap();
+        prop_assert_eq!(current(&history), model(&changes));
+        let needed: Vec<_> = (cutoff..=changes.len()).flat_map(|end| model(&changes[..end])).collect();
+        for (id, (seq, vector)) in &needed {
+            prop_assert!(history.versions(id).iter().any(|v| v.seq == *seq && value(&history, v) == Some(*vector)));
+        }
+        for held in history.drawers.values().flatten().filter_map(|version| value(&history, version)) {
+            prop_assert!(needed.iter().any(|(_, (_, vector))| *vector == held));
+        }
+    }
+
+    #[test]
+    fn a_torn_tail_is_a_shorter_history_and_no_damage(changes in changes(), cut: prop::sample::Index) {
+        let (_dir, ledger) = scratch(1);
+        fill(&ledger, &changes);
+        let bytes = fs::read(ledger.path()).unwrap();
+        fs::write(ledger.path(), &bytes[..cut.index(bytes.len())]).unwrap();
+        let history = ledger.read().unwrap();
+        prop_assert_eq!(history.damaged, 0);
+        prop_assert!((0..changes.len()).any(|end| current(&history) == model(&changes[..end])));
+    }
+
+    #[test]
+    fn damage_never_gives_a_version_the_wrong_vector(changes in changes(), at: prop::sample::Index, flip in 1..=255u8) {
+        let (_dir, ledger) = scratch(1);
+        fill(&ledger, &changes);
+        let mut bytes = fs::read(ledger.path()).unwrap();
+        let whole = bytes.len() as u64;
+        *at.get_mut(&mut bytes) ^= flip;
+        fs::write(ledger.path(), bytes).unwrap();
+        let history = ledger.read().unwrap();
+        prop_assert!(history.damaged > 0 || history.end < whole);
+        for (id, (seq, vector)) in model(&changes) {
+            for version in history.versions(&id).iter().filter(|version| version.seq == seq) {
+                prop_assert!(value(&history, version).is_none_or(|held| held == vector));
+            }
+        }
+    }
+}

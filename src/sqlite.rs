@@ -1,0 +1,84 @@
+//! Ways to reach a SQLite file. Each runs a batch of statements as one transaction and then lets go of the file,
+//! so palacefs never holds a lock, or a descriptor, between two calls.
+
+mod direct;
+#[cfg(feature = "mount")]
+mod glimpse;
+#[cfg(feature = "mount")]
+pub mod helper;
+
+pub use direct::Direct;
+#[cfg(feature = "mount")]
+pub use glimpse::Glimpse;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Value {
+    Null,
+    Integer(i64),
+    Real(f64),
+    Text(String),
+    Blob(#[serde(with = "serde_bytes")] Vec<u8>),
+}
+
+impl Value {
+    pub fn integer(&self) -> Option<i64> {
+        if let Self::Integer(number) = self { Some(*number) } else { None }
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+}
+
+impl From<&str> for Value {
+    fn from(text: &str) -> Self {
+        Self::Text(text.to_owned())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Statement {
+    sql: String,
+    params: Vec<Value>,
+}
+
+impl Statement {
+    /// The SQL is a constant, so nothing read from a palace can become part of it.
+    pub fn new(sql: &'static str, params: impl Into<Vec<Value>>) -> Self {
+        Self { sql: sql.to_owned(), params: params.into() }
+    }
+}
+
+pub type Row = Vec<Value>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mode {
+    /// Changes no file, even where a crash left a transaction to roll back.
+    Inspect,
+    /// Reads as any client would, which includes SQLite's own recovery.
+    Read,
+    Write,
+}
+
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+pub enum Error {
+    #[error("the database is locked by another process; try again when it has finished")]
+    Locked,
+    #[error("the database is corrupt ({0}); restore it from a snapshot or a backup")]
+    Corrupt(String),
+    #[error("the disk that holds the database is full")]
+    Full,
+    #[error("the database cannot be used: {0}")]
+    Failed(String),
+}
+
+pub trait Database {
+    /// The rows of each statement, in order.
+    fn run(&mut self, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error>;
+}
+
+/// [`Database::run`] for a batch of known size.
+pub fn query<const N: usize>(db: &mut dyn Database, mode: Mode, batch: [Statement; N]) -> Result<[Vec<Row>; N], Error> {
+    db.run(mode, &batch)?.try_into().map_err(|_| Error::Failed("a statement went unanswered".into()))
+}

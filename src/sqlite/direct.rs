@@ -1,0 +1,161 @@
+//! SQLite in this process, by the same path and with the same locks as any other client.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rusqlite::functions::FunctionFlags;
+use rusqlite::types::{Assign, ValueRef};
+use rusqlite::{Connection, ErrorCode, OpenFlags, ToSql, ffi};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Database, Error, Mode, Row, Statement, Value};
+use crate::system::disk::{Stamp, with_suffix};
+
+/// The largest database that is copied in order to look past an interrupted transaction.
+const COPY_LIMIT: u64 = 2 << 30;
+
+pub struct Direct {
+    pub path: PathBuf,
+    /// How long to wait for another process's lock.
+    pub patience: Duration,
+}
+
+impl Database for Direct {
+    fn run(&mut self, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
+        let meta = fs::metadata(&self.path).map_err(failed)?;
+        if !meta.is_file() {
+            return Err(Error::Failed("it is not a regular file".into()));
+        }
+        if mode != Mode::Write
+            && let Some(rows) = self.read_idle_wal(batch)
+        {
+            return rows;
+        }
+        match self.connect(&self.path, mode).and_then(|db| transact(&db, mode, batch)) {
+            Err(error)
+                if error.sqlite_error().is_some_and(|e| e.extended_code.get() == ffi::SQLITE_READONLY_ROLLBACK) =>
+            {
+                self.read_rolled_back_copy(meta.len(), batch)
+            }
+            outcome => Ok(outcome?),
+        }
+    }
+}
+
+impl Direct {
+    fn connect(&self, path: &Path, mode: Mode) -> rusqlite::Result<Connection> {
+        let access =
+            if mode == Mode::Inspect { OpenFlags::SQLITE_OPEN_READ_ONLY } else { OpenFlags::SQLITE_OPEN_READ_WRITE };
+        let mut db = Connection::open_with_flags(uri(path, ""), access | OpenFlags::SQLITE_OPEN_URI)?;
+        // SQLite's own handler backs off to 100 ms, and then misses the gaps between busy writers.
+        let (patience, mut since) = (self.patience, Instant::now());
+        db.busy_handler(Some(move |attempt| {
+            if attempt == 0 {
+                since = Instant::now();
+            }
+            std::thread::sleep(Duration::from_millis(if attempt < 2000 { 1 } else { 10 }));
+            since.elapsed() < patience
+        }))?;
+        Ok(db)
+    }
+
+    /// Connecting to a WAL database that nobody has open would create `-wal` and `-shm` files, under the feet of
+    /// whoever is copying the palace. Without them the main file is the whole database, for as long as it stays the same.
+    fn read_idle_wal(&self, batch: &[Statement]) -> Option<Result<Vec<Vec<Row>>, Error>> {
+        let idle = || (!with_suffix(&self.path, "-wal").exists()).then(|| fs::metadata(&self.path).ok()).flatten();
+        let before = Stamp::of(&idle()?);
+        let mut write_version = [0];
+        fs::File::open(&self.path).ok()?.read_exact_at(&mut write_version, 18).ok()?;
+        if write_version != [2] {
+            return None;
+        }
+        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI;
+        let rows = Connection::open_with_flags(uri(&self.path, "immutable=1"), flags)
+            .and_then(|db| transact(&db, Mode::Inspect, batch));
+        (Stamp::of(&idle()?) == before).then(|| Ok(rows?))
+    }
+
+    fn read_rolled_back_copy(&self, len: u64, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
+        if len > COPY_LIMIT {
+            return Err(Error::Failed("an interrupted transaction awaits its rollback; run `palacefs heal`".into()));
+        }
+        let scratch = tempfile::tempdir().map_err(failed)?;
+        let copy = scratch.path().join("copy");
+        for suffix in ["-journal", ""] {
+            let mut from = fs::File::open(with_suffix(&self.path, suffix)).map_err(failed)?;
+            let mut to = fs::File::create(with_suffix(&copy, suffix)).map_err(failed)?;
+            std::io::copy(&mut std::io::Read::take(&mut from, COPY_LIMIT), &mut to).map_err(failed)?;
+        }
+        Ok(transact(&self.connect(&copy, Mode::Read)?, Mode::Read, batch)?)
+    }
+}
+
+/// A `file:` URI in which `?`, `#` and `%` in the path stay part of the path.
+pub(super) fn uri(path: &Path, query: &str) -> String {
+    let escape = |&byte: &u8| match byte {
+        b'/' | b'.' | b'-' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(byte).to_string(),
+        _ => format!("%{byte:02X}"),
+    };
+    format!("file:{}?{query}", path.as_os_str().as_bytes().iter().map(escape).collect::<String>())
+}
+
+pub(super) fn transact(db: &Connection, mode: Mode, batch: &[Statement]) -> rusqlite::Result<Vec<Vec<Row>>> {
+    // Lets a statement compare texts without carrying them out of SQLite.
+    db.create_scalar_function("text_hash", 1, FunctionFlags::SQLITE_DETERMINISTIC, |call| {
+        Ok(call.get_raw(0).as_bytes().ok().map(|text| xxh3_64(text).cast_signed()))
+    })?;
+    db.execute_batch(if mode == Mode::Write { "BEGIN IMMEDIATE" } else { "BEGIN" })?;
+    let mut answers = Vec::new();
+    for statement in batch {
+        let mut prepared = db.prepare(&statement.sql)?;
+        let columns = prepared.column_count();
+        let rows = prepared.query_map(rusqlite::params_from_iter(&statement.params), |row| {
+            (0..columns).map(|column| row.get_ref(column).map(Value::from)).collect()
+        })?;
+        answers.push(rows.collect::<rusqlite::Result<_>>()?);
+    }
+    db.execute_batch("COMMIT")?;
+    Ok(answers)
+}
+
+fn failed(error: std::io::Error) -> Error {
+    Error::Failed(error.to_string())
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        match error.sqlite_error_code() {
+            Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => Self::Locked,
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => Self::Corrupt(error.to_string()),
+            Some(ErrorCode::DiskFull) => Self::Full,
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+impl From<ValueRef<'_>> for Value {
+    fn from(value: ValueRef<'_>) -> Self {
+        match value {
+            ValueRef::Null => Self::Null,
+            ValueRef::Integer(number) => Self::Integer(number),
+            ValueRef::Real(number) => Self::Real(number),
+            ValueRef::Text(text) => Self::Text(String::from_utf8_lossy(text).into_owned()),
+            ValueRef::Blob(bytes) => Self::Blob(bytes.to_vec()),
+        }
+    }
+}
+
+impl ToSql for Value {
+    fn to_sql(&self, assign: Assign) -> rusqlite::Result<()> {
+        match self {
+            Self::Null => assign.assign_null(),
+            Self::Integer(number) => assign.assign_int(*number),
+            Self::Real(number) => assign.assign_real(*number),
+            Self::Text(text) => assign.assign_transient_text(text),
+            Self::Blob(bytes) => assign.assign_transient_blob(bytes),
+        }
+    }
+}

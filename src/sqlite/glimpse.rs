@@ -1,0 +1,69 @@
+//! A look at the covered database that takes no lock.
+//!
+//! The kernel locks a directory until a rename in it is answered, and a client in mid-transaction needs that directory
+//! for its journal. So the verdict on a rename cannot wait for SQLite. A glimpse is exact when no transaction is being
+//! committed; otherwise it can fail, or show either side of that transaction.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int};
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, OpenFlags, ffi};
+
+use super::direct::{transact, uri};
+use super::{Database, Error, Mode, Row, Statement};
+use crate::system::disk::with_suffix;
+
+const VFS: &CStr = c"palacefs-glimpse";
+
+pub struct Glimpse {
+    /// A path through `/proc/self/fd`, which leads under the mount.
+    pub path: PathBuf,
+}
+
+impl Database for Glimpse {
+    fn run(&mut self, _: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
+        static REGISTERED: OnceLock<bool> = OnceLock::new();
+        if !REGISTERED.get_or_init(register) {
+            return Err(Error::Failed("SQLite has no lock-free VFS".into()));
+        }
+        let has_wal =
+            with_suffix(&self.path, "-wal").symlink_metadata().is_ok_and(|wal| wal.is_file() && wal.len() > 0);
+        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI;
+        let db =
+            Connection::open_with_flags_and_vfs(uri(&self.path, if has_wal { "" } else { "immutable=1" }), flags, VFS)?;
+        db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+        // Exclusive mode keeps the WAL's index in this process instead of in `-shm`. A writable schema, on a connection
+        // that cannot write, makes SQLite accept a first page that already counts pages still to be written.
+        db.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA writable_schema = ON")?;
+        Ok(transact(&db, Mode::Inspect, batch)?)
+    }
+}
+
+/// Registers SQLite's lock-free VFS under a new name, with paths left as they are: SQLite would resolve
+/// `/proc/self/fd/N` to the directory's name, which leads back into the mount.
+fn register() -> bool {
+    // SAFETY: `sqlite3_vfs_find` returns null or a VFS that lives as long as the process. The copy is leaked, so it
+    // does too, and registering it overwrites only its `pNext`.
+    unsafe {
+        let Some(plain) = ffi::sqlite3_vfs_find(c"unix-none".as_ptr()).as_ref() else { return false };
+        let vfs = ffi::sqlite3_vfs { zName: VFS.as_ptr(), xFullPathname: Some(keep_path), ..*plain };
+        ffi::sqlite3_vfs_register(Box::leak(Box::new(vfs)), 0) == ffi::SQLITE_OK
+    }
+}
+
+unsafe extern "C" fn keep_path(_: *mut ffi::sqlite3_vfs, path: *const c_char, room: c_int, out: *mut c_char) -> c_int {
+    // SAFETY: SQLite passes a terminated string, and a separate buffer of `room` bytes.
+    unsafe {
+        let len = CStr::from_ptr(path).count_bytes() + 1;
+        if usize::try_from(room).is_ok_and(|room| len <= room) {
+            std::ptr::copy_nonoverlapping(path, out, len);
+            ffi::SQLITE_OK
+        } else {
+            ffi::SQLITE_CANTOPEN
+        }
+    }
+}

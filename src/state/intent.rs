@@ -1,0 +1,59 @@
+//! The promise to clear a segment's watermark, made durable before its directory is renamed.
+//!
+//! Clearing is safe whatever has happened since: Chroma then replays all of its queue, which changes nothing that is
+//! already in the index. So an intent is dropped unkept only when it is certain that the rename never took place.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Room, State, read_json};
+use crate::chroma::SegmentId;
+use crate::system::disk::{self, Durability, if_found};
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    /// What had the segment's name before the rename.
+    inode: Option<u64>,
+}
+
+pub struct Intent {
+    pub segment: SegmentId,
+    pub renamed: bool,
+    name: String,
+}
+
+fn occupant(palace: &Path, segment: SegmentId) -> io::Result<Option<u64>> {
+    Ok(if_found(fs::symlink_metadata(palace.join(segment.to_string())))?.map(|meta| meta.ino()))
+}
+
+/// Each rename has a file of its own, so that finishing one never withdraws a later one.
+pub fn record(state: &State, palace: &Path, segment: SegmentId) -> io::Result<()> {
+    let record = serde_json::to_vec(&Record { inode: occupant(palace, segment)? })?;
+    let path = state.enter(Room::Intents)?.join(format!("{segment}.{:016x}.json", fastrand::u64(..)));
+    state.files().replace(&path, &record, Durability::Synced)
+}
+
+/// The caller holds the writer lock, so that no rename stands between its intent and its deed.
+pub fn pending(state: &State, palace: &Path) -> io::Result<Vec<Intent>> {
+    let room = state.path(Room::Intents);
+    let mut intents = Vec::new();
+    for name in disk::names(&room)? {
+        let Some(segment) = crate::chroma::names::origin(&name) else { continue };
+        let before = read_json::<Record>(&room.join(&name)).map(|record| record.inode);
+        let renamed = name.ends_with(".json") && before != Some(occupant(palace, segment)?);
+        intents.push(Intent { segment, renamed, name });
+    }
+    Ok(intents)
+}
+
+impl Intent {
+    pub fn finish(self, state: &State) -> io::Result<()> {
+        let path = state.path(Room::Intents).join(self.name);
+        disk::remove(&path)?;
+        disk::sync_parent(&path)
+    }
+}

@@ -1,0 +1,53 @@
+//! What a collection looked like when it was last known to be whole.
+//!
+//! While the index files, the ledger and the end of the queue still match the seal, nothing has happened behind the
+//! guard's back. A seal is only a cache: a missing, old or damaged one costs a full diagnosis and nothing else.
+
+use std::io;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Room, State, read_json};
+use crate::chroma::index::Fingerprint;
+use crate::chroma::{CollectionId, SegmentId, SeqId};
+use crate::ledger::Anchor;
+use crate::system::disk::{Durability, Stamp};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seal {
+    pub segment: SegmentId,
+    pub index: Fingerprint,
+    /// Counts the indexes that have been published.
+    pub generation: u64,
+    /// The index holds every change up to here.
+    pub covered: SeqId,
+    /// The metadata segment's watermark.
+    pub applied: SeqId,
+    pub ledger: Option<Stamp>,
+    /// The last queue row in the ledger, if the queue had any.
+    pub anchor: Option<Anchor>,
+    /// The queue rows above `covered` that are in the ledger.
+    pub backlog: u64,
+    /// No vector in the ledger was superseded before this time.
+    pub superseded_since: Option<u64>,
+    /// Drawers whose vector has no copy anywhere.
+    pub lost: u64,
+    /// Something is wrong, and was only reported.
+    pub unhealed: bool,
+}
+
+impl Seal {
+    fn path(state: &State, collection: CollectionId) -> PathBuf {
+        state.path(Room::Seals).join(format!("{collection}.json"))
+    }
+
+    pub fn load(state: &State, collection: CollectionId) -> Option<Self> {
+        read_json(&Self::path(state, collection))
+    }
+
+    pub fn store(&self, state: &State, collection: CollectionId) -> io::Result<()> {
+        state.enter(Room::Seals)?;
+        state.files().replace(&Self::path(state, collection), &serde_json::to_vec(self)?, Durability::Cached)
+    }
+}

@@ -1,0 +1,6 @@
+//! What palacefs asks of the operating system, apart from FUSE itself.
+
+pub mod crash;
+pub mod disk;
+pub mod mounts;
+pub mod processes;
