@@ -1,6 +1,7 @@
 //! The command line. Results go to standard output; progress, warnings and errors to standard error.
 
 mod check;
+mod embed;
 mod heal;
 mod log;
 #[cfg(feature = "mount")]
@@ -60,6 +61,7 @@ enum Command {
     Check(check::Check),
     Heal(heal::Heal),
     Quarantine(quarantine::Quarantine),
+    Embed(embed::Embed),
     #[cfg(feature = "mount")]
     #[command(name = crate::sqlite::helper::COMMAND, hide = true)]
     SqlHelper,
@@ -79,6 +81,7 @@ pub fn main() -> ExitCode {
         Command::Check(command) => command.run(),
         Command::Heal(command) => command.run(),
         Command::Quarantine(command) => command.run(),
+        Command::Embed(command) => command.run(),
         #[cfg(feature = "mount")]
         Command::SqlHelper => crate::sqlite::helper::serve().map(|()| Exit::Done).map_err(Into::into),
     };

@@ -54,9 +54,10 @@ pub fn serve(
 
     let source = format!("{SUBTYPE}@{:032x}", fastrand::u128(..));
     let listener = UnixListener::bind_addr(&control::address(&source)?).context("cannot open the control socket")?;
+    // fuser leaves its own `Subtype` out when root mounts without fusermount3.
+    let subtype = MountOption::CUSTOM(format!("subtype={SUBTYPE}"));
     let mut config = Config::default();
-    config.mount_options =
-        vec![MountOption::FSName(source), MountOption::Subtype(SUBTYPE.into()), MountOption::DefaultPermissions];
+    config.mount_options = vec![MountOption::FSName(source), subtype, MountOption::DefaultPermissions];
     (config.acl, config.n_threads) = (if allow_other { SessionACL::All } else { SessionACL::Owner }, Some(THREADS));
     let session = Session::new(Adapter::new(guard.clone())?, root, &config)
         .map_err(|error| preflight::explain(error, root, allow_other))?;

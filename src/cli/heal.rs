@@ -36,7 +36,7 @@ pub struct Heal {
     /// Embed the drawers whose vector has no copy with this shell command
     ///
     /// It reads lines of {"id": ..., "text": ...} and writes lines of {"id": ..., "vector": [...]}. It is first tried on a
-    /// few drawers whose vectors are known. `palacefs-embed` is that command for MemPalace's own embedder.
+    /// few drawers whose vectors are known. `palacefs embed` is that command for MemPalace's own embedder.
     #[arg(long, value_name = "COMMAND")]
     embed_with: Option<String>,
 }

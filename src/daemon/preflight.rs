@@ -95,11 +95,8 @@ pub fn require_mountable(root: &Path) -> anyhow::Result<()> {
         ),
         Ok(_) => {}
     }
-    let on_path = |name: &str| {
-        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(name).is_file())
-    };
     ensure!(
-        nix::unistd::geteuid().is_root() || on_path("fusermount3"),
+        nix::unistd::geteuid().is_root() || processes::find_program("fusermount3").is_some(),
         "fusermount3 is not on the PATH; install the fuse3 package"
     );
 

@@ -15,7 +15,7 @@ pub struct Mount {
 
 impl Mount {
     pub fn is_palacefs(&self) -> bool {
-        self.kind.strip_prefix("fuse.") == Some(SUBTYPE)
+        self.kind.starts_with("fuse") && self.source.split_once('@').is_some_and(|(name, _)| name == SUBTYPE)
     }
 
     /// Whether other machines can write to it, out of the guard's sight.

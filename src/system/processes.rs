@@ -85,6 +85,11 @@ pub struct Holder {
 #[error("{0}")]
 pub struct Busy(pub String);
 
+/// The file that a shell would run for this name.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
+}
+
 /// One line for each process.
 pub fn describe(holders: &[Holder]) -> String {
     let mut holders = holders.to_vec();

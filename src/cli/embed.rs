@@ -1,0 +1,44 @@
+//! `palacefs embed`.
+
+use std::io::Read;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Context;
+
+use super::Exit;
+
+/// Embed texts with MemPalace's own embedder, for `heal --embed-with 'palacefs embed'`.
+///
+/// Reads lines of {"id": ..., "text": ...} and writes lines of {"id": ..., "vector": [...]}, with the model that
+/// MemPalace is configured to use.
+#[derive(clap::Args)]
+pub struct Embed {
+    /// The Python that has MemPalace [default: that of the `mempalace` command, else python3]
+    #[arg(long)]
+    python: Option<PathBuf>,
+}
+
+impl Embed {
+    pub fn run(self) -> anyhow::Result<Exit> {
+        let python = self.python.or_else(python_of_mempalace).unwrap_or_else(|| "python3".into());
+        // With -c Python imports from the working directory first, where a checkout of MemPalace could stand in for it.
+        let error = Command::new(&python).args(["-c", include_str!("embed.py")]).env("PYTHONSAFEPATH", "1").exec();
+        Err(error).with_context(|| format!("cannot run {}; name MemPalace's Python with --python", python.display()))
+    }
+}
+
+/// pip, pipx and uv all put the command beside its environment's interpreter, or name that in its first line.
+fn python_of_mempalace() -> Option<PathBuf> {
+    let command = crate::system::processes::find_program("mempalace")?.canonicalize().ok()?;
+    let mut start = Vec::new();
+    std::fs::File::open(&command).ok()?.take(4096).read_to_end(&mut start).ok()?;
+    let named = String::from_utf8_lossy(&start)
+        .lines()
+        .next()?
+        .strip_prefix("#!")
+        .filter(|path| path.contains("python"))
+        .map(PathBuf::from);
+    named.into_iter().chain([command.with_file_name("python")]).find(|python| python.is_file())
+}

@@ -1,0 +1,180 @@
+"""A scratch home with a palace in it, the processes that use it, and the record of what they were told is stored."""
+
+import contextlib
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import time
+from pathlib import Path
+
+from .clients import PATIENCE, TOOLS, Client, Refused
+
+__all__ = ["BINARY", "PICKLE", "TOOLS", "Refused", "Rig", "files", "until"]
+
+BINARY = os.environ["PALACEFS"]
+PICKLE = "index_metadata.pickle"
+
+
+def until(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def files(directory):
+    """Every file's bytes, but for the guard's own."""
+    found = (path for path in directory.rglob("*") if path.is_file() and ".palacefs" not in path.parts)
+    return {str(path.relative_to(directory)): path.read_bytes() for path in found}
+
+
+def mounts_below(directory):
+    points = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+    points = [Path(os.fsdecode(point.decode("unicode_escape").encode("latin-1"))) for point in points]
+    return [point for point in points if point.is_relative_to(directory)]
+
+
+class Rig:
+    def __init__(self, home):
+        self.home = home
+        self.root = home / ".mempalace"
+        self.palace = self.root / "palace"
+        self.root.mkdir()
+        self.env = {"HOME": str(home), "PATH": os.environ["PATH"], "ANONYMIZED_TELEMETRY": "False"}
+        self.log = (home / "daemon.log").open("a")
+        self.daemon, self.children, self.clients = None, [], []
+        self.live, self.options = {}, {}
+
+    def run(self, *arguments, exit=0, env=None, **how):
+        done = subprocess.run(
+            [BINARY, *arguments], capture_output=True, text=True, env=self.env | (env or {}), timeout=PATIENCE, **how
+        )
+        assert exit in (None, done.returncode), f"exit {done.returncode}: {done.stdout}{done.stderr}"
+        return done
+
+    def json(self, *arguments, **how):
+        return json.loads(self.run(*arguments, "--json", **how).stdout)
+
+    def report(self, command="check", *arguments, **how):
+        """What `check` or `heal` says of the only collection."""
+        ((collection,),) = (
+            palace["collections"] for palace in self.json(command, self.palace, *arguments, **how)["palaces"]
+        )
+        return collection
+
+    def entries(self, verdict):
+        lines = map(json.loads, self.run("log", self.root, "--json").stdout.splitlines())
+        return [entry for entry in lines if entry["verdict"] == verdict]
+
+    def spawn(self, *command, **how):
+        self.children.append(subprocess.Popen(command, **{"env": self.env} | how))
+        return self.children[-1]
+
+    def serving(self):
+        with contextlib.suppress(OSError):
+            os.statvfs(self.root)
+            return os.path.ismount(self.root)
+        return False
+
+    def mount(self, *flags, crash_at=None):
+        """Returns once the work at mount is done, or the daemon has died of `crash_at`."""
+        env = self.env | ({"PALACEFS_CRASH_AT": crash_at} if crash_at else {})
+        self.daemon = self.spawn(
+            BINARY, "mount", "-f", *flags, self.root, env=env, stdout=subprocess.PIPE, stderr=self.log
+        )
+        with self.daemon.stdout:
+            assert self.daemon.stdout.readline().startswith(b"mounted") or crash_at
+        return self
+
+    def unmount(self):
+        self.run("unmount", self.root)
+        assert self.daemon.wait(PATIENCE) == 0
+        self.daemon = None
+
+    def crash(self):
+        """Ends the daemon and every client, and uncovers the bare files."""
+        self.daemon.kill()
+        self.daemon.wait()
+        self.daemon = None
+        self.close_clients()
+        subprocess.run(["umount", "-l", self.root], check=True)
+
+    def close_clients(self):
+        while self.clients:
+            self.clients.pop().close()
+
+    def client(self, stack="new", opened=True, live=None, **options):
+        client = Client(stack, self.live if live is None else live)
+        self.clients.append(client)
+        if opened:
+            client.call("open", **{"palace": str(self.palace)} | self.options | options)
+        return client
+
+    def seed(self, wal=False, **options):
+        """250 drawers, 199 of them in the index files alone."""
+        self.options |= options
+        self.client().put(0, 250).close()
+        if wal:
+            assert self.sql("PRAGMA journal_mode = WAL") == [("wal",)]
+        return self
+
+    def preflight(self, stack):
+        client = self.client(stack, opened=False)
+        moved = client.call("preflight", palace=str(self.palace))
+        client.close()
+        return moved
+
+    def sql(self, statement, *arguments, mode="rw"):
+        uri = f"{(self.palace / 'chroma.sqlite3').as_uri()}?mode={mode}"
+        with contextlib.closing(sqlite3.connect(uri, uri=True, timeout=60)) as db, db:
+            return db.execute(statement, arguments).fetchall()
+
+    def segment(self):
+        return self.palace / self.sql("SELECT id FROM segments WHERE scope = 'VECTOR'", mode="ro")[0][0]
+
+    def watermark(self, scope="VECTOR", mode="ro"):
+        query = "SELECT seq_id FROM max_seq_id JOIN segments ON id = segment_id WHERE scope = ?"
+        return next(iter(self.sql(query, scope, mode=mode)), [None])[0]
+
+    def ledger(self):
+        (path,) = (self.palace / ".palacefs/ledger").glob("*.log")
+        return path
+
+    def audit(self, live=None, stack="new", **options):
+        """A fresh Chroma must hold exactly the acknowledged drawers, each with its vector, and find them."""
+        live = self.live if live is None else live
+        client = self.client(stack, **options)
+        rows = client.call("contents")
+        assert {n: version for n, version, _ in rows} == live
+        wrong = [n for n, _, right in rows if not right]
+        assert not wrong, f"{len(wrong)} of {len(live)} vectors are lost or wrong: {wrong[:10]}"
+        if live:
+            recall, ghosts = client.call("recall", drawers=list(live.items()), queries=30)
+            assert recall >= 0.95 and not ghosts
+        client.close()
+
+    def verdict(self):
+        """The palace is whole through the mount, and is a plain, whole palace without it."""
+        self.close_clients()
+        self.audit()
+        if self.daemon:
+            self.unmount()
+            self.audit()
+        self.run("check", self.palace)
+        assert self.sql("PRAGMA quick_check") == [("ok",)]
+
+    def stop(self):
+        for child in self.children:
+            child.kill()
+        self.close_clients()
+        for child in self.children:
+            child.wait()
+        for point in reversed(mounts_below(self.home)):
+            # A daemon in the background ends with its mount.
+            subprocess.run(["umount", "-l", point], check=False)
+        self.log.close()
+        print((self.home / "daemon.log").read_text(errors="replace")[-4000:])
+        shutil.rmtree(self.home, ignore_errors=True)

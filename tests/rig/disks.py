@@ -1,0 +1,60 @@
+"""Small real filesystems under a rig's root: one that fills up, and one whose power can be cut."""
+
+import contextlib
+import fcntl
+import os
+import struct
+import subprocess
+
+from . import until
+
+EXT4_IOC_SHUTDOWN, NO_LOG_FLUSH = 0x8004587D, 2
+
+
+def move_to(rig, disk):
+    rig.root = disk / "root"
+    rig.palace = rig.root / "palace"
+    rig.root.mkdir()
+
+
+class SmallDisk:
+    def __init__(self, rig, megabytes):
+        self.dir = rig.home / "disk"
+        self.dir.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", self.dir], check=True)
+        move_to(rig, self.dir)
+
+    def fill(self, leave=0):
+        self.free()
+        space = os.statvfs(self.dir)
+        with (self.dir / "ballast").open("wb") as ballast, contextlib.suppress(OSError):
+            os.posix_fallocate(ballast.fileno(), 0, max(1, space.f_bavail * space.f_frsize - leave))
+
+    def free(self):
+        (self.dir / "ballast").unlink(missing_ok=True)
+
+
+class FragileDisk:
+    def __init__(self, rig):
+        self.dir, self.image = rig.home / "disk", rig.home / "disk.img"
+        self.dir.mkdir()
+        subprocess.run(["mkfs.ext4", "-q", self.image, "64M"], check=True, capture_output=True)
+        self._mount()
+        move_to(rig, self.dir)
+
+    def _mount(self):
+        # With these options ext4 saves nothing that was not asked for.
+        subprocess.run(["mount", "-o", "loop,noauto_da_alloc,commit=300", self.image, self.dir], check=True)
+
+    def sync(self):
+        subprocess.run(["sync", "-f", self.dir], check=True)
+
+    def cut_power(self):
+        """Whatever has not been synced is lost."""
+        descriptor = os.open(self.dir, os.O_RDONLY)
+        fcntl.ioctl(descriptor, EXT4_IOC_SHUTDOWN, struct.pack("I", NO_LOG_FLUSH))
+        os.close(descriptor)
+
+    def restart(self):
+        until(lambda: subprocess.run(["umount", self.dir], capture_output=True).returncode == 0, "the disk to be free")
+        self._mount()

@@ -1,0 +1,238 @@
+"""Persists are transactions: many writers, kills, power cuts and full disks."""
+
+import contextlib
+import os
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from rig import PICKLE, Refused, files, until
+from rig.disks import FragileDisk, SmallDisk
+
+STEPS = "persist-staged ledger-written ledger-synced draft-data-written draft-written draft-synced swapped swap-synced persist-sealed"
+
+
+def writers(rig):
+    return {
+        writer["pid"]: (writer["generation"], writer["stale"]) for writer in rig.json("status")["palaces"][0]["writers"]
+    }
+
+
+def written_by(pid):
+    return int(Path(f"/proc/{pid}/io").read_text().split()[3])
+
+
+def is_held_up(client):
+    """Whether strace has kept one of its threads stopped for a while."""
+
+    def stopped():
+        return {
+            task.name for task in Path(f"/proc/{client.pid}/task").iterdir() if ") t " in (task / "stat").read_text()
+        }
+
+    lasting = stopped()
+    for _ in range(10):
+        time.sleep(0.02)
+        lasting &= stopped()
+    return lasting
+
+
+@pytest.mark.parametrize("space", ["cosine", "l2"])
+def test_a_lone_writers_own_persists_are_published(rig, wal, space):
+    rig.client(space=space).close()
+    rig.sql(f"PRAGMA journal_mode = {'WAL' if wal else 'DELETE'}")
+    rig.options = {"space": space}
+    writer = (
+        rig.mount().client().put(0, 300).put(0, 100, version=1).delete(100, 200).retag(0, 100).put(150, 250, version=2)
+    )
+    assert rig.entries("absorbed") == [] and writers(rig) == {writer.pid: (8, False)}
+    rig.verdict()
+
+
+def test_a_stale_persist_is_absorbed_and_shown(rig, wal):
+    server = rig.seed(wal).mount().client()
+    server.call("search", n=1)
+    other = rig.client("old").put(250, 400).put(0, 40, version=1).delete(50, 110)
+    assert writers(rig) == {server.pid: (1, True), other.pid: (4, False)}
+    server.put(400, 500)
+    (entry,) = rig.entries("absorbed")
+    assert entry["process"]["pid"] == server.pid and "stale: it builds on generation 1" in entry["reason"]
+    rig.verdict()
+
+
+@pytest.mark.parametrize(("sync", "count", "batch"), [(2, 120, 1), (1000, 4000, 500), (50_000, 2000, 500)])
+def test_a_stale_process_that_writes_alone_keeps_the_queue_and_the_state_bounded(rig, sync, count, batch):
+    rig.options = {"sync": sync}
+    server = rig.mount().client().put(0, 10)
+    rig.run("quarantine", rig.segment())
+    rig.client().put(10, 10 + min(sync, 1000), batch=500).close()
+    server.put(2000, 2000 + count, batch=batch)
+    assert rig.sql("SELECT count(*) FROM embeddings_queue")[0][0] <= sync + batch
+    assert sync == 50_000 or len(rig.entries("absorbed")) >= count // sync - 1
+    rig.verdict()
+    state = sum(path.stat().st_size for path in (rig.palace / ".palacefs").rglob("*") if path.is_file())
+    assert state < 4 * len(rig.live) * 236 + 65536
+
+
+def test_four_writers_at_once_lose_nothing(rig, wal):
+    rig.seed(wal, sync=40).mount()
+    crowd = [rig.client(stack) for stack in ("new", "old", "new", "old")]
+    with ThreadPoolExecutor() as pool:
+        list(
+            pool.map(
+                lambda w, n: w.put(n, n + 300, batch=10).delete(n, n + 30).put(n + 50, n + 90, 1),
+                crowd,
+                range(1000, 5000, 1000),
+            )
+        )
+    rig.verdict()
+
+
+@pytest.mark.parametrize(
+    ("file", "fault"),
+    [
+        ("header.bin", "error=EIO"),
+        ("data_level0.bin", "error=ENOSPC:when=40+"),
+        ("length.bin", "error=ENOSPC:when=20+"),
+        ("link_lists.bin", "error=ENOSPC:when=30+"),
+    ],
+)
+def test_writes_that_fail_unnoticed_cost_nothing(rig, file, fault):
+    writer = rig.seed().mount().client().put(250, 260).inject(rig.segment() / file, fault)
+    writer.put(260, 500)
+    assert "torn or wrong" in rig.entries("absorbed")[0]["reason"]
+    rig.verdict()
+
+
+@pytest.mark.parametrize(
+    ("file", "when"), [("header.bin", 1), ("data_level0.bin", 40), ("link_lists.bin", 9), (PICKLE, 2)]
+)
+def test_a_kill_in_mid_persist_leaves_the_old_generation(rig, wal, file, when):
+    segment = rig.seed(wal).mount().segment()
+    writer = rig.client().put(250, 290).inject(segment / file, f"signal=KILL:when={when}")
+    before = files(segment)
+    with pytest.raises(Refused):
+        writer.put(290, 300)
+    writer.close()
+    assert files(segment) == before
+    rig.live.update(dict.fromkeys(range(290, 300), 0))
+    rig.crash()
+    rig.verdict()
+
+
+def test_a_writer_stopped_in_mid_persist_holds_up_nobody(rig):
+    segment = rig.seed().mount().segment()
+    sleeper = rig.client().put(250, 290).inject(segment / PICKLE, "delay_enter=60s:when=2")
+    with ThreadPoolExecutor() as pool:
+        persist = pool.submit(sleeper.put, 290, 300)
+        until(lambda: is_held_up(sleeper), "the writer to stall")
+        rig.client().put(300, 600).close()
+        assert not persist.done()
+        sleeper.tracers[0].kill()
+        persist.result()
+    rig.verdict()
+
+
+@pytest.mark.parametrize(
+    ("file", "calls"), [("header.bin", "openat"), ("data_level0.bin", "read"), ("link_lists.bin", "read")]
+)
+def test_a_load_sees_one_generation_while_others_are_published(rig, file, calls):
+    segment = rig.seed().mount().segment()
+    reader = rig.client().inject(segment / file, "delay_enter=60s:when=1", calls)
+    with ThreadPoolExecutor() as pool:
+        search = pool.submit(reader.call, "search", n=7, k=200)
+        until(lambda: is_held_up(reader), "the load to stall")
+        rig.client().put(0, 200, version=1).put(250, 600).close()
+        reader.tracers[0].kill()
+        found = search.result()
+    assert found[0] == 7 and sorted(found) == list(range(200))
+    rig.verdict()
+
+
+def test_a_late_stub_wipes_nothing(rig):
+    writer = rig.mount().client().put(0, 50)
+    reader = rig.client().inject(rig.segment() / "header.bin", "delay_enter=60s:when=1", "openat")
+    with ThreadPoolExecutor() as pool:
+        search = pool.submit(reader.call, "search", n=7)
+        until(lambda: is_held_up(reader), "the reader to stall")
+        writer.put(50, 250)
+        published = files(rig.segment())
+        reader.tracers[0].kill()
+        search.result()
+    assert files(rig.segment()) == published
+    reader.put(250, 400)
+    rig.crash()
+    rig.verdict()
+
+
+def test_an_older_index_copied_over_a_running_writers_costs_no_vector(rig):
+    segment = rig.seed().mount().segment()
+    old = shutil.copytree(segment, rig.home / "old")
+    writer = rig.client().put(250, 500).put(0, 50, version=1).delete(50, 60)
+    shutil.copytree(old, segment, dirs_exist_ok=True)
+    assert files(segment) == files(old)
+    writer.put(500, 700)
+    rig.verdict()
+
+
+@pytest.mark.parametrize("stale", [False, True], ids=["published", "absorbed"])
+@pytest.mark.parametrize("step", STEPS.split())
+def test_a_power_cut_at_any_step_leaves_a_whole_palace_even_without_palacefs(rig, step, stale):
+    disk = FragileDisk(rig)
+    rig.seed().mount().client().put(250, 400).close()
+    rig.unmount()
+    disk.sync()
+    # Each persist here passes each step once, and nothing else does.
+    writer = rig.mount(crash_at=f"{step}:3").client()
+    writer.call("search", n=1)
+    first = rig.client() if stale else writer
+    with pytest.raises(Refused):
+        for n, client in enumerate([first, first, writer]):
+            rig.live.update(dict.fromkeys(range(n * 100 + 380, n * 100 + 480), n + 1))
+            client.put(n * 100 + 380, n * 100 + 480, version=n + 1, batch=100)
+    assert rig.daemon.wait(60) == -9
+    disk.cut_power()
+    rig.crash()
+    disk.restart()
+    rig.run("check", rig.palace)
+    plain = shutil.copytree(rig.palace, rig.home / "plain", ignore=shutil.ignore_patterns(".palacefs"))
+    rig.audit(palace=str(plain))
+    rig.mount().client().put(700, 900).close()
+    rig.verdict()
+
+
+def test_a_persist_on_a_full_disk_fails_whole(rig):
+    disk = SmallDisk(rig, 16)
+    writer = rig.seed(dim=384).mount().client().put(250, 299)
+    segment = rig.segment()
+    before = files(segment)
+    disk.fill(leave=300 << 10)
+    with pytest.raises(Refused):
+        writer.put(299, 300)
+    assert files(segment) == before and rig.watermark() == 200 and rig.entries("failed")
+    disk.free()
+    writer.put(299, 450)
+    rig.verdict()
+
+
+def test_a_persist_writes_what_changed_and_not_the_whole_index(rig):
+    rig.options = {"dim": 384, "sync": 2}
+    rig.client().put(0, 3000, batch=3000).close()
+    writer = rig.mount().client().put(3000, 3006, batch=2)
+    before = written_by(rig.daemon.pid)
+    writer.put(3006, 3026, batch=2)
+    assert (written_by(rig.daemon.pid) - before) / 10 < (rig.segment() / "data_level0.bin").stat().st_size / 4
+
+
+def test_the_guard_outlives_its_helper(rig):
+    writer = rig.seed().mount().client().put(250, 300)
+    for children in Path(f"/proc/{rig.daemon.pid}/task").glob("*/children"):
+        for helper in children.read_text().split():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(helper), signal.SIGKILL)
+    writer.put(300, 500)
+    rig.verdict()

@@ -1,0 +1,14 @@
+import os
+
+import pytest
+
+from torture import Torture
+
+FAULTS, SEED = int(os.environ.get("TORTURE_FAULTS", 20)), int(os.environ.get("TORTURE_SEED", 1))
+
+
+@pytest.mark.timeout(240 + 10 * FAULTS)
+def test_torture_loses_nothing_and_leaks_nothing(rig, wal):
+    counts = Torture(rig, SEED, wal).run(FAULTS)
+    print(counts)
+    assert counts["acknowledged changes"] > 10 * FAULTS and counts["absorbed persists"] > 0
