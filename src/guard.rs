@@ -32,6 +32,7 @@ pub use palace::Palace;
 use parking_lot::Mutex;
 pub use rename::{End, rename};
 
+use crate::chroma::SegmentId;
 use crate::chroma::names::{self, DATABASE};
 use crate::heal::Event;
 use crate::state::State;
@@ -91,6 +92,11 @@ impl Guard {
     /// The palace that a directory has been, even if its database is gone.
     pub fn known(&self, dir: &Metadata) -> Option<Arc<Palace>> {
         self.palaces.get(&(dir.dev(), dir.ino())).map(|palace| palace.clone())
+    }
+
+    /// The segment that a thread is in the middle of persisting. Its directory may have been renamed since it began.
+    pub fn persisted_by(&self, thread: u32) -> Option<(Arc<Palace>, SegmentId)> {
+        self.palaces.iter().find_map(|palace| Some((palace.clone(), palace.persisted_by(Pid(thread))?)))
     }
 
     /// Every palace that has been used, or that a search of the mount finds.

@@ -104,9 +104,10 @@ def test_an_unknown_format_is_reported_and_passed_through(rig, make_strange):
     rig.mount()
     rig.sql("SELECT 1 FROM segments")
     assert files(rig.palace) == before
-    segment.rename(f"{segment}.drift-1")
+    index = files(segment)
+    drift = segment.rename(f"{segment}.drift-1")
     rig.unmount()
-    assert not segment.exists()
+    assert files(drift) == index
 
 
 @pytest.mark.parametrize("spoil", [lambda db: db.write_bytes(b"garbage" * 999), lambda db: os.truncate(db, 50_000)])

@@ -139,7 +139,7 @@ def test_a_crash_and_power_cut_at_any_step_is_finished_by_the_next_mount(rig, wa
     assert rig.watermark() == (200 if segment.exists() else None)
     if step != "renamed":
         assert segment.exists() == (STEPS.index(step) < 2)
-    rig.run("heal")
+    rig.run("heal", rig.palace)
     rig.verdict()
 
 

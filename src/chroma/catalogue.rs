@@ -10,7 +10,7 @@ use crate::sqlite::{self, Database, Mode, Row, Statement, Value, query};
 /// The newest migration of each family that palacefs has been run against.
 const KNOWN_MIGRATIONS: [(&str, i64); 3] = [("sysdb", 10), ("metadb", 6), ("embeddings_queue", 2)];
 /// The `metadb` migration that turned watermarks from blobs into integers.
-const INTEGER_WATERMARKS: i64 = 5;
+pub const INTEGER_WATERMARKS: i64 = 5;
 const HNSW: &str = "urn:chroma:segment/vector/hnsw-local-persisted";
 
 pub enum Schema {
@@ -25,6 +25,12 @@ pub enum Dialect {
     /// 0.6 and earlier: watermarks are big-endian blobs, and the pickle is a class instance.
     Python,
     Rust,
+}
+
+impl Dialect {
+    pub fn at(metadb_migration: i64) -> Self {
+        if metadb_migration >= INTEGER_WATERMARKS { Self::Rust } else { Self::Python }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,8 +78,8 @@ pub fn read(db: &mut dyn Database, mode: Mode) -> Result<Schema, sqlite::Error> 
                 "the database has migration {version} of {family:?}, which palacefs does not know"
             )));
         }
-        if family == "metadb" && version >= INTEGER_WATERMARKS {
-            dialect = Dialect::Rust;
+        if family == "metadb" {
+            dialect = Dialect::at(version);
         }
     }
     if !has("segments") {

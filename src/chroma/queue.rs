@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::catalogue::Collection;
+use super::catalogue::{Collection, Dialect};
 use super::vector::{Vector, floats};
 use super::watermark::{Watermark, decode_seq};
 use super::{DrawerId, SeqId, TextHash};
@@ -68,7 +68,7 @@ pub fn contents(db: &mut dyn Database, mode: Mode, collection: &Collection) -> R
         text: row[2].integer().map(|hash| TextHash(hash.cast_unsigned())),
     };
     Ok(Contents {
-        marks: decode_marks(&marks, collection),
+        marks: decode_marks(&marks),
         drawers: drawers.into_iter().map(drawer).collect(),
         changes: changes.into_iter().map(|row| decode_change(&row, collection)).collect(),
     })
@@ -91,7 +91,7 @@ pub fn tail(db: &mut dyn Database, collection: &Collection, from: SeqId, count: 
     let [marks, changes, counted] =
         query(db, Mode::Read, [select_marks(collection), select_changes(collection, from), counted])?;
     Ok(Tail {
-        marks: decode_marks(&marks, collection),
+        marks: decode_marks(&marks),
         changes: changes.into_iter().map(|row| decode_change(&row, collection)).collect(),
         counted: counted.first().and_then(|row| row[0].integer()).unwrap_or(0).cast_unsigned(),
     })
@@ -118,15 +118,17 @@ pub fn text_hash(text: &str) -> TextHash {
 fn select_marks(collection: &Collection) -> Statement {
     let sql = "SELECT 'metadata', seq_id FROM max_seq_id WHERE segment_id = ?
         UNION ALL SELECT 'vector', seq_id FROM max_seq_id WHERE segment_id = ?
+        UNION ALL SELECT 'migration', max(version) FROM migrations WHERE dir = 'metadb'
         UNION ALL SELECT 'bottom', (SELECT min(seq_id) FROM embeddings_queue)
         UNION ALL SELECT 'top', (SELECT max(seq_id) FROM embeddings_queue)";
     Statement::new(sql, [collection.metadata_segment.into(), collection.segment.into()])
 }
 
-fn decode_marks(rows: &[Row], collection: &Collection) -> Marks {
+fn decode_marks(rows: &[Row]) -> Marks {
     let value = |name| rows.iter().find(|row| row[0].text() == Some(name)).map(|row| &row[1]);
     let seq = |name| SeqId(value(name).and_then(Value::integer).unwrap_or(0).max(0).cast_unsigned());
-    let watermark = |name| Watermark::decode(value(name), collection.dialect);
+    let dialect = Dialect::at(value("migration").and_then(Value::integer).unwrap_or(0));
+    let watermark = |name| Watermark::decode(value(name), dialect);
     Marks { metadata: watermark("metadata"), vector: watermark("vector"), bottom: seq("bottom"), top: seq("top") }
 }
 

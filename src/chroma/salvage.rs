@@ -10,7 +10,7 @@ use super::header::{Geometry, Label, MAX_SLOTS, Slot};
 use super::index::{Files, read_record};
 use super::names::Part;
 use super::vector::{Stored, floats};
-use super::{DrawerId, pickle};
+use super::{DrawerId, Flaw, pickle};
 
 /// A run of slots with no label at all, this long, is the hole in a sparse file.
 const MAX_GAP: u64 = 64 << 20;
@@ -25,7 +25,10 @@ pub struct Salvage {
 impl Salvage {
     /// `expected` is the collection's geometry, for when the header is lost.
     pub fn read(files: Files, expected: Geometry) -> anyhow::Result<Self> {
-        let header = files.header()?.ok();
+        let header = match files.header()? {
+            Err(unknown @ Flaw::Unknown(_)) => return Err(unknown.into()),
+            header => header.ok(),
+        };
         let geometry = header.map_or(expected, |header| header.geometry);
         let mut salvage = Self { files, geometry, found: FxHashMap::default(), norms: Vec::new() };
         if geometry.dimension != expected.dimension {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::catalogue::{Collection, Dialect};
+use super::catalogue::{Collection, Dialect, INTEGER_WATERMARKS};
 use super::{SegmentId, SeqId};
 use crate::sqlite::{Statement, Value};
 
@@ -79,9 +79,12 @@ impl From<SegmentId> for Value {
     }
 }
 
-pub fn set(segment: SegmentId, seq: SeqId, dialect: Dialect) -> Statement {
-    let value = if dialect == Dialect::Python { Value::Blob(seq.0.to_be_bytes().to_vec()) } else { seq.into() };
-    Statement::new("REPLACE INTO max_seq_id (segment_id, seq_id) VALUES (?, ?)", [segment.into(), value])
+/// The statement picks the type itself, since Chroma may have migrated the database since it was last looked at.
+pub fn set(segment: SegmentId, seq: SeqId) -> Statement {
+    let sql = "REPLACE INTO max_seq_id (segment_id, seq_id)
+        SELECT ?, CASE WHEN max(version) >= ? THEN ? ELSE ? END FROM migrations WHERE dir = 'metadb'";
+    let blob = Value::Blob(seq.0.to_be_bytes().to_vec());
+    Statement::new(sql, [segment.into(), Value::Integer(INTEGER_WATERMARKS), seq.into(), blob])
 }
 
 /// Clears a vector segment's watermark, whatever its value. A metadata segment's is never touched.

@@ -14,11 +14,10 @@ use fuser::*;
 use nix::sys::stat::{Mode, SFlag, mkdirat, mknodat};
 
 use super::attributes::{Changes, drop_privileges};
-use super::entries::{LONG, attribute_lifetime, name_lifetime};
+use super::entries::{LONG, Miss, attribute_lifetime, name_lifetime};
 use super::files::{Handle, Open, Opened, Target};
 use super::nodes::Link;
 use super::{Guarded, Passthrough, errno, link};
-use crate::chroma::names::Part;
 use crate::guard::{self, Caller, Guard};
 use crate::system::disk::path_of;
 
@@ -144,12 +143,10 @@ impl Filesystem for Adapter {
         let (link, thread) = (link(parent, name), req.pid());
         let found = attempt(|| self.0.look_up(&link));
         let missed = |found: &Result<_, Errno>| found.as_ref().is_err_and(|errno| *errno == Errno::ENOENT);
-        let pickle = missed(&found).then(|| self.0.guarded(&link)).flatten().filter(|file| file.part == Part::Pickle);
-        self.run(pickle.is_some(), move |fs| {
-            let again = |file: Guarded| {
-                attempt(|| file.palace.pickle_missed(Caller::of(thread), file.segment).and_then(|()| fs.look_up(&link)))
-            };
-            let found = pickle.map_or(found, again);
+        let miss = missed(&found).then(|| self.0.notable_miss(thread, &link)).flatten();
+        self.run(miss.is_some(), move |fs| {
+            let again = |miss: Miss| attempt(|| miss.make_good(thread).and_then(|()| fs.look_up(&link)));
+            let found = miss.map_or(found, again);
             if missed(&found) { no_entry(reply, &link) } else { entry(reply, &link, found) }
         });
     }

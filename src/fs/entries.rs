@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{DirEntryExt, MetadataExt, PermissionsExt};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fuser::{FileAttr, FileType, INodeNo, Owner};
@@ -11,9 +12,10 @@ use nix::fcntl::{AT_FDCWD, AtFlags, RenameFlags, renameat2};
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 
 use super::nodes::{Link, child};
-use super::{Passthrough, attributes, visible};
-use crate::chroma::names::{self, DATABASE, Part};
-use crate::guard::End;
+use super::{Guarded, Passthrough, attributes, visible};
+use crate::chroma::SegmentId;
+use crate::chroma::names::{self, DATABASE, Directory, Part};
+use crate::guard::{Caller, End, Palace};
 use crate::system::disk::path_of;
 
 /// Everything but segments changes only through the mount, where the kernel sees it.
@@ -36,7 +38,31 @@ pub struct DirEntry {
     pub name: OsString,
 }
 
+/// A name that a lookup did not find, and that the guard may bring into being.
+pub enum Miss {
+    Pickle(Guarded),
+    /// The directory of a segment that the caller is persisting.
+    Segment(Arc<Palace>, SegmentId),
+}
+
+impl Miss {
+    pub fn make_good(self, thread: u32) -> io::Result<()> {
+        match self {
+            Self::Pickle(file) => file.palace.pickle_missed(Caller::of(thread), file.segment),
+            Self::Segment(palace, segment) => palace.restore_directory(segment),
+        }
+    }
+}
+
 impl Passthrough {
+    pub(super) fn notable_miss(&self, thread: u32, link: &Link) -> Option<Miss> {
+        let Directory::Segment(named) = Directory::named(&link.1) else {
+            return self.guarded(link).filter(|file| file.part == Part::Pickle).map(Miss::Pickle);
+        };
+        let (palace, segment) = self.guard.persisted_by(thread)?;
+        (segment == named && Arc::ptr_eq(&palace, &self.palace(link.0)?)).then_some(Miss::Segment(palace, segment))
+    }
+
     pub(super) fn look_up(&self, link: &Link) -> io::Result<FileAttr> {
         let (id, meta) = self.nodes.look_up(link)?;
         attributes(id, &meta)

@@ -16,7 +16,7 @@ use super::attributes::drop_privileges;
 use super::entries::{DirEntry, give};
 use super::nodes::Link;
 use super::{Guarded, Passthrough, attributes, errno};
-use crate::chroma::names::DATABASE;
+use crate::chroma::names::{DATABASE, Part};
 use crate::guard::{Caller, DatabaseUse, IndexFile, Opening, Palace, Ticket};
 use crate::sqlite::helper;
 use crate::system::disk::path_of;
@@ -92,7 +92,12 @@ impl Passthrough {
         if let Some(palace) = (link.1 == DATABASE).then(|| self.palace(link.0)).flatten() {
             return Role::Database(palace, Caller::of(open.thread));
         }
-        self.guarded(&link).map_or(Role::Ordinary, |guarded| Role::Index(guarded, Caller::of(open.thread)))
+        let persisting = (link.1 == Part::Pickle.name() && open.flags & libc::O_TRUNC != 0)
+            .then(|| self.guard.persisted_by(open.thread));
+        let persisting = persisting.flatten().map(|(palace, segment)| Guarded { palace, segment, part: Part::Pickle });
+        persisting
+            .or_else(|| self.guarded(&link))
+            .map_or(Role::Ordinary, |guarded| Role::Index(guarded, Caller::of(open.thread)))
     }
 
     pub(super) fn open(&self, open: &Open, role: Role) -> io::Result<Opened> {
@@ -156,7 +161,11 @@ impl Passthrough {
                 Some(FileAttr { nlink: 1, ..attributes(id, &meta)? })
             }
         };
-        let flags = if uncached || !readable { FopenFlags::FOPEN_DIRECT_IO } else { FopenFlags::FOPEN_KEEP_CACHE };
+        let flags = if uncached || !readable || handle.file().is_none() {
+            FopenFlags::FOPEN_DIRECT_IO
+        } else {
+            FopenFlags::FOPEN_KEEP_CACHE
+        };
         Ok(Opened { handle: self.register(handle), flags, attr })
     }
 

@@ -21,6 +21,7 @@ use crate::chroma::index::{Files, Fingerprint};
 use crate::chroma::names::Part;
 use crate::chroma::pickle::{self, IdMap};
 use crate::state::audit::Verdict;
+use crate::system::disk::Access;
 use crate::system::processes::Pid;
 
 /// A pickle with no ids is shorter than this, and Chroma treats it like none.
@@ -91,6 +92,17 @@ impl Palace {
         sessions.iter().find(|session| session.stage.lock().thread == Some(caller.thread)).or(sessions.last()).cloned()
     }
 
+    pub(super) fn persisted_by(&self, thread: Pid) -> Option<SegmentId> {
+        let sessions: Vec<_> = self.board.lock().sessions().collect();
+        sessions.iter().find(|session| session.stage.lock().thread == Some(thread)).map(|session| session.segment)
+    }
+
+    /// Gives a persist somewhere to put its pickle, after its segment's directory was taken away under it.
+    pub fn restore_directory(&self, segment: SegmentId) -> io::Result<()> {
+        let _turn = self.writer.lock();
+        Access::of(&self.dir().metadata()?).ensure_dir(&self.dir().join(segment.to_string()))
+    }
+
     /// Waits for whatever must come before this open.
     pub fn pass_index_gate(self: &Arc<Self>, opening: Opening) -> io::Result<()> {
         let Opening { caller, segment, part, flags } = opening;
@@ -129,6 +141,9 @@ impl Palace {
         let _turn = self.writer.lock();
         let kind =
             match (part, flags & libc::O_ACCMODE, flags & libc::O_TRUNC != 0) {
+                (Part::Pickle, _, true) if let Some(session) = self.session_of(caller, segment) => {
+                    Kind::Pickle(session, Mutex::new(Some(Vec::new())))
+                }
                 _ if !guarded => Kind::Plain(real()?),
                 (Part::Pickle, libc::O_RDONLY, false) if self.is_load(caller) => {
                     let files = self.files(segment)?;
@@ -136,9 +151,6 @@ impl Palace {
                     Kind::Loading(files.get(part).cloned().map_or_else(real, Ok)?, Arc::new(files))
                 }
                 (Part::Pickle, libc::O_RDONLY, false) => Kind::Plain(real()?),
-                (Part::Pickle, _, true) if let Some(session) = self.session_of(caller, segment) => {
-                    Kind::Pickle(session, Mutex::new(Some(Vec::new())))
-                }
                 (_, libc::O_RDONLY, false) => Kind::Plain(self.next_of_load(opening)?.map_or_else(real, Ok)?),
                 (_, libc::O_WRONLY, true) if self.is_stub(opening) => {
                     if self.files(segment)?.fingerprint()?.is_blank() { Kind::Plain(real()?) } else { Kind::Discarded }

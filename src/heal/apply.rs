@@ -76,10 +76,10 @@ pub fn apply(site: &mut Site<'_>, diagnosis: &Diagnosis, steps: &[Step], unheale
 /// Makes these steps' changes to the database in one transaction.
 pub fn edit_database(site: &mut Site<'_>, collection: &Collection, steps: &[Step]) -> anyhow::Result<()> {
     let statement = |step: &Step| match *step {
-        Step::SetMetadataWatermark(seq) => Some(watermark::set(collection.metadata_segment, seq, collection.dialect)),
+        Step::SetMetadataWatermark(seq) => Some(watermark::set(collection.metadata_segment, seq)),
         Step::RenumberRows { above } => Some(watermark::renumber_above(collection, above)),
         Step::ContinueNumbering { after } => Some(watermark::continue_after(collection, after)),
-        Step::SetWatermark(seq) => Some(watermark::set(collection.segment, seq, collection.dialect)),
+        Step::SetWatermark(seq) => Some(watermark::set(collection.segment, seq)),
         Step::ClearWatermark => Some(watermark::clear(collection.segment)),
         _ => None,
     };

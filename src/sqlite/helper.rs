@@ -63,7 +63,7 @@ impl Helper {
         let mut command = Command::new("/proc/self/exe");
         // A group of its own, so that Ctrl-C reaches the daemon alone, which still needs it to finish pending work.
         command.arg0("palacefs").arg(COMMAND).current_dir("/").process_group(0);
-        let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
+        let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         HELPERS.lock().push(Pid(child.id()));
         Ok(Self { child: Some(child), stream: BufReader::new(ours) })
     }
