@@ -2,19 +2,30 @@
 
 mod check;
 mod embed;
+mod gc;
 mod heal;
 mod log;
+mod manual;
 #[cfg(feature = "mount")]
 mod mount;
 mod output;
 mod quarantine;
 #[cfg(feature = "mount")]
+mod run;
+#[cfg(feature = "mount")]
+mod service;
+mod snapshot;
+#[cfg(feature = "mount")]
 mod status;
+#[cfg(feature = "mount")]
+mod tend;
+mod uninstall;
+mod vaults;
 mod venue;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
 use crate::system::processes::Busy;
@@ -27,6 +38,13 @@ pub enum Exit {
     Attention = 1,
     /// The command could not do its work.
     Failed = 2,
+    /// `run` alone, whose lower codes are its command's.
+    #[cfg(feature = "mount")]
+    Unguarded = 125,
+    #[cfg(feature = "mount")]
+    NotRunnable = 126,
+    #[cfg(feature = "mount")]
+    NotFound = 127,
 }
 
 /// Keeps every memory in a MemPalace recoverable.
@@ -62,6 +80,21 @@ enum Command {
     Heal(heal::Heal),
     Quarantine(quarantine::Quarantine),
     Embed(embed::Embed),
+    Snapshot(snapshot::Snapshot),
+    #[command(alias = "ack")]
+    Acknowledge(snapshot::Acknowledge),
+    Gc(gc::Gc),
+    #[cfg(feature = "mount")]
+    Run(run::Run),
+    #[cfg(feature = "mount")]
+    #[command(subcommand)]
+    Service(service::Service),
+    Uninstall(uninstall::Uninstall),
+    Completions(manual::Completions),
+    Man(manual::Man),
+    #[cfg(feature = "mount")]
+    #[command(name = crate::daemon::rounds::COMMAND, hide = true)]
+    Tend(tend::Tend),
     #[cfg(feature = "mount")]
     #[command(name = crate::sqlite::helper::COMMAND, hide = true)]
     SqlHelper,
@@ -82,6 +115,18 @@ pub fn main() -> ExitCode {
         Command::Heal(command) => command.run(),
         Command::Quarantine(command) => command.run(),
         Command::Embed(command) => command.run(),
+        Command::Snapshot(command) => command.run(),
+        Command::Acknowledge(command) => command.run(),
+        Command::Gc(command) => command.run(),
+        #[cfg(feature = "mount")]
+        Command::Run(command) => command.run(),
+        #[cfg(feature = "mount")]
+        Command::Service(command) => command.run(),
+        Command::Uninstall(command) => command.run(),
+        Command::Completions(command) => command.run(Cli::command()),
+        Command::Man(command) => command.run(Cli::command()),
+        #[cfg(feature = "mount")]
+        Command::Tend(command) => command.run(),
         #[cfg(feature = "mount")]
         Command::SqlHelper => crate::sqlite::helper::serve().map(|()| Exit::Done).map_err(Into::into),
     };

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::chroma::SegmentId;
 use crate::heal::Event;
 use crate::heal::evidence::Supplied;
-use crate::state::audit::Counts;
+use crate::state::audit::{Counts, Verdict};
 use crate::system::mounts::Mount;
 use crate::system::processes::{Busy, Pid, Process};
 
@@ -28,10 +28,30 @@ const GREETING_TIME: Duration = Duration::from_secs(10);
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Status,
-    Log { after: u64 },
-    Check { palace: OsString, supplied: Supplied },
-    Heal { palace: OsString, supplied: Supplied },
-    Quarantine { palace: OsString, segment: SegmentId },
+    Log {
+        after: u64,
+    },
+    Check {
+        palace: OsString,
+        supplied: Supplied,
+    },
+    Heal {
+        palace: OsString,
+        supplied: Supplied,
+    },
+    Quarantine {
+        palace: OsString,
+        segment: SegmentId,
+    },
+    /// An entry for the audit log.
+    Record {
+        palace: String,
+        action: String,
+        verdict: Verdict,
+        reason: String,
+    },
+    /// The number of the daemon's descriptor of the covered directory.
+    Covered,
     Unmount,
 }
 
@@ -142,6 +162,13 @@ impl Client {
                 Reply::Busy(reason) => return Err(Busy(reason).into()),
             }
         }
+    }
+
+    /// The directory under the mount, where the vault is.
+    pub fn covered(&mut self) -> anyhow::Result<std::fs::File> {
+        let (descriptor, daemon): (i32, _) = (self.ask(&Request::Covered, &|_| {})?, peer(self.0.get_ref())?.pid());
+        std::fs::File::open(format!("/proc/{daemon}/fd/{descriptor}"))
+            .context("cannot reach under the mount; run the command where the daemon runs")
     }
 
     /// Returns once the daemon has closed the connection, which after an unmount it does by exiting.

@@ -2,6 +2,7 @@
 
 pub mod background;
 pub mod preflight;
+pub mod rounds;
 mod server;
 
 use std::fs::File;
@@ -37,15 +38,17 @@ enum Order {
 }
 
 /// Mounts over `root`, of which `covered` is the locked descriptor, and serves until unmounted.
-/// `ready` is called once the mount is up and its palaces have been checked.
+/// `schedule` has the flags for its rounds. `ready` is called once the mount is up and its palaces have been checked.
 pub fn serve(
     root: &Path,
     covered: File,
     allow_other: bool,
     options: Options,
+    schedule: Vec<String>,
     ready: impl FnOnce(),
 ) -> anyhow::Result<()> {
     let (orders, inbox) = channel();
+    processes::take_own_name();
     prepare_process(orders.clone())?;
     let guard = Arc::new(Guard::new(root.to_owned(), covered, options)?);
     let palaces = guard.palaces();
@@ -70,8 +73,12 @@ pub fn serve(
         return Err(error);
     }
     server::start(listener, guard.clone(), orders);
+    // The gates are shut, so systemd need not wait for a long heal.
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     in_parallel(&palaces, |palace| palace.open());
     ready();
+    let rounds = rounds::Rounds::start(guard.clone(), schedule);
+    let unmount = |guard| rounds.without(|| unmount(guard));
 
     // Those who asked for the unmount see their connection close when this process ends.
     let mut askers = Vec::new();

@@ -23,22 +23,22 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use admission::{DatabaseUse, Ticket};
 use dashmap::DashMap;
 pub use index_file::{IndexFile, Opening};
 pub use palace::Palace;
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 pub use rename::{End, rename};
 
 use crate::chroma::SegmentId;
 use crate::chroma::names::{self, DATABASE};
 use crate::heal::Event;
 use crate::state::State;
-use crate::state::audit::Audit;
+use crate::state::audit::{Audit, Entry, Verdict};
 use crate::system::disk;
-use crate::system::processes::Pid;
+use crate::system::processes::{Pid, Process};
 
 pub struct Options {
     /// Whether damage is mended at mount and at admission, or only reported.
@@ -55,6 +55,37 @@ pub struct Mount {
     pub root: PathBuf,
     pub options: Options,
     pub audit: Mutex<Audit>,
+    pub stir: Stir,
+}
+
+impl Mount {
+    pub fn log(&self, palace: String, by: Option<Pid>, action: String, verdict: Verdict, reason: String) {
+        tracing::info!(?palace, ?action, ?verdict, ?reason, pid = by.map(|pid| pid.0));
+        let (time, process) = (jiff::Timestamp::now(), by.map(Process::of));
+        self.audit.lock().record(Entry { number: 0, time, palace, process, action, verdict, reason });
+    }
+}
+
+/// Says that some palace has been written to, moved or removed.
+#[derive(Default)]
+pub struct Stir(Mutex<bool>, Condvar);
+
+impl Stir {
+    pub fn note(&self) {
+        if !std::mem::replace(&mut *self.0.lock(), true) {
+            self.1.notify_all();
+        }
+    }
+
+    /// Whether there has been one since the last call, or is one by `deadline`.
+    pub fn wait(&self, deadline: Option<Instant>) -> bool {
+        let mut stirred = self.0.lock();
+        match deadline {
+            Some(deadline) => drop(self.1.wait_while_until(&mut stirred, |stirred| !*stirred, deadline)),
+            None => self.1.wait_while(&mut stirred, |stirred| !*stirred),
+        }
+        std::mem::take(&mut *stirred)
+    }
 }
 
 pub struct Guard {
@@ -70,7 +101,7 @@ impl Guard {
         let audit = Mutex::new(Audit::open(State::of(&disk::path_of(&covered))?)?);
         Ok(Self {
             covered: Arc::new(covered),
-            mount: Arc::new(Mount { root, options, audit }),
+            mount: Arc::new(Mount { root, options, audit, stir: Stir::default() }),
             palaces: DashMap::new(),
         })
     }
@@ -94,9 +125,9 @@ impl Guard {
         self.palaces.get(&(dir.dev(), dir.ino())).map(|palace| palace.clone())
     }
 
-    /// The segment that a thread is in the middle of persisting. Its directory may have been renamed since it began.
-    pub fn persisted_by(&self, thread: u32) -> Option<(Arc<Palace>, SegmentId)> {
-        self.palaces.iter().find_map(|palace| Some((palace.clone(), palace.persisted_by(Pid(thread))?)))
+    /// The palace in which a thread is in the middle of persisting a segment, whatever was renamed since it began.
+    pub fn persisted_by(&self, thread: u32, segment: SegmentId) -> Option<Arc<Palace>> {
+        self.palaces.iter().find(|palace| palace.is_persisted_by(Pid(thread), segment)).map(|palace| palace.clone())
     }
 
     /// Every palace that has been used, or that a search of the mount finds.

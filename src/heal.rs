@@ -7,6 +7,7 @@ pub mod apply;
 pub mod diagnosis;
 pub mod embed;
 pub mod evidence;
+pub mod gc;
 mod numbering;
 pub mod plan;
 pub mod quarantine;

@@ -56,6 +56,7 @@ pub struct Version {
     pub seq: SeqId,
     pub text: Option<TextHash>,
     pub content: Content,
+    pub doubtful: bool,
     time: u64,
     /// How many damaged stretches came before it. A later one may have swallowed its successor.
     era: u32,
@@ -83,6 +84,12 @@ impl Ledger {
         let (room, prefix) = (self.state.path(Room::Ledger), format!("{}{DROPPED}", self.collection));
         let dropped = disk::names(&room)?.into_iter().rfind(|name| name.starts_with(&prefix));
         Ok(dropped.filter(|_| !self.path().exists()).map_or_else(|| self.path(), |name| room.join(name)))
+    }
+
+    /// Takes back a ledger that was set aside, since its collection has returned with an earlier database.
+    pub fn revive(&self) -> io::Result<()> {
+        let found = self.locate()?;
+        if found == self.path() { Ok(()) } else { fs::rename(found, self.path()) }
     }
 
     pub fn stamp(&self) -> io::Result<Option<Stamp>> {
@@ -117,10 +124,7 @@ impl Ledger {
     /// Appends durably at `end`, where the last whole record ends. After a failure the file is as it was.
     pub fn append(&self, end: u64, records: impl Iterator<Item = io::Result<Record>>) -> io::Result<()> {
         self.state.enter(Room::Ledger)?;
-        let (found, path) = (self.locate()?, self.path());
-        if found != path {
-            fs::rename(found, &path)?;
-        }
+        let path = self.path();
         let file =
             if end == 0 { self.state.files().create(&path)? } else { disk::options().write(true).open(&path)? };
         let outcome = file.set_len(end).and_then(|()| self.write(&file, end, records)).and_then(|()| {
@@ -161,7 +165,9 @@ impl Ledger {
                     Content::Vector(_) if n > 0 && versions[n - 1].content == version.content => {
                         Record::touch(id, version.seq, version.text)
                     }
-                    Content::Vector(place) => Record::put(id, version.seq, version.text, history.vector(place)?),
+                    Content::Vector(place) => {
+                        Record::put(id, version.seq, version.text, history.vector(place)?).doubted(version.doubtful)
+                    }
                     Content::Hole => Record::hole(id, version.seq, version.text),
                     Content::Deleted => Record::delete(id, version.seq),
                 };
@@ -233,8 +239,13 @@ impl History {
         let last_era = self.versions(id).last().map_or(0, |last| last.era);
         let certain = last_era == self.damaged;
         // What the other kinds do depends on whether the drawer existed, which damage leaves in doubt.
-        let era = if matches!(kind, Kind::Put | Kind::Delete | Kind::Hole) { self.damaged } else { last_era };
-        let mut version = Version { seq, text, content: Content::Vector(place), time, era };
+        let era = if matches!(kind, Kind::Put | Kind::Doubtful | Kind::Delete | Kind::Hole) {
+            self.damaged
+        } else {
+            last_era
+        };
+        let mut version =
+            Version { seq, text, content: Content::Vector(place), doubtful: kind == Kind::Doubtful, time, era };
         match (kind, last) {
             (Kind::Anchor, _) | (Kind::Delete | Kind::Touch, None) => return,
             (Kind::Update, None) if certain => return,
@@ -243,13 +254,11 @@ impl History {
                 (version.seq, version.text) = (last.seq, last.text)
             }
             (Kind::Add, Some(_)) if certain => return,
-            (Kind::Touch, Some(last)) if certain => {
-                (version.content, version.text) = (last.content, text.or(last.text))
-            }
+            (Kind::Touch, Some(last)) if certain => version = Version { seq, text: text.or(last.text), time, ..last },
             (Kind::Touch | Kind::Hole, _) => version.content = Content::Hole,
             (Kind::Delete, _) => version.content = Content::Deleted,
             (Kind::Update | Kind::Put, Some(last)) if certain => version.text = text.or(last.text),
-            (Kind::Add | Kind::Update | Kind::Put, _) => {}
+            (Kind::Add | Kind::Update | Kind::Put | Kind::Doubtful, _) => {}
         }
         match self.drawers.get_mut(id) {
             Some(versions) => versions.push(version),

@@ -1,6 +1,6 @@
 //! palacefs: a FUSE filesystem under MemPalace that keeps every memory's vector recoverable.
 //!
-//! Dependencies point one way: `cli`, `daemon`, `fs`, `guard`, `heal`, then `graph`, `ledger` and `state`, then `chroma`,
+//! Dependencies point one way: `cli`, `daemon`, `fs`, `guard`, `heal` and `snapshot`, then `graph`, `ledger` and `state`, then `chroma`,
 //! `sqlite` and `system`. `docs/architecture.md` says how they work together. There is no library: the commands, their
 //! exit codes and their JSON are the whole interface.
 
@@ -18,6 +18,7 @@ mod guard;
 mod heal;
 mod ledger;
 mod mempalace;
+mod snapshot;
 mod sqlite;
 mod state;
 mod system;

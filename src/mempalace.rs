@@ -8,7 +8,8 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, bail};
 
 use crate::chroma::names;
-use crate::system::disk::if_found;
+use crate::system::disk::{self, if_found};
+use crate::system::mounts;
 
 const PALACE_VARIABLES: [&str; 3] = ["MEMPALACE_PALACE_PATH", "MEMPALACE_PALACE", "MEMPAL_PALACE_PATH"];
 
@@ -34,11 +35,15 @@ pub fn palace() -> anyhow::Result<PathBuf> {
     let is_install = |dir: &&PathBuf| {
         ["config.json", "people_map.json"].iter().any(|marker| dir.join(marker).is_file())
             || names::is_palace(&dir.join("palace"))
-            // A dead mount hides the install that it was made for.
-            || dir.read_dir().is_err_and(|error| error.raw_os_error() == Some(libc::ENOTCONN))
+    };
+    // One that palacefs guards stays the one, though its palace be removed or hidden by a dead mount.
+    let is_guarded = |dir: &&PathBuf| {
+        let is_mounted = |dir: PathBuf| mounts::guarding(&dir).is_some_and(|mount| mount.point == dir);
+        disk::real_path(dir).is_ok_and(is_mounted) || dir.join(crate::state::DIR).is_dir()
     };
     let dirs = config_dirs()?;
-    let dir = dirs.iter().find(is_install).or(dirs.last()).context("MemPalace has no directory")?;
+    let dir = dirs.iter().find(is_install).or_else(|| dirs.iter().find(is_guarded));
+    let dir = dir.or(dirs.last()).context("MemPalace has no directory")?;
     let config = dir.join("config.json");
     let setting = palace_setting(&config).with_context(|| format!("cannot use {}", config.display()))?;
     Ok(setting.map_or_else(|| dir.join("palace"), |path| expand(path.as_ref())))

@@ -1,6 +1,7 @@
 //! Ways to reach a SQLite file. Each runs a batch of statements as one transaction and then lets go of the file,
 //! so palacefs never holds a lock, or a descriptor, between two calls.
 
+pub mod copy;
 mod direct;
 #[cfg(feature = "mount")]
 mod glimpse;

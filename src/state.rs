@@ -31,12 +31,35 @@ pub struct TooNew {
 /// The subdirectories.
 #[derive(Clone, Copy)]
 pub enum Room {
-    Audit,
+    // In a palace.
     Intents,
     Ledger,
     Replaced,
     Seals,
     Spare,
+    // At a mount's root.
+    Alarms,
+    Audit,
+    Blocks,
+    Scratch,
+    Snapshots,
+}
+
+impl Room {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Intents => "intents",
+            Self::Ledger => "ledger",
+            Self::Replaced => "replaced",
+            Self::Seals => "seals",
+            Self::Spare => "spare",
+            Self::Alarms => "alarms",
+            Self::Audit => "audit",
+            Self::Blocks => "blocks",
+            Self::Scratch => "scratch",
+            Self::Snapshots => "snapshots",
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -59,14 +82,7 @@ impl State {
     }
 
     pub fn path(&self, room: Room) -> PathBuf {
-        self.dir.join(match room {
-            Room::Audit => "audit",
-            Room::Intents => "intents",
-            Room::Ledger => "ledger",
-            Room::Replaced => "replaced",
-            Room::Seals => "seals",
-            Room::Spare => "spare",
-        })
+        self.dir.join(room.name())
     }
 
     /// The path of a room, made if need be.

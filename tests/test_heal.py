@@ -262,10 +262,11 @@ def test_a_heal_that_runs_out_of_disk_leaves_the_palace_no_worse(rig):
     rig.verdict()
 
 
-def test_an_index_that_cannot_be_healed_yet_is_not_handed_to_chroma(rig):
+@pytest.mark.parametrize("kind", ["neighbour out of range", "pickle missing", "segment removed"])
+def test_an_index_that_cannot_be_healed_yet_is_not_handed_to_chroma(rig, kind):
     disk = SmallDisk(rig, 8)
     reader = rig.seed().mount().client()
-    damage.each_slot(4, struct.pack("<I", 1 << 30))(rig, rig.segment())
+    ANY_DAMAGE[kind][0](rig, rig.segment())
     disk.fill(leave=24 << 10)
     with pytest.raises(Refused, match="Error"):
         reader.call("search", n=7)

@@ -174,3 +174,41 @@ def test_the_model_finds_no_lost_outdated_or_resurrected_vector(rig, seed):
             rig.mount()
         rig.audit()
     rig.verdict()
+
+
+def test_the_ledger_outlasts_a_spell_with_another_database(rig):
+    other = rig.home / "other"
+    rig.client(palace=str(other), live={}).put(0, 5).close()
+    database = rig.seed().palace / "chroma.sqlite3"
+    own = database.read_bytes()
+    rig.mount()
+    shutil.copy(other / "chroma.sqlite3", database)
+    rig.unmount()
+    assert list(rig.palace.glob(".palacefs/ledger/*.dropped-*"))
+    database.write_bytes(own)
+    rig.mount().client().put(250, 350).close()
+    rig.unmount()
+    lose_index(rig)
+    rig.mount().verdict()
+
+
+def test_a_doubtful_vector_stays_doubtful_and_gives_way_to_the_right_index(rig):
+    segment = rig.seed().segment()
+    shutil.copytree(segment, f"{segment}.drift-20260101-000000")
+    rig.client().put(250, 300).put(0, 30, version=1).put(300, 500).close()
+    right = segment.rename(rig.home / "right")
+    assert len(rig.report("heal", exit=1)["doubtful"]) == len(rig.report(exit=1)["doubtful"]) == 30
+    shutil.rmtree(segment)
+    right.rename(segment)
+    assert rig.report("heal")["doubtful"] == []
+    rig.verdict()
+
+
+def test_a_newer_copy_beats_the_ledgers_vector_for_the_same_text(rig):
+    rig.seed().mount().unmount()
+    writer = rig.client()
+    writer.call("revector", ns=[3], version=1)
+    writer.put(250, 450).close()
+    rig.segment().rename(f"{rig.segment()}.drift-20260101-000000")
+    rig.run("heal")
+    assert rig.client().call("search", n=3, version=1)[0] == 3

@@ -4,6 +4,8 @@ import contextlib
 import os
 import shutil
 import signal
+import sqlite3
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,7 +20,8 @@ STEPS = "persist-staged ledger-written ledger-synced draft-data-written draft-wr
 
 def writers(rig):
     return {
-        writer["pid"]: (writer["generation"], writer["stale"]) for writer in rig.json("status")["palaces"][0]["writers"]
+        writer["pid"]: (writer["generation"], writer["stale"])
+        for writer in rig.json("status", exit=None)["palaces"][0]["writers"]
     }
 
 
@@ -235,4 +238,39 @@ def test_the_guard_outlives_its_helper(rig):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(int(helper), signal.SIGKILL)
     writer.put(300, 500)
+    rig.verdict()
+
+
+def test_a_hard_link_to_the_database_does_not_switch_the_guard_off(rig):
+    rig.seed().mount().sql("SELECT 1 FROM segments")
+    subprocess.run(["cp", "-al", rig.palace, rig.root / "palace.bak"], check=True)
+    linked = rig.root / "palace.bak" / rig.segment().name
+    before = files(linked)
+    writer = rig.client().put(250, 500)
+    assert writer.pid in writers(rig) and files(linked) == before
+    rig.verdict()
+
+
+def test_a_persist_that_failed_does_not_take_another_collections_pickle(rig):
+    first = rig.seed().mount().segment()
+    writer = rig.client().put(250, 290).inject(first / PICKLE, "error=EMFILE", "openat")
+    with pytest.raises(Refused):
+        writer.put(290, 300)
+    writer.live = {}
+    writer.call("open", palace=str(rig.palace), name="second")
+    writer.put(0, 1000)
+    rig.crash()
+    rig.audit(writer.live, name="second")
+
+
+def test_a_script_with_the_database_open_can_copy_a_segment_in(rig):
+    segment = rig.seed().mount().segment()
+    saved = files(segment)
+    with contextlib.closing(sqlite3.connect(rig.palace / "chroma.sqlite3")) as db:
+        db.execute("SELECT 1 FROM segments")
+        shutil.rmtree(segment)
+        segment.mkdir()
+        for name in sorted(saved, key=lambda name: name != PICKLE):
+            (segment / name).write_bytes(saved[name])
+    assert files(segment) == saved
     rig.verdict()

@@ -204,3 +204,9 @@ def test_quarantine_sets_a_healthy_segment_aside_on_purpose(rig, how):
     assert "new index has taken its place" in rig.run("quarantine", name).stdout
     assert len(list(rig.palace.glob("*.drift-*"))) == 2
     rig.verdict()
+
+
+def test_a_stray_file_among_the_intents_is_ignored(rig):
+    rig.seed().run("quarantine", rig.segment())
+    (rig.palace / ".palacefs/intents/.DS_Store").touch()
+    rig.mount().verdict()

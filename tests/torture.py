@@ -11,7 +11,6 @@ import os
 import random
 import shutil
 import signal
-import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +25,7 @@ FAULTS = ["kill client"] * 4 + ["kill daemon", "fill disk"] * 2 + ["stop client"
 class Torture:
     def __init__(self, rig, seed, wal):
         self.rig, self.chance, self.counts = rig, random.Random(seed), collections.Counter()
+        rig.env["PALACEFS_SNAPSHOT_EVERY"] = "3s"
         self.disk = SmallDisk(rig, 256)
         rig.options = {"sync": 25}
         rig.client().close()
@@ -90,8 +90,6 @@ class Torture:
         self.counts[fault] += 1
 
     def descriptors(self):
-        """Those that the idle daemon holds once the kernel has forgotten its inodes."""
-        subprocess.run(["mount", "-i", "-o", "remount", self.rig.root], check=True)
         fds = f"/proc/{self.rig.daemon.pid}/fd"
         with contextlib.suppress(FileNotFoundError):
             return [os.readlink(f"{fds}/{name}") for name in os.listdir(fds)]
@@ -125,6 +123,7 @@ class Torture:
         self.counts["absorbed persists"] = rig.json("status", rig.root, exit=None)["interventions"]["absorbed"]
         self.counts["drawers"] = len(rig.live)
         rig.verdict()
+        rig.run("snapshot", "verify", rig.palace)
         shutil.rmtree(rig.segment())
         rig.run("heal", rig.palace)
         rig.audit()

@@ -10,6 +10,7 @@ use jiff::{Timestamp, ZonedDateTime};
 use super::SegmentId;
 
 pub const DATABASE: &str = "chroma.sqlite3";
+pub const KNOWLEDGE_GRAPH: &str = "knowledge_graph.sqlite3";
 const QUARANTINE_MARKS: [&str; 2] = [".drift-", ".corrupt-"];
 const STAMP: &str = "%Y%m%d-%H%M%S";
 
@@ -96,6 +97,14 @@ impl Directory {
 /// The segment that a directory is, or was set aside or copied from.
 pub fn origin(name: &str) -> Option<SegmentId> {
     SegmentId::parse(name.get(..36)?)
+}
+
+/// Whether nothing but quarantines made this name from a segment's. A quarantined backup, or a quarantined directory that
+/// someone renamed, has other words in it.
+pub fn is_quarantined_segment(name: &str) -> bool {
+    let is_stamp = |stamp: &str| stamp.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
+    let is_mark = |part: &str| QUARANTINE_MARKS.iter().any(|mark| part.strip_prefix(&mark[1..]).is_some_and(is_stamp));
+    origin(name).is_some() && name[36..].strip_prefix('.').is_some_and(|marks| marks.split('.').all(is_mark))
 }
 
 /// The name that MemPalace would give a segment that it quarantines at `time`.

@@ -93,7 +93,7 @@ pub fn tail(db: &mut dyn Database, collection: &Collection, from: SeqId, count: 
     Ok(Tail {
         marks: decode_marks(&marks),
         changes: changes.into_iter().map(|row| decode_change(&row, collection)).collect(),
-        counted: counted.first().and_then(|row| row[0].integer()).unwrap_or(0).cast_unsigned(),
+        counted: number(&counted),
     })
 }
 
@@ -109,6 +109,31 @@ pub fn texts(
     let ids = Value::Text(serde_json::json!(ids).to_string());
     let [rows] = query(db, Mode::Inspect, [Statement::new(sql, [ids, collection.metadata_segment.into()])])?;
     Ok(rows.iter().filter_map(|row| Some((row[0].text()?.into(), row[1].text()?.to_owned()))).collect())
+}
+
+pub fn count(db: &mut dyn Database, mode: Mode, collection: &Collection) -> Result<u64, Error> {
+    let sql = "SELECT count(*) FROM embeddings WHERE segment_id = ?";
+    query(db, mode, [Statement::new(sql, [collection.metadata_segment.into()])]).map(|[rows]| number(&rows))
+}
+
+/// How many of these drawers exist.
+pub fn count_among(db: &mut dyn Database, collection: &Collection, ids: &[DrawerId]) -> Result<u64, Error> {
+    let sql =
+        "SELECT count(*) FROM embeddings WHERE segment_id = ? AND embedding_id IN (SELECT value FROM json_each(?))";
+    let ids = Value::Text(serde_json::json!(ids).to_string());
+    query(db, Mode::Inspect, [Statement::new(sql, [collection.metadata_segment.into(), ids])])
+        .map(|[rows]| number(&rows))
+}
+
+pub fn every_nth(db: &mut dyn Database, mode: Mode, collection: &Collection, n: u64) -> Result<Vec<DrawerId>, Error> {
+    let sql = "SELECT id FROM (SELECT embedding_id AS id, row_number() OVER () AS n FROM embeddings WHERE segment_id = ?) WHERE n % ? = 0";
+    let [rows] =
+        query(db, mode, [Statement::new(sql, [collection.metadata_segment.into(), Value::Integer(n.cast_signed())])])?;
+    Ok(rows.iter().filter_map(|row| Some(row[0].text()?.into())).collect())
+}
+
+fn number(rows: &[Row]) -> u64 {
+    rows.first().and_then(|row| row[0].integer()).unwrap_or(0).cast_unsigned()
 }
 
 pub fn text_hash(text: &str) -> TextHash {

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use console::style;
 use indicatif::HumanBytes;
 
-use super::Exit;
 use super::output::{self, clean, say};
 use super::venue::{self, Venue};
+use super::{Exit, vaults};
 use crate::heal::Licence;
 use crate::heal::report::{CollectionReport, PalaceReport, Status};
+use serde_json::json;
 
 /// Tell whether every drawer has its vector. Changes nothing.
 ///
@@ -27,11 +28,15 @@ pub struct Check {
 
 impl Check {
     pub fn run(self) -> anyhow::Result<Exit> {
+        let alarms = venue::resolve(self.path.as_deref()).map(|path| vaults::alarms(&path)).unwrap_or_default();
         let found = venue::palaces(self.path.as_deref()).inspect_err(|error| {
             if self.json {
+                let error = format!("{error:#}");
                 let _ = output::json(
-                    &serde_json::json!({ "status": Status::Unknown, "error": format!("{error:#}"), "palaces": [] }),
+                    &json!({ "status": Status::Unknown, "error": error, "palaces": [], "alarms": alarms }),
                 );
+            } else {
+                vaults::print(&alarms);
             }
         })?;
         let mut palaces: Vec<_> = found
@@ -41,9 +46,10 @@ impl Check {
         palaces.iter_mut().flat_map(|palace| &mut palace.collections).for_each(|collection| collection.samples.clear());
         let status = palaces.iter().map(|palace| palace.status).max().unwrap_or(Status::Unknown);
         if self.json {
-            output::json(&serde_json::json!({ "status": status, "error": null, "palaces": palaces }))?;
+            output::json(&json!({ "status": status, "error": null, "palaces": palaces, "alarms": alarms }))?;
         } else {
             palaces.iter().for_each(print);
+            vaults::print(&alarms);
         }
         Ok(exit(status))
     }
@@ -81,6 +87,12 @@ fn print(palace: &PalaceReport) {
             say(format_args!("  {name}: `palacefs heal` would recover {}", sources(collection)));
         } else if collection.status == Status::Damaged {
             say(format_args!("  {name}: `palacefs heal` would mend this"));
+        }
+        if !collection.doubtful.is_empty() {
+            say(format_args!(
+                "  {name}: {} vectors may be outdated; `palacefs heal` lists them",
+                collection.doubtful.len()
+            ));
         }
         if !collection.lost.is_empty() {
             let count = collection.lost.len();

@@ -33,7 +33,7 @@ pub struct Heal {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// Embed the drawers whose vector has no copy with this shell command
+    /// Embed the drawers whose vector has no copy, or only a doubtful one, with this shell command
     ///
     /// It reads lines of {"id": ..., "text": ...} and writes lines of {"id": ..., "vector": [...]}. It is first tried on a
     /// few drawers whose vectors are known. `palacefs embed` is that command for MemPalace's own embedder.
@@ -117,7 +117,7 @@ impl Heal {
             for (ids, what) in [
                 (
                     &collection.doubtful,
-                    "drawers changed after the only copy of their vector was made; it is outdated if their text changed",
+                    "drawers changed after the only copy of their vector was made; --embed-with makes sure of them",
                 ),
                 (
                     &collection.lost,
@@ -141,7 +141,7 @@ fn failed(report: &PalaceReport) -> bool {
 fn embed_lost(command: &str, venue: &Venue, report: &mut PalaceReport) -> anyhow::Result<Supplied> {
     let (mut db, mut supplied, meter) = (venue.database(), Supplied::default(), Meter::new("embedding"));
     let Schema::Known(collections) = catalogue::read(&mut db, Mode::Inspect)? else { return Ok(supplied) };
-    for found in report.collections.iter_mut().filter(|found| !found.lost.is_empty()) {
+    for found in report.collections.iter_mut().filter(|found| !found.lost.is_empty() || !found.doubtful.is_empty()) {
         let collection = collections
             .iter()
             .find(|collection| collection.id == found.id)
@@ -152,9 +152,14 @@ fn embed_lost(command: &str, venue: &Venue, report: &mut PalaceReport) -> anyhow
                 clean(&found.name)
             ));
         }
-        match embed::embed(command, &mut db, collection, &found.samples, &found.lost, &|done, total| {
-            meter.show(done, total)
-        }) {
+        match embed::embed(
+            command,
+            &mut db,
+            collection,
+            &found.samples,
+            &[&found.lost[..], &found.doubtful].concat(),
+            &|done, total| meter.show(done, total),
+        ) {
             Ok(vectors) => supplied.extend((!vectors.is_empty()).then_some((found.id, vectors))),
             Err(error) => found.error = Some(format!("--embed-with: {error:#}")),
         }
@@ -175,6 +180,6 @@ fn merge(report: &mut PalaceReport, again: PalaceReport) {
             .into_iter()
             .for_each(|(origin, count)| *found.recoverable.entry(origin).or_default() += count);
         found.plan.extend(later.plan);
-        found.lost = later.lost;
+        (found.lost, found.doubtful) = (later.lost, later.doubtful);
     }
 }

@@ -32,6 +32,8 @@ pub struct Log {
 impl Log {
     pub fn run(self) -> anyhow::Result<Exit> {
         let root = root_of(self.dir.as_deref())?;
+        // So that a loss of a moment ago is in the log.
+        super::vaults::alarms(&root);
         let mut entries = read(&root, 0).with_context(|| format!("cannot read the log of {}", root.display()))?;
         let mut last = 0;
         loop {
@@ -76,10 +78,10 @@ fn read(root: &Path, after: u64) -> anyhow::Result<Vec<Entry>> {
 }
 
 fn line(entry: &Entry) -> String {
-    let time = entry.time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string();
+    let time = output::local_time(entry.time);
     let verdict = style(format!("{:8}", output::word(entry.verdict)));
     let verdict = match entry.verdict {
-        Verdict::Failed | Verdict::Reported => verdict.red(),
+        Verdict::Failed | Verdict::Alarm | Verdict::Reported => verdict.red(),
         Verdict::Refused | Verdict::Absorbed => verdict.yellow(),
         Verdict::Allowed | Verdict::Healed => verdict.green(),
     };

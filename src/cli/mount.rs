@@ -46,6 +46,8 @@ pub struct Settings {
     /// How long deleted and superseded vectors stay recoverable before they are erased
     #[arg(long, value_name = "DURATION", default_value = "7days", env = "PALACEFS_GRACE")]
     grace: humantime::Duration,
+    #[command(flatten)]
+    schedule: super::tend::Schedule,
 }
 
 impl Settings {
@@ -53,7 +55,7 @@ impl Settings {
     pub fn flags(&self) -> Vec<OsString> {
         let switches = [(self.allow_other, "--allow-other"), (self.no_heal, "--no-heal")];
         let switches = switches.into_iter().filter(|(on, _)| *on).map(|(_, flag)| flag.to_owned());
-        switches.chain([format!("--grace={}", self.grace)]).map(OsString::from).collect()
+        switches.chain([format!("--grace={}", self.grace)]).chain(self.schedule.flags()).map(OsString::from).collect()
     }
 }
 
@@ -87,19 +89,24 @@ pub fn place(dir: Option<&Path>) -> anyhow::Result<Placement> {
     Ok(Placement::Unguarded { root, palace })
 }
 
+/// Makes the directory of a MemPalace that has not been used yet. Returns whether it had to.
+pub fn create_root(root: &Path) -> anyhow::Result<bool> {
+    let missing = !root.exists();
+    if missing {
+        let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(root);
+        made.with_context(|| format!("cannot create {}", root.display()))?;
+    }
+    Ok(missing)
+}
+
 impl Mount {
     pub fn run(self) -> anyhow::Result<Exit> {
-        self.mount(&|line| if self.detached { note(line) } else { say(line) })
-    }
-
-    /// `tell` is given what there is to say.
-    pub fn mount(&self, tell: &dyn Fn(String)) -> anyhow::Result<Exit> {
         if self.detached {
             background::detach()?;
         }
         let tell = |line: String| {
             if !self.detached {
-                tell(clean(line));
+                say(clean(line));
             }
         };
         let already = |root: &Path| {
@@ -107,18 +114,13 @@ impl Mount {
             nix::sys::statvfs::statvfs(root)
                 .with_context(|| format!("{} is mounted, and cannot be used", root.display()))?;
             tell(format!("{} is already mounted", root.display()));
-            Ok(Exit::Done)
+            if self.foreground && std::env::var_os("NOTIFY_SOCKET").is_some() { stand_by(root) } else { Ok(Exit::Done) }
         };
         let (root, palace) = match place(self.dir.as_deref())? {
             Placement::Guarded(root) => return already(&root),
             Placement::Unguarded { root, palace } => (root, palace),
         };
-        if !root.exists() {
-            std::fs::DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(&root)
-                .with_context(|| format!("cannot create {}", root.display()))?;
+        if create_root(&root)? {
             tell(format!("there is no palace yet; created {} for it", root.display()));
         }
         let mounted = match &palace {
@@ -151,7 +153,7 @@ impl Mount {
         });
         let options =
             Options { heal: !self.settings.no_heal, grace: self.settings.grace.into(), configured: palace, events };
-        daemon::serve(&root, covered, self.settings.allow_other, options, || {
+        daemon::serve(&root, covered, self.settings.allow_other, options, self.settings.schedule.flags(), || {
             tell(mounted);
             if self.detached {
                 let _ = background::release();
@@ -159,6 +161,16 @@ impl Mount {
         })?;
         Ok(Exit::Done)
     }
+}
+
+/// As a service beside a daemon that was started by hand: if that one dies, this fails, and systemd starts it again.
+fn stand_by(root: &Path) -> anyhow::Result<Exit> {
+    let Some(mount) = mounts::guarding(root) else { return Ok(Exit::Done) };
+    let daemon = Client::connect(&mount)?;
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
+    daemon.await_end();
+    anyhow::ensure!(!mounts::all().contains(&mount), "the daemon of {} has died", root.display());
+    Ok(Exit::Done)
 }
 
 /// Finish pending work and unmount, leaving a plain palace.

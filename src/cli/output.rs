@@ -52,6 +52,10 @@ pub fn word(value: impl Serialize) -> String {
     serde_json::to_value(value).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_default()
 }
 
+pub fn local_time(time: jiff::Timestamp) -> String {
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}
+
 pub fn status(status: Status) -> StyledObject<String> {
     let word = style(word(status)).bold();
     match status {

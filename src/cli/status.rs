@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use console::style;
 use serde::Serialize;
 
-use super::Exit;
 use super::output::{self, clean, say};
+use super::{Exit, vaults};
 use crate::chroma::names;
 use crate::control::{self, Client, DaemonStatus, PalaceStatus, Request};
+use crate::snapshot::alarm::Alarm;
 use crate::state::State;
 use crate::state::audit::{self, Counts};
 use crate::system::mounts;
@@ -16,7 +17,9 @@ use crate::system::processes::Pid;
 
 /// Show whether the palace is guarded, who is using it, and how often the guard has stepped in.
 #[derive(clap::Args)]
-#[command(after_help = "Exit codes: 0 mounted or not, 1 the daemon has died, 2 could not tell.")]
+#[command(
+    after_help = "Exit codes: 0 mounted or not, 1 a shrink alarm stands or the daemon has died, 2 could not tell."
+)]
 pub struct Status {
     /// The mounted directory, or a palace in it [default: that of MemPalace's palace]
     dir: Option<PathBuf>,
@@ -35,11 +38,14 @@ struct Report {
     heal: Option<bool>,
     palaces: Vec<PalaceStatus>,
     interventions: Counts,
+    alarms: Vec<Alarm>,
 }
 
 impl Status {
     pub fn run(self) -> anyhow::Result<Exit> {
-        let mut report = gather(&super::log::root_of(self.dir.as_deref())?)?;
+        let root = super::log::root_of(self.dir.as_deref())?;
+        let alarms = vaults::alarms(&root);
+        let mut report = Report { alarms, ..gather(&root)? };
         for verdict in audit::Verdict::ALL {
             report.interventions.entry(verdict).or_default();
         }
@@ -48,7 +54,7 @@ impl Status {
         } else {
             print(&report);
         }
-        Ok(if report.dead { Exit::Attention } else { Exit::Done })
+        Ok(if report.dead || !report.alarms.is_empty() { Exit::Attention } else { Exit::Done })
     }
 }
 
@@ -99,4 +105,5 @@ fn print(report: &Report) {
     let counts: Vec<_> =
         report.interventions.iter().map(|(verdict, count)| format!("{count} {}", output::word(verdict))).collect();
     say(format_args!("interventions: {}", counts.join(", ")));
+    vaults::print(&report.alarms);
 }

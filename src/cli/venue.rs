@@ -96,7 +96,7 @@ impl Venue {
         if matches!(locked, Err(TryLockError::WouldBlock)) {
             return Err(Busy(format!("another palacefs command is working on {shown}; let it finish")).into());
         }
-        require_unused(palace)?;
+        processes::require_unused(palace)?;
         Ok(Self { _lock: Some(lock), ..Self::reading(palace) })
     }
 
@@ -141,18 +141,4 @@ impl Venue {
         }
         self.here(events, |site| Ok((quarantine::set_aside(site, segment)?, false)))
     }
-}
-
-pub fn require_unused(palace: &Path) -> anyhow::Result<()> {
-    let mut holders = processes::holders(palace).context("cannot tell whether the palace is in use")?;
-    holders.retain(|holder| holder.is_file);
-    if holders.is_empty() {
-        return Ok(());
-    }
-    Err(Busy(format!(
-        "{} is open in other processes; stop them and try again:{}",
-        palace.display(),
-        processes::describe(&holders)
-    ))
-    .into())
 }

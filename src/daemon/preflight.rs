@@ -101,16 +101,20 @@ pub fn require_mountable(root: &Path) -> anyhow::Result<()> {
     );
 
     let own_output: Vec<_> = [1, 2].iter().filter_map(|fd| fs::read_link(format!("/proc/self/fd/{fd}")).ok()).collect();
-    let mut holders = processes::holders(root)?;
-    holders.retain(|holder| !own_output.contains(&holder.path));
-    for holder in holders.iter().filter(|holder| !holder.is_file && holder.process.name != "palacefs") {
-        tracing::warn!(
-            "{} is inside {:?}; its relative paths bypass the guard until it enters again",
-            holder.process,
-            holder.path
-        );
+    let mut holders = Vec::new();
+    // Editors start their servers together, and one may be reading its settings just now.
+    for pause in [0, 50, 200] {
+        std::thread::sleep(Duration::from_millis(pause));
+        holders = processes::holders(root)?;
+        holders.retain(|holder| !own_output.contains(&holder.path) && !holder.process.is_palacefs());
+        if !holders.iter().any(|holder| holder.is_file) {
+            break;
+        }
     }
-    refuse(holders.into_iter().filter(|holder| holder.is_file).collect(), root)
+    for Holder { process, path, .. } in holders.extract_if(.., |holder| !holder.is_file) {
+        tracing::warn!("{process} is inside {path:?}; its relative paths bypass the guard until it enters again");
+    }
+    refuse(holders, root)
 }
 
 /// After the mount: nobody has a covered database open, and no unmounted `palacefs heal` is at work.

@@ -81,6 +81,11 @@ fn converse(stream: UnixStream, asker: Pid, guard: &Guard, orders: &Sender<Order
                     guard.palace_at(palace.as_ref()).and_then(|palace| palace.quarantine(asker, segment, &events)),
                 );
             }
+            Ok(Request::Record { palace, action, verdict, reason }) => {
+                guard.mount.log(palace, Some(asker), action, verdict, reason);
+                answer(&stream, Ok(()));
+            }
+            Ok(Request::Covered) => answer(&stream, Ok(std::os::fd::AsRawFd::as_raw_fd(&*guard.covered))),
             Ok(Request::Unmount) => return orders.send(Order::Unmount(stream.try_clone()?)).map_err(io::Error::other),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 answer::<()>(

@@ -145,7 +145,7 @@ impl Filesystem for Adapter {
         let missed = |found: &Result<_, Errno>| found.as_ref().is_err_and(|errno| *errno == Errno::ENOENT);
         let miss = missed(&found).then(|| self.0.notable_miss(thread, &link)).flatten();
         self.run(miss.is_some(), move |fs| {
-            let again = |miss: Miss| attempt(|| miss.make_good(thread).and_then(|()| fs.look_up(&link)));
+            let again = |miss: Miss| attempt(|| miss.make_good(thread, || fs.look_up(&link)));
             let found = miss.map_or(found, again);
             if missed(&found) { no_entry(reply, &link) } else { entry(reply, &link, found) }
         });

@@ -46,10 +46,10 @@ pub enum Miss {
 }
 
 impl Miss {
-    pub fn make_good(self, thread: u32) -> io::Result<()> {
+    pub fn make_good(self, thread: u32, look_again: impl FnOnce() -> io::Result<FileAttr>) -> io::Result<FileAttr> {
         match self {
-            Self::Pickle(file) => file.palace.pickle_missed(Caller::of(thread), file.segment),
-            Self::Segment(palace, segment) => palace.restore_directory(segment),
+            Self::Pickle(file) => file.palace.pickle_missed(Caller::of(thread), file.segment, look_again),
+            Self::Segment(palace, segment) => palace.restore_directory(segment).and_then(|()| look_again()),
         }
     }
 }
@@ -59,8 +59,8 @@ impl Passthrough {
         let Directory::Segment(named) = Directory::named(&link.1) else {
             return self.guarded(link).filter(|file| file.part == Part::Pickle).map(Miss::Pickle);
         };
-        let (palace, segment) = self.guard.persisted_by(thread)?;
-        (segment == named && Arc::ptr_eq(&palace, &self.palace(link.0)?)).then_some(Miss::Segment(palace, segment))
+        let palace = self.guard.persisted_by(thread, named)?;
+        Arc::ptr_eq(&palace, &self.palace(link.0)?).then_some(Miss::Segment(palace, named))
     }
 
     pub(super) fn look_up(&self, link: &Link) -> io::Result<FileAttr> {

@@ -16,7 +16,7 @@ use super::attributes::drop_privileges;
 use super::entries::{DirEntry, give};
 use super::nodes::Link;
 use super::{Guarded, Passthrough, attributes, errno};
-use crate::chroma::names::{DATABASE, Part};
+use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
 use crate::guard::{Caller, DatabaseUse, IndexFile, Opening, Palace, Ticket};
 use crate::sqlite::helper;
 use crate::system::disk::path_of;
@@ -26,6 +26,8 @@ pub enum Handle {
         file: File,
         /// The palace in which a sync of this file is a client's commit.
         commits_to: Option<Arc<Palace>>,
+        /// It belongs to a knowledge graph, which snapshots hold too.
+        is_graph: bool,
         _ticket: Option<Ticket>,
     },
     Index(IndexFile),
@@ -79,10 +81,22 @@ impl Role {
     }
 }
 
+/// Chroma's database, or its write-ahead log.
+fn is_database(link: &Link) -> bool {
+    link.1.as_encoded_bytes().strip_prefix(DATABASE.as_bytes()).is_some_and(|end| matches!(end, b"" | b"-wal"))
+}
+
 impl Passthrough {
     fn link_of(&self, target: &Target) -> Option<Link> {
         match target {
-            Target::Existing(id) => self.nodes.link_of(*id),
+            Target::Existing(id) => {
+                // The kernel does not say by which of its hard links a file is opened. If one is a live database's, that counts.
+                let mut links = self.nodes.links_of(*id);
+                let is_live =
+                    |link: &Link| is_database(link) && self.palace(link.0).is_some_and(|palace| palace.is_in_use());
+                let live = if links.len() > 1 { links.iter().position(is_live) } else { None };
+                live.map(|at| links.swap_remove(at)).or_else(|| links.pop())
+            }
             Target::New { link, .. } => Some(link.clone()),
         }
     }
@@ -92,9 +106,11 @@ impl Passthrough {
         if let Some(palace) = (link.1 == DATABASE).then(|| self.palace(link.0)).flatten() {
             return Role::Database(palace, Caller::of(open.thread));
         }
-        let persisting = (link.1 == Part::Pickle.name() && open.flags & libc::O_TRUNC != 0)
-            .then(|| self.guard.persisted_by(open.thread));
-        let persisting = persisting.flatten().map(|(palace, segment)| Guarded { palace, segment, part: Part::Pickle });
+        let segment = || names::origin(self.nodes.link_of(link.0)?.1.to_str()?);
+        let persisting = (link.1 == Part::Pickle.name() && open.flags & libc::O_TRUNC != 0).then(segment).flatten();
+        let persisting = persisting.and_then(|segment| {
+            Some(Guarded { palace: self.guard.persisted_by(open.thread, segment)?, segment, part: Part::Pickle })
+        });
         persisting
             .or_else(|| self.guarded(&link))
             .map_or(Role::Ordinary, |guarded| Role::Index(guarded, Caller::of(open.thread)))
@@ -124,23 +140,22 @@ impl Passthrough {
                 }
                 self.insist_on_current(open)?;
                 let (file, readable) = self.open_real(open, link.as_ref().filter(|_| uncached))?;
-                let is_database = |link: &&Link| {
-                    link.1
-                        .as_encoded_bytes()
-                        .strip_prefix(DATABASE.as_bytes())
-                        .is_some_and(|end| matches!(end, b"" | b"-wal"))
-                };
                 let palace = link
                     .as_ref()
-                    .filter(is_database)
+                    .filter(|link| is_database(link))
                     .and_then(|link| Some((self.palace(link.0)?, link.1 == DATABASE, Caller::of(open.thread))));
                 let ticket = palace
                     .as_ref()
                     .filter(|(_, main, _)| *main)
                     .and_then(|(palace, _, caller)| palace.ticket(*caller, purpose));
+                let is_graph =
+                    link.as_ref().is_some_and(|link| link.1.as_encoded_bytes().starts_with(KNOWLEDGE_GRAPH.as_bytes()));
                 let client = palace
                     .filter(|(_, _, caller)| purpose == DatabaseUse::ReadWrite && !helper::is_helper(caller.process));
-                (Handle::File { file, commits_to: client.map(|(palace, ..)| palace), _ticket: ticket }, readable)
+                (
+                    Handle::File { file, commits_to: client.map(|(palace, ..)| palace), is_graph, _ticket: ticket },
+                    readable,
+                )
             }
         };
         let attr = match (&open.target, handle.file()) {
@@ -231,7 +246,7 @@ impl Passthrough {
         // The kernel takes the one link away itself.
         Ok((
             FileAttr { nlink: 1, ..attributes(id, &meta)? },
-            self.register(Handle::File { file, commits_to: None, _ticket: None }),
+            self.register(Handle::File { file, commits_to: None, is_graph: false, _ticket: None }),
         ))
     }
 
@@ -290,6 +305,9 @@ impl Passthrough {
         let handle = self.handle(handle)?;
         if let Handle::File { commits_to: Some(palace), .. } = &*handle {
             palace.committed();
+        }
+        if matches!(&*handle, Handle::File { is_graph: true, .. }) {
+            self.guard.mount.stir.note();
         }
         handle.file().map_or(Ok(()), if data_only { File::sync_data } else { File::sync_all })
     }

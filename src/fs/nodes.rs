@@ -88,6 +88,10 @@ impl Nodes {
         self.table.read().nodes.get(&id)?.links.last().cloned()
     }
 
+    pub fn links_of(&self, id: INodeNo) -> Vec<Link> {
+        self.table.read().nodes.get(&id).map(|node| node.links.clone()).unwrap_or_default()
+    }
+
     pub fn id_at(&self, link: &Link) -> Option<INodeNo> {
         self.table.read().by_link.get(link).copied()
     }

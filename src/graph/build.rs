@@ -70,7 +70,9 @@ pub fn build(
     };
     let seeds = ids.len().min(SEEDS);
     let mut norms = (0..seeds).map(insert).collect::<Result<Vec<_>, _>>()?;
-    norms.extend((seeds..ids.len()).into_par_iter().map(insert).collect::<Result<Vec<_>, _>>()?);
+    // A pool of its own: in the shared one, every other palace's validation would queue behind this.
+    let pool = rayon::ThreadPoolBuilder::new().build()?;
+    norms.extend(pool.install(|| (seeds..ids.len()).into_par_iter().map(insert).collect::<Result<Vec<_>, _>>())?);
 
     let mut points: Vec<_> = graph.get_point_indexation().into_iter().collect();
     points.sort_unstable_by_key(|point| point.get_origin_id());

@@ -12,13 +12,16 @@ use super::{Caller, Palace, errno};
 use crate::chroma::index::Health;
 use crate::chroma::{Flaw, SegmentId};
 use crate::sqlite::{self, helper};
+use crate::state::State;
 use crate::state::audit::Verdict;
+use crate::state::seal::Seal;
 use crate::system::processes::Pid;
 
 /// How long a newcomer waits for a lock on the database before it is let in unchecked.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// How long it waits for a rename's watermark to be cleared before it is turned away.
-const RENAME_PATIENCE: Duration = Duration::from_secs(20);
+/// How long it waits where the alternative is to be turned away: for a heal of the index that it is loading, or for a
+/// rename's watermark to be cleared.
+const LONG_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DatabaseUse {
@@ -77,8 +80,8 @@ impl Palace {
         let palace = self.clone();
         caller.wait_for(move || {
             let outcome = match purpose {
-                // The queue's last rows are about to be overwritten with everything else.
-                DatabaseUse::Overwrite => palace.capture(),
+                // A heal that is under way must not write into the middle of the copy.
+                DatabaseUse::Overwrite => palace.undisturbed(|| Ok(())),
                 _ if palace.copy_ends() => palace.admit(Some(caller.process), None),
                 _ => Ok(()),
             };
@@ -122,11 +125,12 @@ impl Palace {
     }
 
     pub(super) fn finish_renames(self: &Arc<Self>) -> anyhow::Result<()> {
-        self.keep(RENAME_PATIENCE, &|_| {}, |keeper| keeper.finish_renames())
+        self.keep(LONG_PATIENCE, &|_| {}, |keeper| keeper.finish_renames())
     }
 
     pub(super) fn admit(self: &Arc<Self>, by: Option<Pid>, loading: Option<SegmentId>) -> anyhow::Result<()> {
-        self.keep(PATIENCE, &*self.mount.options.events, |keeper| keeper.admit(by, loading))
+        let patience = if loading.is_some() { LONG_PATIENCE } else { PATIENCE };
+        self.keep(patience, &*self.mount.options.events, |keeper| keeper.admit(by, loading))
     }
 
     /// Shuts the gates. Called before the mount appears, and followed by [`Self::open`].
@@ -191,14 +195,19 @@ impl Palace {
             if error.is::<crate::state::TooNew>() {
                 palace.board.lock().standings.insert(segment, super::board::Standing::Unknown);
             }
-            match palace.files(segment)?.validate(None)? {
-                Health::Flawed(Flaw::Damaged(damage)) if palace.mount.options.heal => {
-                    let reason = format!("{damage}, and it could not be healed: {error:#}");
-                    palace.log(Some(caller.process), format!("load {segment}"), Verdict::Refused, reason);
-                    Err(errno(&error))
-                }
-                _ => Ok(()),
-            }
+            let had_index = || {
+                State::of(palace.dir())
+                    .is_ok_and(|state| Seal::of_segment(&state, segment).is_some_and(|seal| !seal.index.is_blank()))
+            };
+            let damage = match palace.files(segment)?.validate(None)? {
+                _ if !palace.mount.options.heal => return Ok(()),
+                Health::Flawed(Flaw::Damaged(damage)) => damage,
+                Health::Unflushed if had_index() => "the index is gone".into(),
+                _ => return Ok(()),
+            };
+            let reason = format!("{damage}, and it could not be healed: {error:#}");
+            palace.log(Some(caller.process), format!("load {segment}"), Verdict::Refused, reason);
+            Err(errno(&error))
         })
     }
 
@@ -222,11 +231,13 @@ impl Palace {
     /// Another file has taken the database's name.
     pub fn database_replaced(&self) {
         self.board.lock().replaced = true;
+        self.mount.stir.note();
     }
 
     /// A client has synced the database or its write-ahead log.
     pub fn committed(self: &Arc<Self>) {
         let mut board = self.board.lock();
+        self.mount.stir.note();
         board.commits += 1;
         self.schedule_capture(&mut board, Instant::now() + super::watcher::CAPTURE_DELAY);
     }
@@ -237,6 +248,7 @@ impl Drop for Ticket {
         let mut board = self.palace.board.lock();
         let commits = board.commits;
         if self.purpose == DatabaseUse::Overwrite {
+            self.palace.mount.stir.note();
             board.copiers -= 1;
         } else if let Some(user) = board.users.get_mut(&self.process) {
             user.handles -= 1;

@@ -55,18 +55,24 @@ enum Kind {
 }
 
 impl Palace {
-    /// A lookup has found no pickle. If that starts a load, the index may exist by the time this returns.
-    pub fn pickle_missed(self: &Arc<Self>, caller: Caller, segment: SegmentId) -> io::Result<()> {
+    /// A lookup has found no pickle. If that starts a load, the index may exist by the time that it looks again.
+    pub fn pickle_missed<T>(
+        self: &Arc<Self>,
+        caller: Caller,
+        segment: SegmentId,
+        look_again: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<T> {
         // The first persist looks for the pickle too, in order to create it.
-        if !self.is_load(caller)
-            || self.session_of(caller, segment).is_some_and(|s| s.stage.lock().thread == Some(caller.thread))
-        {
-            return Ok(());
+        if !self.is_load(caller) || self.is_persisted_by(caller.thread, segment) {
+            return look_again();
         }
-        self.await_pending(caller)?;
-        self.pass_load_gate(caller, segment)?;
-        self.begin_load(caller, segment, None, Fingerprint::default());
-        Ok(())
+        let gate = self.await_pending(caller).and_then(|()| self.pass_load_gate(caller, segment));
+        look_again().inspect_err(|_| {
+            self.begin_load(caller, segment, None, Fingerprint::default());
+            // Chroma takes any error here for "no index", so a refusal has to wait for its stub.
+            let refusal = gate.err().and_then(|error| error.raw_os_error());
+            self.board.lock().loads.entry((caller, segment)).and_modify(|load| load.refusal = refusal);
+        })
     }
 
     fn begin_load(&self, caller: Caller, segment: SegmentId, pinned: Option<Arc<Files>>, base: Fingerprint) {
@@ -75,6 +81,7 @@ impl Palace {
             pinned,
             base,
             found_nothing,
+            refusal: None,
             visited: [false; 4],
             kept: [false; 4],
             session: None,
@@ -92,9 +99,9 @@ impl Palace {
         sessions.iter().find(|session| session.stage.lock().thread == Some(caller.thread)).or(sessions.last()).cloned()
     }
 
-    pub(super) fn persisted_by(&self, thread: Pid) -> Option<SegmentId> {
-        let sessions: Vec<_> = self.board.lock().sessions().collect();
-        sessions.iter().find(|session| session.stage.lock().thread == Some(thread)).map(|session| session.segment)
+    pub(super) fn is_persisted_by(&self, thread: Pid, segment: SegmentId) -> bool {
+        let sessions: Vec<_> = self.board.lock().sessions().filter(|session| session.segment == segment).collect();
+        sessions.iter().any(|session| session.stage.lock().thread == Some(thread))
     }
 
     /// Gives a persist somewhere to put its pickle, after its segment's directory was taken away under it.
@@ -113,6 +120,18 @@ impl Palace {
         self.await_pending(caller)?;
         if part == Part::Pickle && flags & libc::O_ACCMODE == libc::O_RDONLY && self.is_load(caller) {
             self.pass_load_gate(caller, segment)?;
+        } else if part == Part::Pickle && flags & libc::O_ACCMODE != libc::O_RDONLY {
+            // No load writes the pickle, so this is a copy. Or it is a Chroma whose load went unrecognised, and then its
+            // purge comes next.
+            let mut board = self.board.lock();
+            board.loads.remove(&(caller, segment));
+            let is_user = board.admitted && board.users.contains_key(&caller.process);
+            drop(board);
+            if is_user {
+                let palace = self.clone();
+                let copied = caller.wait_for(move || Ok(palace.capture()))?;
+                copied.unwrap_or_else(|error| tracing::warn!("the queue was not copied: {error:#}"));
+            }
         }
         Ok(())
     }
@@ -152,10 +171,10 @@ impl Palace {
                 }
                 (Part::Pickle, libc::O_RDONLY, false) => Kind::Plain(real()?),
                 (_, libc::O_RDONLY, false) => Kind::Plain(self.next_of_load(opening)?.map_or_else(real, Ok)?),
-                (_, libc::O_WRONLY, true) if self.is_stub(opening) => {
+                (_, libc::O_WRONLY, true) if self.is_stub(opening)? => {
                     if self.files(segment)?.fingerprint()?.is_blank() { Kind::Plain(real()?) } else { Kind::Discarded }
                 }
-                (_, libc::O_RDWR, false) if let Some(session) = self.keep_for_load(opening) => Kind::Graph(session),
+                (_, libc::O_RDWR, false) if let Some(session) = self.keep_for_load(opening)? => Kind::Graph(session),
                 _ => {
                     let file = real()?;
                     let mut board = self.board.lock();
@@ -182,18 +201,20 @@ impl Palace {
         Ok(file)
     }
 
-    fn is_stub(&self, Opening { caller, segment, part, .. }: Opening) -> bool {
+    fn is_stub(&self, Opening { caller, segment, part, .. }: Opening) -> io::Result<bool> {
         let mut board = self.board.lock();
-        let Some(load) =
-            board.loads.get_mut(&(caller, segment)).filter(|load| load.found_nothing && part != Part::Pickle)
-        else {
-            return false;
-        };
+        let load = board.loads.get_mut(&(caller, segment)).filter(|load| load.found_nothing && part != Part::Pickle);
+        let Some(load) = load else { return Ok(false) };
         (load.pinned, load.base, load.visited[part as usize]) = (None, Fingerprint::default(), true);
-        true
+        load.refusal.map_or(Ok(true), |code| Err(io::Error::from_raw_os_error(code)))
     }
 
-    fn keep_for_load(&self, Opening { caller, segment, part, .. }: Opening) -> Option<Arc<Session>> {
+    fn keep_for_load(&self, opening: Opening) -> io::Result<Option<Arc<Session>>> {
+        let refusal = self.board.lock().loads.get(&(opening.caller, opening.segment)).and_then(|load| load.refusal);
+        refusal.map_or_else(|| Ok(self.join_session(opening)), |code| Err(io::Error::from_raw_os_error(code)))
+    }
+
+    fn join_session(&self, Opening { caller, segment, part, .. }: Opening) -> Option<Arc<Session>> {
         let mut board = self.board.lock();
         let base =
             board.loads.get(&(caller, segment)).filter(|load| load.visited == [true; 4] && part != Part::Pickle)?.base;

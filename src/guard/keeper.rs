@@ -18,8 +18,7 @@ use crate::sqlite::Mode;
 use crate::state::audit::Verdict;
 use crate::state::draft::Lag;
 use crate::state::seal::Seal;
-use crate::state::{Room, now};
-use crate::system::disk;
+use crate::state::{intent, now};
 use crate::system::processes::Pid;
 
 /// What the keeper remembers between turns. All of it can be read again from disk.
@@ -51,7 +50,7 @@ impl Keeper<'_> {
         while self.palace.board.lock().renaming {
             quarantine::finish_renames(&mut self.site)?;
             let _turn = self.palace.writer.lock();
-            self.palace.board.lock().renaming = !disk::names(&self.site.state.path(Room::Intents))?.is_empty();
+            self.palace.board.lock().renaming = intent::any(&self.site.state)?;
         }
         Ok(())
     }

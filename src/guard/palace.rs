@@ -20,9 +20,9 @@ use crate::heal::evidence::Supplied;
 use crate::heal::report::PalaceReport;
 use crate::heal::{self, Event, Licence, Site, quarantine};
 use crate::sqlite::helper::{Helper, Remote};
-use crate::state::audit::{Entry, Verdict};
+use crate::state::audit::Verdict;
 use crate::state::draft::WriterLock;
-use crate::state::{Room, State};
+use crate::state::{State, intent};
 use crate::system::disk;
 use crate::system::processes::{Pid, Process};
 
@@ -46,8 +46,7 @@ impl Palace {
     pub(super) fn new(mount: Arc<Mount>, dir: &File) -> io::Result<Arc<Self>> {
         let handle = dir.try_clone()?;
         let dir = disk::path_of(&handle);
-        let renaming =
-            State::of(&dir).is_ok_and(|state| disk::names(&state.path(Room::Intents)).is_ok_and(|all| !all.is_empty()));
+        let renaming = State::of(&dir).is_ok_and(|state| intent::any(&state).unwrap_or(false));
         let board = Board { renaming, ..Board::default() };
         let (keeper, writer, bell) = Default::default();
         Ok(Arc::new(Self { mount, _handle: handle, dir, keeper, writer, board: Mutex::new(board), bell }))
@@ -78,26 +77,31 @@ impl Palace {
     /// The palace has a new name, which may be that of an archive.
     pub fn moved(&self) {
         self.board.lock().loaded = false;
+        self.mount.stir.note();
     }
 
     pub(super) fn close(&self) {
         self.board.lock().closed = true;
         self.bell.notify_all();
+        self.mount.stir.note();
     }
 
     pub(super) fn log(&self, by: Option<Pid>, action: impl Into<String>, verdict: Verdict, reason: impl Into<String>) {
-        let (palace, action, reason) = (self.path().to_string_lossy().into_owned(), action.into(), reason.into());
-        let process = by.map(Process::of);
-        tracing::info!(?palace, ?action, ?verdict, ?reason, pid = by.map(|pid| pid.0));
-        self.mount.audit.lock().record(Entry {
-            number: 0,
-            time: jiff::Timestamp::now(),
-            palace,
-            process,
-            action,
-            verdict,
-            reason,
-        });
+        self.mount.log(self.path().to_string_lossy().into_owned(), by, action.into(), verdict, reason.into());
+    }
+
+    /// Whether it has been admitted, and no index has been touched since by anyone but the guard.
+    pub fn is_as_sealed(&self) -> bool {
+        let board = self.board.lock();
+        let (settled, segments) =
+            (board.admitted && !board.replaced && !board.renaming, Vec::from_iter(board.standings.keys().copied()));
+        drop(board);
+        let intact = |segment| {
+            self.files(segment)
+                .and_then(|files| files.fingerprint())
+                .is_ok_and(|found| self.board.lock().sealed(segment, &found).is_some())
+        };
+        settled && segments.into_iter().all(intact)
     }
 
     /// Runs `work` as the keeper. The time spent queueing counts against `patience`, so that waits do not add up.

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 
 use super::diagnosis::Diagnosis;
-use super::evidence::Source;
+use super::evidence::{Finding, Source};
 use super::plan::Step;
 use super::{Event, Site};
 use crate::chroma::catalogue::{Collection, Dialect};
@@ -32,6 +32,7 @@ use crate::system::disk::{self, Access, Durability};
 pub fn apply(site: &mut Site<'_>, diagnosis: &Diagnosis, steps: &[Step], unhealed: bool) -> anyhow::Result<Seal> {
     let collection = &diagnosis.collection;
     let ledger = Ledger::new(&site.state, collection.id, collection.geometry().dimension);
+    ledger.revive()?;
     let previous = Seal::load(&site.state, collection.id);
     let mut superseded_since = diagnosis.evidence.ledger.superseded_since(None);
     let (mut index, mut covered) = (diagnosis.fingerprint, diagnosis.watermark().unwrap_or_default());
@@ -94,10 +95,14 @@ fn facts(diagnosis: &Diagnosis) -> impl Iterator<Item = io::Result<Record>> {
     let changed = diagnosis.cases.iter().filter(|case| !case.recorded).map(|case| {
         let (id, seq, text) = (&case.drawer.id, case.drawer.seq, case.drawer.text);
         let last = evidence.ledger.current(id).map(|last| last.content);
-        Ok(match case.finding.as_ref().map(|finding| &finding.source) {
+        Ok(match &case.finding {
             None => Record::hole(id, seq, text),
-            Some(Source::Ledger(place)) if last == Some(Content::Vector(*place)) => Record::touch(id, seq, text),
-            Some(source) => Record::put(id, seq, text, evidence.vector(id, source)?),
+            Some(Finding { source: Source::Ledger(place), .. }) if last == Some(Content::Vector(*place)) => {
+                Record::touch(id, seq, text)
+            }
+            Some(Finding { source, doubtful }) => {
+                Record::put(id, seq, text, evidence.vector(id, source)?).doubted(*doubtful)
+            }
         })
     });
     let departed = diagnosis.departed.iter().map(|id| Record::delete(id, diagnosis.numbering.head));

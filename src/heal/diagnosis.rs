@@ -166,6 +166,7 @@ impl Diagnosis {
             .ledger
             .current(&drawer.id)
             .filter(|last| last.seq == drawer.seq && super::wanted::texts_agree(last.text, drawer.text));
+        let last = last.filter(|last| !last.doubtful || finding.as_ref().is_some_and(|finding| finding.doubtful));
         let recorded = match (last.map(|last| last.content), source, &right) {
             (Some(Content::Hole), None, _) => true,
             (Some(Content::Vector(place)), Some(Source::Ledger(found)), _) => place == *found,

@@ -142,11 +142,15 @@ impl Evidence {
                 }
             }
         }
-        for (drawer, finding) in wanted.iter().zip(&mut findings).filter(|(_, finding)| finding.is_none()) {
+        for (drawer, finding) in wanted.iter().zip(&mut findings) {
+            *finding = finding.take().or_else(|| self.by_text(drawer));
             let offer = supplied.get(&collection.id).and_then(|vectors| vectors.get(&drawer.id));
-            *finding = offer
-                .filter(|(text, vector)| drawer.text == Some(*text) && Some(vector.len()) == collection.dimension)
-                .map(|(_, vector)| Finding { source: Source::Embedder(vector.clone()), doubtful: false });
+            if let Some((text, vector)) = offer.filter(|_| finding.as_ref().is_none_or(|finding| finding.doubtful))
+                && drawer.text == Some(*text)
+                && Some(vector.len()) == collection.dimension
+            {
+                *finding = Some(Finding { source: Source::Embedder(vector.clone()), doubtful: false });
+            }
         }
         Ok(findings)
     }
@@ -158,30 +162,43 @@ impl Evidence {
             return sure(Source::Queue(vector.clone()));
         }
         let versions = self.ledger.versions(&drawer.id);
-        let place = |version: &Version| match version.content {
-            Content::Vector(place) if texts_agree(version.text, drawer.text) => Some(place),
-            _ => None,
-        };
-        let exact = versions.iter().rev().filter(|version| version.seq == drawer.seq).find_map(place);
+        let exact =
+            versions.iter().rev().find(|version| version.seq == drawer.seq && place_for(drawer, version).is_some());
         // With no gap in the ledger, and no vector in the queue, whatever came after its last version left the vector alone.
-        let inherited =
-            || self.ledger.current(&drawer.id).filter(|last| self.unbroken && last.seq < drawer.seq).and_then(place);
-        if let Some(place) = exact.or_else(inherited) {
+        let inherited = || self.ledger.current(&drawer.id).filter(|last| self.unbroken && last.seq < drawer.seq);
+        let recorded =
+            exact.or_else(inherited).and_then(|version| Some((place_for(drawer, version)?, version.doubtful)));
+        if let Some((place, false)) = recorded {
             return sure(Source::Ledger(place));
         }
-        if let Some(vector) = self.live.stored(&drawer.id)?.and_then(|stored| self.space.restore(&stored)) {
-            let outdated = self.is_outdated(drawer, &vector)?;
-            if !outdated {
-                return sure(Source::Index);
-            }
-            // Two texts can have one vector: embedders read only the beginning of a long one.
-            if index_is_complete() && !versions.iter().any(|version| version.text == drawer.text) {
-                return Ok(Some(Finding { source: Source::Index, doubtful: true }));
+        let indexed = self.live.stored(&drawer.id)?.and_then(|stored| self.space.restore(&stored));
+        if let Some((place, _)) = recorded {
+            // Any other vector that the index has got since is better evidence than a doubtful one.
+            let guess = self.ledger.vector(place)?;
+            if indexed.as_ref().is_none_or(|vector| vector::same(vector, &guess)) {
+                return Ok(Some(Finding { source: Source::Ledger(place), doubtful: true }));
             }
         }
-        let same_text =
-            versions.iter().rev().filter(|version| version.text.is_some() && drawer.text.is_some()).find_map(place);
-        same_text.map_or(Ok(None), |place| sure(Source::Ledger(place)))
+        let Some(vector) = indexed else { return Ok(None) };
+        if !self.is_outdated(drawer, &vector)? {
+            return sure(Source::Index);
+        }
+        // Two texts can have one vector: embedders read only the beginning of a long one.
+        let plausible = index_is_complete() && !versions.iter().any(|version| version.text == drawer.text);
+        Ok(plausible.then_some(Finding { source: Source::Index, doubtful: true }))
+    }
+
+    /// The vector that the ledger has for the drawer's present text, from before a change that it did not see.
+    fn by_text(&self, drawer: &Wanted) -> Option<Finding> {
+        let mut versions = self
+            .ledger
+            .versions(&drawer.id)
+            .iter()
+            .rev()
+            .filter(|version| version.text.is_some() && drawer.text.is_some());
+        versions.find_map(|version| {
+            Some(Finding { source: Source::Ledger(place_for(drawer, version)?), doubtful: version.doubtful })
+        })
     }
 
     /// Whether the ledger knows this vector as that of another text.
@@ -198,10 +215,12 @@ impl Evidence {
     }
 
     fn take_from(&mut self, copy: Salvage, wanted: &[Wanted], findings: &mut [Option<Finding>]) -> io::Result<()> {
-        let closed = closing(&copy, wanted);
+        let (open, closed) = lifetime(&copy, wanted);
         for (drawer, finding) in wanted.iter().zip(findings).filter(|(_, finding)| finding.is_none()) {
             if let Some(vector) = copy.stored(&drawer.id)?.and_then(|stored| self.space.restore(&stored))
                 && !self.is_outdated(drawer, &vector)?
+                // Only a copy that is known to have seen the drawer's last change beats a match by its text.
+                && (drawer.seq <= open || self.by_text(drawer).is_none())
             {
                 let doubtful = closed.is_some_and(|closed| drawer.seq > closed);
                 *finding = Some(Finding { source: Source::Copy(self.copies.len()), doubtful });
@@ -223,14 +242,23 @@ impl Evidence {
     }
 }
 
-/// A number by which a copy had stopped being written: that of the first drawer to come after its newest ones.
-fn closing(copy: &Salvage, wanted: &[Wanted]) -> Option<SeqId> {
+/// A version's vector, unless it was made from another text than the drawer's.
+fn place_for(drawer: &Wanted, version: &Version) -> Option<Place> {
+    match version.content {
+        Content::Vector(place) if texts_agree(version.text, drawer.text) => Some(place),
+        _ => None,
+    }
+}
+
+/// A number at which a copy was still being written, that of its newest drawers; and one by which it no longer was, that
+/// of the first drawer to come after those.
+fn lifetime(copy: &Salvage, wanted: &[Wanted]) -> (SeqId, Option<SeqId>) {
     let seqs: FxHashMap<_, _> = wanted.iter().map(|drawer| (&drawer.id, drawer.seq)).collect();
     let mut held: Vec<_> = copy.labels().filter_map(|(id, label)| Some((label, *seqs.get(id)?))).collect();
     held.sort_unstable();
     // Any one of the newest may have been changed much later.
-    let newest = held.iter().rev().take(16).map(|(_, seq)| *seq).min()?;
-    wanted.iter().find(|drawer| drawer.seq > newest && !copy.has(&drawer.id)).map(|drawer| drawer.seq)
+    let newest = held.iter().rev().take(16).map(|(_, seq)| *seq).min().unwrap_or_default();
+    (newest, wanted.iter().find(|drawer| drawer.seq > newest && !copy.has(&drawer.id)).map(|drawer| drawer.seq))
 }
 
 /// The segment's quarantined and parked directories, and those that heals replaced, newest first.

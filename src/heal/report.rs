@@ -114,7 +114,7 @@ impl CollectionReport {
         }
         report.lost = diagnosis.lost().map(|case| case.drawer.id.clone()).collect();
         report.plan = steps.iter().map(Step::to_string).collect();
-        if !report.lost.is_empty() {
+        if !report.lost.is_empty() || !report.doubtful.is_empty() {
             report.samples = super::embed::samples(diagnosis);
         }
 

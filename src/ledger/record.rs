@@ -33,10 +33,13 @@ pub enum Kind {
     Delete,
     Hole,
     Anchor,
+    /// A put of the best vector that could be found, which may be an outdated one.
+    Doubtful,
 }
 
 impl Kind {
-    const ALL: [Self; 7] = [Self::Add, Self::Update, Self::Put, Self::Touch, Self::Delete, Self::Hole, Self::Anchor];
+    const ALL: [Self; 8] =
+        [Self::Add, Self::Update, Self::Put, Self::Touch, Self::Delete, Self::Hole, Self::Anchor, Self::Doubtful];
 }
 
 #[derive(Clone, Debug)]
@@ -72,6 +75,11 @@ impl Record {
 
     pub fn anchor(anchor: Anchor) -> Self {
         Self::new(Kind::Anchor, &"".into(), anchor.seq, Some(TextHash(anchor.digest)), None)
+    }
+
+    /// Marks a put as doubtful.
+    pub fn doubted(self, doubtful: bool) -> Self {
+        Self { kind: if doubtful { Kind::Doubtful } else { self.kind }, ..self }
     }
 
     pub fn dated(self, time: u64) -> Self {
@@ -238,7 +246,7 @@ fn decode(body: &[u8], vector_len: usize, place: Place) -> Option<Found<'_>> {
     let kind = Kind::ALL.into_iter().find(|kind| *kind as u8 == body[0])?;
     let [seq, text, time] = *body[1..FIXED_LEN].as_chunks().0 else { return None };
     let [seq, text, time] = [seq, text, time].map(u64::from_le_bytes);
-    let has_vector = matches!(kind, Kind::Add | Kind::Update | Kind::Put);
+    let has_vector = matches!(kind, Kind::Add | Kind::Update | Kind::Put | Kind::Doubtful);
     let id = std::str::from_utf8(body.get(FIXED_LEN + if has_vector { vector_len } else { 0 }..)?).ok()?;
     Some(Found::Record { kind, id, seq: SeqId(seq), text: (text != 0).then_some(TextHash(text)), time, place })
 }

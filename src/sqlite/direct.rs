@@ -46,7 +46,7 @@ impl Database for Direct {
 }
 
 impl Direct {
-    fn connect(&self, path: &Path, mode: Mode) -> rusqlite::Result<Connection> {
+    pub(super) fn connect(&self, path: &Path, mode: Mode) -> rusqlite::Result<Connection> {
         let access =
             if mode == Mode::Inspect { OpenFlags::SQLITE_OPEN_READ_ONLY } else { OpenFlags::SQLITE_OPEN_READ_WRITE };
         let mut db = Connection::open_with_flags(uri(path, ""), access | OpenFlags::SQLITE_OPEN_URI)?;

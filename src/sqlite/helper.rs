@@ -123,6 +123,7 @@ impl Database for Remote<'_> {
 
 /// The helper's side: answers requests on the socket that is its standard input, until the daemon closes it.
 pub fn serve() -> io::Result<()> {
+    crate::system::processes::take_own_name();
     let stream = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (mut input, mut output) = (BufReader::new(&stream), BufWriter::new(&stream));
     while let Ok(request) = receive::<Request>(&mut input) {

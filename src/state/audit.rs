@@ -27,12 +27,14 @@ pub enum Verdict {
     /// Something is wrong, and was left as it is.
     Reported,
     Failed,
+    /// A collection has lost a large share of its drawers.
+    Alarm,
 }
 
 #[cfg(feature = "mount")]
 impl Verdict {
-    pub const ALL: [Self; 6] =
-        [Self::Refused, Self::Allowed, Self::Absorbed, Self::Healed, Self::Reported, Self::Failed];
+    pub const ALL: [Self; 7] =
+        [Self::Refused, Self::Allowed, Self::Absorbed, Self::Healed, Self::Reported, Self::Failed, Self::Alarm];
 }
 
 pub type Counts = BTreeMap<Verdict, u64>;

@@ -11,7 +11,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::{Room, State, read_json};
-use crate::chroma::SegmentId;
+use crate::chroma::{SegmentId, names};
 use crate::system::disk::{self, Durability, if_found};
 
 #[derive(Serialize, Deserialize)]
@@ -37,12 +37,17 @@ pub fn record(state: &State, palace: &Path, segment: SegmentId) -> io::Result<()
     state.files().replace(&path, &record, Durability::Synced)
 }
 
+#[cfg(feature = "mount")]
+pub fn any(state: &State) -> io::Result<bool> {
+    Ok(disk::names(&state.path(Room::Intents))?.iter().any(|name| names::origin(name).is_some()))
+}
+
 /// The caller holds the writer lock, so that no rename stands between its intent and its deed.
 pub fn pending(state: &State, palace: &Path) -> io::Result<Vec<Intent>> {
     let room = state.path(Room::Intents);
     let mut intents = Vec::new();
     for name in disk::names(&room)? {
-        let Some(segment) = crate::chroma::names::origin(&name) else { continue };
+        let Some(segment) = names::origin(&name) else { continue };
         let before = read_json::<Record>(&room.join(&name)).map(|record| record.inode);
         let renamed = name.ends_with(".json") && before != Some(occupant(palace, segment)?);
         intents.push(Intent { segment, renamed, name });

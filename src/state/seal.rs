@@ -46,6 +46,16 @@ impl Seal {
         read_json(&Self::path(state, collection))
     }
 
+    #[cfg(feature = "mount")]
+    pub fn of_segment(state: &State, segment: SegmentId) -> Option<Self> {
+        let room = state.path(Room::Seals);
+        crate::system::disk::names(&room)
+            .ok()?
+            .iter()
+            .filter_map(|name| read_json::<Self>(&room.join(name)))
+            .find(|seal| seal.segment == segment)
+    }
+
     pub fn store(&self, state: &State, collection: CollectionId) -> io::Result<()> {
         state.enter(Room::Seals)?;
         state.files().replace(&Self::path(state, collection), &serde_json::to_vec(self)?, Durability::Cached)

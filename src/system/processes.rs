@@ -56,6 +56,10 @@ pub struct Process {
 }
 
 impl Process {
+    pub fn is_palacefs(&self) -> bool {
+        self.name.as_bytes() == OWN_NAME.to_bytes()
+    }
+
     pub fn of(pid: Pid) -> Self {
         let name = fs::read(format!("/proc/{}/comm", pid.0)).unwrap_or_else(|_| b"?".to_vec());
         Self { pid, name: String::from_utf8_lossy(&name).trim_end().to_owned() }
@@ -84,6 +88,30 @@ pub struct Holder {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Busy(pub String);
+
+/// The name of every palacefs process, by which each knows the others.
+const OWN_NAME: &std::ffi::CStr = c"palacefs";
+
+/// For a process started through `/proc/self/exe`, which is otherwise called "exe".
+#[cfg(feature = "mount")]
+pub fn take_own_name() {
+    let _ = nix::sys::prctl::set_name(OWN_NAME);
+}
+
+/// Those of [`holders`] that have files open, other than palacefs's own, which keep out of each other's way by locks.
+pub fn users(dir: &Path) -> std::io::Result<Vec<Holder>> {
+    let mut holders = holders(dir)?;
+    holders.retain(|holder| holder.is_file && !holder.process.is_palacefs());
+    Ok(holders)
+}
+
+/// Fails with [`Busy`] if another program has a file open at or below `path`.
+pub fn require_unused(path: &Path) -> anyhow::Result<()> {
+    let users = anyhow::Context::context(users(path), "cannot tell whether the palace is in use")?;
+    let busy =
+        || Busy(format!("{} is open in other processes; stop them and try again:{}", path.display(), describe(&users)));
+    if users.is_empty() { Ok(()) } else { Err(busy().into()) }
+}
 
 /// The file that a shell would run for this name.
 pub fn find_program(name: &str) -> Option<PathBuf> {

@@ -9,11 +9,14 @@ import subprocess
 import time
 from pathlib import Path
 
+import pytest
+
 from .clients import PATIENCE, TOOLS, Client, Refused
 
 __all__ = ["BINARY", "PICKLE", "TOOLS", "Refused", "Rig", "files", "until"]
 
 BINARY = os.environ["PALACEFS"]
+WITHOUT_MOUNT = "PALACEFS_WITHOUT_MOUNT" in os.environ
 PICKLE = "index_metadata.pickle"
 
 
@@ -44,6 +47,8 @@ class Rig:
         self.palace = self.root / "palace"
         self.root.mkdir()
         self.env = {"HOME": str(home), "PATH": os.environ["PATH"], "ANONYMIZED_TELEMETRY": "False"}
+        # Tests of the schedule turn it on; elsewhere it would only add noise.
+        self.env["PALACEFS_SNAPSHOT_EVERY"] = "0s"
         self.log = (home / "daemon.log").open("a")
         self.daemon, self.children, self.clients = None, [], []
         self.live, self.options = {}, {}
@@ -81,6 +86,8 @@ class Rig:
 
     def mount(self, *flags, crash_at=None):
         """Returns once the work at mount is done, or the daemon has died of `crash_at`."""
+        if WITHOUT_MOUNT:
+            pytest.skip("this binary was built without the mount")
         env = self.env | ({"PALACEFS_CRASH_AT": crash_at} if crash_at else {})
         self.daemon = self.spawn(
             BINARY, "mount", "-f", *flags, self.root, env=env, stdout=subprocess.PIPE, stderr=self.log

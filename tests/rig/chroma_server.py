@@ -44,6 +44,9 @@ class Client:
     def retag(self, ns):
         self.col.update(ids=[f"drawer_{n}" for n in ns], metadatas=[{"room": "moved"} for _ in ns])
 
+    def revector(self, ns, version):
+        self.col.update(ids=[f"drawer_{n}" for n in ns], embeddings=[self.vector(n, version) for n in ns])
+
     def drop(self):
         self.db.delete_collection(self.col.name)
 

@@ -1,0 +1,72 @@
+//! `palacefs run`.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, ensure};
+
+use super::mount::Settings;
+use super::{Exit, output};
+
+/// Make sure that the palace is guarded, and then become COMMAND.
+///
+/// The command keeps this process's id, standard streams and signals, and its exit status is the command's own. Nothing
+/// is written to standard output, so it can wrap `mempalace-mcp` in an editor's settings. The mount stays afterwards.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exit codes: the command's own; 125 could not guard the palace, 126 could not run it, 127 not found."
+)]
+pub struct Run {
+    /// What to mount, as for `mount` [default: the command's --palace, else MemPalace's palace]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    pub fn run(self) -> anyhow::Result<Exit> {
+        if let Err(error) = self.guard() {
+            output::complain(&error);
+            return Ok(Exit::Unguarded);
+        }
+        let error = Command::new(&self.command[0]).args(&self.command[1..]).exec();
+        let exit = if error.kind() == ErrorKind::NotFound { Exit::NotFound } else { Exit::NotRunnable };
+        output::complain(&anyhow::Error::new(error).context(format!("cannot run {}", self.command[0].display())));
+        Ok(exit)
+    }
+
+    /// Through a process in between, so that the command does not inherit the daemon as its child.
+    fn guard(&self) -> anyhow::Result<()> {
+        let mut mount = Command::new(std::env::current_exe()?);
+        mount
+            .arg("mount")
+            .args(self.settings.flags())
+            .arg("--")
+            .args(&self.dir)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null());
+        if let Some(palace) = self.palace_argument() {
+            mount.env("MEMPALACE_PALACE_PATH", palace);
+        }
+        let status = mount.status().context("cannot start the mount")?;
+        ensure!(status.success(), "the palace is not guarded, so {} was not started", self.command[0].display());
+        // A working directory from before the mount would lead under it.
+        if let Ok(here) = std::env::current_dir() {
+            let _ = std::env::set_current_dir(here);
+        }
+        Ok(())
+    }
+
+    fn palace_argument(&self) -> Option<OsString> {
+        let separate = self.command.windows(2).find(|pair| pair[0] == "--palace").map(|pair| pair[1].clone());
+        let joined = self.command.iter().find_map(|word| word.as_bytes().strip_prefix(b"--palace="));
+        separate.or_else(|| joined.map(|path| std::ffi::OsStr::from_bytes(path).to_owned()))
+    }
+}

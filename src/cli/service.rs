@@ -1,0 +1,154 @@
+//! `palacefs service`.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, ensure};
+
+use super::mount::{self, Placement, Settings};
+use super::output::{clean, note, say};
+use super::{Exit, venue};
+use crate::system::disk;
+
+const UNIT: &str = "palacefs.service";
+const TEMPLATE: &str = include_str!("../../mount-scripts/palacefs.service");
+
+/// Keep the palace mounted with a systemd user unit, from login on and after a crash.
+#[derive(clap::Subcommand)]
+pub enum Service {
+    /// Write, enable and start the unit
+    Install {
+        /// What to mount, as for `mount` [default: MemPalace's palace]
+        dir: Option<PathBuf>,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Stop, disable and remove the unit
+    Uninstall,
+}
+
+impl Service {
+    pub fn run(self) -> anyhow::Result<Exit> {
+        match self {
+            Self::Install { dir, settings } => install(dir.as_deref(), &settings)?,
+            Self::Uninstall => {
+                if !uninstall()? {
+                    say("no unit is installed");
+                }
+            }
+        }
+        Ok(Exit::Done)
+    }
+}
+
+fn unit_path() -> anyhow::Result<PathBuf> {
+    let configured = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+    let config = configured
+        .or_else(|| Some(std::env::home_dir()?.join(".config")))
+        .context("there is no home directory; set HOME")?;
+    Ok(config.join("systemd/user").join(UNIT))
+}
+
+fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<()> {
+    let (root, palace) = match mount::place(dir)? {
+        Placement::Guarded(root) => (root, venue::resolve(None).ok()),
+        Placement::Unguarded { root, palace } => (root, palace),
+    };
+    mount::create_root(&root)?;
+    // The service has none of this shell's variables, so it is told the palace outright.
+    let mut words = vec![std::ffi::OsString::from("/usr/bin/env")];
+    words.extend(
+        palace
+            .filter(|palace| palace.starts_with(&root))
+            .map(|palace| [OsStr::new("MEMPALACE_PALACE_PATH="), palace.as_ref()].into_iter().collect()),
+    );
+    let binary = std::env::current_exe()?;
+    ensure!(
+        !binary.as_os_str().as_bytes().contains(&b'='),
+        "{} cannot be named in a unit, for the = in it; move it",
+        binary.display()
+    );
+    words.extend(
+        [binary.into(), "mount".into(), "--foreground".into()]
+            .into_iter()
+            .chain(settings.flags())
+            .chain([root.clone().into()]),
+    );
+    let command = words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" ");
+    let line = |line: &str| {
+        if line.starts_with("ExecStart=") { format!("ExecStart={command}\n") } else { format!("{line}\n") }
+    };
+    let unit: String = TEMPLATE.lines().map(line).collect();
+
+    let path = unit_path()?;
+    let write = || std::fs::create_dir_all(path.parent().unwrap_or(&path)).and_then(|()| std::fs::write(&path, unit));
+    write().with_context(|| format!("cannot write {}", path.display()))?;
+    say(clean(format_args!("wrote {}, which guards {}", path.display(), root.display())));
+    match systemctl(&["daemon-reload"]) {
+        Ok(()) => {
+            systemctl(&["enable", "--now", UNIT])
+                .context("the unit did not start; `journalctl --user -u palacefs` says why")?;
+            say("it is enabled and running");
+        }
+        Err(error) => note(clean(format_args!(
+            "it is not running ({error:#}); in a login session, run `systemctl --user enable --now {UNIT}`"
+        ))),
+    }
+    Ok(())
+}
+
+/// Returns whether there was a unit.
+pub fn uninstall() -> anyhow::Result<bool> {
+    let path = unit_path()?;
+    if !path.exists() {
+        return Ok(false);
+    }
+    // Without waiting: a daemon whose palace is in use goes on serving until systemd's time is up.
+    if let Err(error) = systemctl(&["disable", "--now", "--no-block", UNIT]) {
+        note(clean(format_args!("the unit was not stopped ({error:#})")));
+    }
+    disk::remove(&path.with_file_name("default.target.wants").join(UNIT))?;
+    disk::remove(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+    let _ = systemctl(&["daemon-reload"]);
+    say(clean(format_args!("removed {}", path.display())));
+    Ok(true)
+}
+
+fn systemctl(arguments: &[&str]) -> anyhow::Result<()> {
+    let output = Command::new("systemctl")
+        .arg("--user")
+        .args(arguments)
+        .stdin(Stdio::null())
+        .output()
+        .context("cannot run systemctl")?;
+    ensure!(output.status.success(), "systemctl: {}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
+}
+
+/// One word of a unit's command line, in which systemd would otherwise expand `%` and `$`.
+fn quote(word: &OsStr) -> String {
+    let mut quoted = String::from('"');
+    for chunk in word.as_bytes().utf8_chunks() {
+        for character in chunk.valid().chars() {
+            match character {
+                '%' | '$' | '\\' => quoted.extend([character; 2]),
+                '"' | '\0'..' ' | '\x7f' => quoted += &format!("\\x{:02x}", u32::from(character)),
+                _ => quoted.push(character),
+            }
+        }
+        quoted.extend(chunk.invalid().iter().map(|byte| format!("\\x{byte:02x}")));
+    }
+    quoted + "\""
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_stays_one_literal_word() {
+        assert_eq!(quote(OsStr::from_bytes(b"/a b%h$X\"\\\n\xc3\xa9\xff")), r#""/a b%%h$$X\x22\\\x0aé\xff""#);
+    }
+}

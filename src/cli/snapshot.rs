@@ -1,0 +1,272 @@
+//! `palacefs snapshot` and `palacefs acknowledge`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
+use indicatif::HumanBytes;
+use serde_json::json;
+
+use super::output::{self, Meter, clean, say};
+use super::venue::{self, Venue};
+use super::{Exit, vaults};
+use crate::chroma::names::{self, DATABASE};
+use crate::snapshot::Vault;
+use crate::snapshot::capture::Request;
+use crate::snapshot::manifest::{Kind, Summary};
+use crate::state::audit::Verdict;
+
+/// Take, list, verify, restore and delete snapshots of a palace.
+///
+/// A snapshot holds the databases, the knowledge graph and the indexes as they were at one moment. Snapshots are kept
+/// beside the palace, and outlive it. A mount takes them by itself.
+#[derive(clap::Args)]
+#[command(after_help = "Exit codes: 0 done, 1 a snapshot is damaged or the palace is in use, 2 could not.")]
+pub struct Snapshot {
+    #[command(subcommand)]
+    action: Action,
+    /// Print one JSON object
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+struct Palace {
+    /// The palace, even if it has been removed [default: MemPalace's palace]
+    palace: Option<PathBuf>,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Take a snapshot, while writers keep running
+    Create {
+        /// [default: the date and time]
+        #[arg(long)]
+        name: Option<String>,
+        #[command(flatten)]
+        of: Palace,
+    },
+    /// List the snapshots, oldest first
+    List(Palace),
+    /// Read every byte of a snapshot back, and compare it with its hash
+    Verify {
+        /// [default: all of them]
+        name: Option<String>,
+        #[command(flatten)]
+        of: Palace,
+    },
+    /// Put a snapshot in the palace's place, after taking a snapshot of what is there
+    Restore {
+        name: String,
+        #[command(flatten)]
+        of: Palace,
+        /// Restore into this new directory instead, and leave the palace alone
+        #[arg(long, value_name = "DIR")]
+        to: Option<PathBuf>,
+    },
+    /// Write a snapshot as a plain palace in a new directory
+    Export {
+        name: String,
+        dir: PathBuf,
+        #[command(flatten)]
+        of: Palace,
+    },
+    /// Delete a snapshot, and free the space that only it took
+    Delete {
+        name: String,
+        #[command(flatten)]
+        of: Palace,
+    },
+}
+
+impl Palace {
+    fn open(&self) -> anyhow::Result<(PathBuf, Vault)> {
+        let palace = vaults::palace(self.palace.as_deref())?;
+        vaults::open(&palace).map(|vault| (palace, vault))
+    }
+}
+
+impl Snapshot {
+    pub fn run(self) -> anyhow::Result<Exit> {
+        match &self.action {
+            Action::Create { name, of } => self.create(name.as_deref(), of),
+            Action::List(of) => self.list(of),
+            // A lone argument that is a directory and no snapshot's name is the palace.
+            Action::Verify { name: Some(path), of }
+                if of.palace.is_none()
+                    && Path::new(path).is_dir()
+                    && of.open().and_then(|(_, vault)| vault.find(path)).is_err() =>
+            {
+                self.verify(None, &Palace { palace: Some(path.into()) })
+            }
+            Action::Verify { name, of } => self.verify(name.as_deref(), of),
+            Action::Restore { name, of, to: None } => self.restore(name, of),
+            Action::Restore { name, of, to: Some(dir) } | Action::Export { name, dir, of } => {
+                self.export(name, of, dir)
+            }
+            Action::Delete { name, of } => self.delete(name, of),
+        }
+    }
+
+    fn tell(&self, json: serde_json::Value, text: String) -> anyhow::Result<Exit> {
+        if self.json {
+            output::json(&json)?;
+        } else {
+            say(clean(text));
+        }
+        Ok(Exit::Done)
+    }
+
+    fn create(&self, name: Option<&str>, of: &Palace) -> anyhow::Result<Exit> {
+        let (palace, vault) = of.open()?;
+        ensure!(names::is_palace(&palace), "there is no palace at {}: it holds no {DATABASE}", palace.display());
+        let meter = Meter::new("storing megabytes");
+        let request = Request {
+            palace: &palace,
+            owns_graph: vaults::owns_graph(&palace),
+            name,
+            kind: Kind::Manual,
+            progress: &|done, total| meter.show(done, total),
+        };
+        let taken = vault.create(&vaults::lock(&vault)?, &request)?;
+        let (drawers, added) = (taken.drawers.values().sum::<u64>(), HumanBytes(taken.added_bytes));
+        self.tell(
+            json!({ "snapshot": taken }),
+            format!("took snapshot {} of {}: {drawers} drawers, {added} added", taken.name, palace.display()),
+        )
+    }
+
+    fn list(&self, of: &Palace) -> anyhow::Result<Exit> {
+        let (_, vault) = of.open()?;
+        let alarms = vaults::alarms(&vault.root);
+        let (all, is_pinned) = (vault.list()?, |summary: &Summary| {
+            alarms.iter().any(|alarm| alarm.snapshot.as_ref() == Some(&summary.name))
+        });
+        let mut listed = Vec::new();
+        for summary in &all {
+            listed.push(serde_json::to_value(summary)?);
+            listed.last_mut().into_iter().for_each(|entry| entry["pinned"] = is_pinned(summary).into());
+        }
+        let row = |s: &Summary| {
+            let (kind, pinned) = (output::word(s.kind), if is_pinned(s) { ", pinned" } else { "" });
+            let (drawers, added) = (s.drawers.values().sum::<u64>(), HumanBytes(s.added_bytes));
+            format!(
+                "{}\t{}\t{}\t{drawers}\t{added}\t{kind}{pinned}",
+                clean(&s.name),
+                output::local_time(s.time),
+                clean(&s.palace)
+            )
+        };
+        if !self.json {
+            output::table("name\ttaken\tpalace\tdrawers\tadded\tkind", all.iter().map(row));
+        }
+        let usage = vault.usage();
+        self.tell(
+            json!({ "snapshots": listed, "bytes": usage }),
+            format!("{} snapshots in {} take {}", all.len(), vault.root.display(), HumanBytes(usage)),
+        )
+    }
+
+    fn verify(&self, name: Option<&str>, of: &Palace) -> anyhow::Result<Exit> {
+        let (_, vault) = of.open()?;
+        let lock = vaults::lock(&vault)?;
+        let chosen = name.map_or_else(|| vault.list(), |name| Ok(vec![vault.find(name)?]))?;
+        let results: Vec<_> = chosen
+            .iter()
+            .map(|summary| (&summary.name, vault.verify(&lock, summary).err().map(|error| format!("{error:#}"))))
+            .collect();
+        if !self.json {
+            output::table(
+                "name\tstate",
+                results
+                    .iter()
+                    .map(|(name, error)| format!("{}\t{}", clean(name), clean(error.as_deref().unwrap_or("intact")))),
+            );
+        }
+        let damaged = results.iter().filter(|(_, error)| error.is_some()).count();
+        let listed: Vec<_> = results
+            .iter()
+            .map(|(name, error)| json!({ "name": name, "intact": error.is_none(), "error": error }))
+            .collect();
+        self.tell(json!({ "snapshots": listed }), format!("{} intact, {damaged} damaged", results.len() - damaged))?;
+        Ok(if damaged == 0 { Exit::Done } else { Exit::Attention })
+    }
+
+    fn restore(&self, name: &str, of: &Palace) -> anyhow::Result<Exit> {
+        let (mut palace, vault) = of.open()?;
+        let (summary, lock) = (vault.find(name)?, vaults::lock(&vault)?);
+        if of.palace.is_none() && summary.kind != Kind::Damaged {
+            palace = vault.root.join(&summary.palace);
+        }
+        let is_its_place = vault.key(&palace) == summary.palace || names::is_palace(&palace) || !palace.exists();
+        ensure!(
+            is_its_place && palace != vault.root,
+            "{} is not a palace, and is not replaced; use --to with a new directory",
+            palace.display()
+        );
+        let _venue = palace.exists().then(|| Venue::changing(&palace)).transpose()?;
+        let meter = Meter::new("megabytes");
+        let replaced = vault
+            .restore(&lock, &summary, &palace, vaults::owns_graph(&palace), &|done, total| meter.show(done, total))?;
+        vault.acknowledge(&palace)?;
+        let saved = replaced.as_ref().map_or_else(
+            || "there was nothing to replace".into(),
+            |replaced| format!("what it replaced is snapshot {}", replaced.name),
+        );
+        vaults::record(&palace, format!("restore snapshot {}", summary.name), Verdict::Allowed, saved.clone());
+        self.tell(
+            json!({ "snapshot": summary, "replaced": replaced }),
+            format!("restored {} from {}; {saved}", palace.display(), summary.name),
+        )
+    }
+
+    fn export(&self, name: &str, of: &Palace, dir: &Path) -> anyhow::Result<Exit> {
+        let ((_, vault), dir, meter) = (of.open()?, venue::resolve(Some(dir))?, Meter::new("writing megabytes"));
+        let summary = vault.find(name)?;
+        vault.export(&vaults::lock(&vault)?, &summary, &dir, &|done, total| meter.show(done, total))?;
+        self.tell(
+            json!({ "snapshot": summary, "path": dir.to_string_lossy() }),
+            format!("wrote {} as the palace {}", summary.name, dir.display()),
+        )
+    }
+
+    fn delete(&self, name: &str, of: &Palace) -> anyhow::Result<Exit> {
+        let (_, vault) = of.open()?;
+        let summary = vault.find(name)?;
+        let pinned = vaults::alarms(&vault.root).iter().any(|alarm| alarm.snapshot.as_ref() == Some(&summary.name))
+            || vault.pinned()?.contains(&summary.id);
+        ensure!(
+            !pinned,
+            "snapshot {name:?} is pinned by a shrink alarm; restore it, or run `palacefs acknowledge` first"
+        );
+        let freed = vault.delete(&vaults::lock(&vault)?, std::slice::from_ref(&summary))?;
+        self.tell(
+            json!({ "snapshot": summary, "freed_bytes": freed }),
+            format!("deleted {}, which freed {}", summary.name, HumanBytes(freed)),
+        )
+    }
+}
+
+/// Accept that a palace has shrunk: clear its alarms, and unpin their snapshots.
+#[derive(clap::Args)]
+pub struct Acknowledge {
+    #[command(flatten)]
+    of: Palace,
+}
+
+impl Acknowledge {
+    pub fn run(self) -> anyhow::Result<Exit> {
+        let (palace, vault) = self.of.open()?;
+        let alarms = vaults::review(&vault, &palace)?;
+        if !alarms.is_empty() {
+            vault.acknowledge(&palace)?;
+            vaults::record(
+                &palace,
+                "acknowledge the shrink alarm".into(),
+                Verdict::Allowed,
+                "the palace is meant to be smaller".into(),
+            );
+        }
+        say(format_args!("{} alarms cleared in {}", alarms.len(), clean(palace.display())));
+        Ok(Exit::Done)
+    }
+}

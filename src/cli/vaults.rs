@@ -1,0 +1,105 @@
+//! From a path on the command line to its palace, its vault and its alarms. The palace need not exist any more.
+
+use std::path::{Path, PathBuf};
+
+use super::output::note;
+use super::venue;
+use crate::chroma::names;
+use crate::snapshot::alarm::{Alarm, Review};
+use crate::snapshot::{Vault, VaultLock};
+use crate::state::audit::Verdict;
+use crate::system::mounts;
+
+/// The palace that `path` names: itself, or the one in it.
+pub fn palace(path: Option<&Path>) -> anyhow::Result<PathBuf> {
+    let path = venue::resolve(path)?;
+    if names::is_palace(&path) || path.ends_with("palace") && !path.join("palace").exists() {
+        return Ok(path);
+    }
+    let is_root = mounts::guarding(&path).is_some_and(|mount| mount.point == path)
+        || path.join(crate::state::DIR).join("snapshots").is_dir();
+    Ok(match &venue::palaces_in_use(Some(&path)).unwrap_or_default()[..] {
+        [only] => only.clone(),
+        [] if is_root => {
+            venue::resolve(None).ok().filter(|palace| palace.starts_with(&path)).unwrap_or_else(|| path.join("palace"))
+        }
+        [] => path,
+        _ => anyhow::bail!("{} holds several palaces; name one", path.display()),
+    })
+}
+
+pub fn open(palace: &Path) -> anyhow::Result<Vault> {
+    match mounts::guarding(palace) {
+        None => Vault::above(palace),
+        #[cfg(feature = "mount")]
+        Some(mount) => Vault::under_mount(&mount.point, crate::control::Client::connect(&mount)?.covered()?),
+        #[cfg(not(feature = "mount"))]
+        Some(_) => anyhow::bail!(
+            "{} is mounted, and this palacefs was built without the mount; unmount it first",
+            palace.display()
+        ),
+    }
+}
+
+pub fn lock(vault: &Vault) -> anyhow::Result<VaultLock> {
+    vault.lock(|| note("waiting for another snapshot command"))
+}
+
+/// MemPalace keeps the knowledge graph of its usual palace beside that palace, and any other's inside it.
+pub fn owns_graph(palace: &Path) -> bool {
+    palace.ends_with("palace") || venue::resolve(None).is_ok_and(|configured| configured == palace)
+}
+
+/// Writes to the audit log of a mounted palace.
+pub fn record(palace: &Path, action: String, verdict: Verdict, reason: String) {
+    #[cfg(feature = "mount")]
+    if let Some(mut daemon) = mounts::guarding(palace).and_then(|mount| crate::control::Client::connect(&mount).ok()) {
+        let request =
+            crate::control::Request::Record { palace: palace.to_string_lossy().into_owned(), action, verdict, reason };
+        let _ = daemon.ask::<()>(&request, &|_| {});
+    }
+    #[cfg(not(feature = "mount"))]
+    tracing::debug!(?palace, action, ?verdict, reason);
+}
+
+/// Counts a palace's drawers. Under a mount, what is new is remembered and logged.
+pub fn review(vault: &Vault, palace: &Path) -> anyhow::Result<Vec<Alarm>> {
+    let mounted = mounts::guarding(palace).is_some();
+    let remembered = mounted.then(|| vault.review(palace, true).ok()).flatten();
+    // A full disk must not hide an alarm.
+    let Some(Review { standing, raised, cleared }) = remembered else {
+        return Ok(vault.review(palace, false)?.standing);
+    };
+    raised
+        .iter()
+        .for_each(|alarm| record(palace, format!("shrink {}", alarm.collection), Verdict::Alarm, alarm.to_string()));
+    for collection in cleared {
+        record(
+            palace,
+            format!("refill {collection}"),
+            Verdict::Allowed,
+            "its drawers are back, and its alarm is cleared".into(),
+        );
+    }
+    Ok(standing)
+}
+
+/// The alarms of the palaces at or below `path`. A vault that cannot be read has none.
+pub fn alarms(path: &Path) -> Vec<Alarm> {
+    let gather = || {
+        let vault =
+            open(&if names::is_palace(path) || !path.exists() { path.to_owned() } else { path.join("palace") })?;
+        let mut alarms = Vec::new();
+        for palace in vault.palaces()?.iter().filter(|palace| palace.starts_with(path)) {
+            alarms.extend(review(&vault, palace)?);
+        }
+        anyhow::Ok(alarms)
+    };
+    gather().inspect_err(|error| tracing::debug!("cannot look for alarms: {error:#}")).unwrap_or_default()
+}
+
+pub fn print(alarms: &[Alarm]) {
+    alarms.iter().for_each(|alarm| {
+        super::output::say(format_args!("{} {}", console::style("alarm:").red().bold(), super::output::clean(alarm)))
+    });
+}

@@ -1,0 +1,90 @@
+//! When the daemon makes its rounds: at mount, after its palaces have changed, and when a snapshot falls due.
+
+use std::io::{self, Read};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::guard::Guard;
+
+/// The hidden command that makes one round.
+pub const COMMAND: &str = "tend";
+/// A round waits for this long a pause in the writing, so as not to count in the middle of a repair.
+const QUIET: Duration = Duration::from_secs(2);
+/// Unless there has been none for this long.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+pub struct Rounds {
+    guard: Arc<Guard>,
+    flags: Vec<String>,
+    child: Mutex<Option<Child>>,
+}
+
+impl Rounds {
+    pub fn start(guard: Arc<Guard>, flags: Vec<String>) -> Arc<Self> {
+        let rounds = Arc::new(Self { guard, flags, child: Mutex::new(None) });
+        let own = rounds.clone();
+        std::thread::spawn(move || own.repeat());
+        rounds
+    }
+
+    fn repeat(&self) {
+        let stir = &self.guard.mount.stir;
+        loop {
+            let wait = self
+                .make()
+                .inspect_err(|error| tracing::warn!("cannot make the round: {error}"))
+                .unwrap_or(Some(LONGEST_WAIT));
+            let due = wait.and_then(|wait| Instant::now().checked_add(wait));
+            if stir.wait(due) {
+                let latest = due.into_iter().fold(Instant::now() + LONGEST_WAIT, Instant::min);
+                while Instant::now() < latest {
+                    std::thread::sleep(QUIET.min(latest.saturating_duration_since(Instant::now())));
+                    if !stir.wait(Some(Instant::now())) {
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Returns how long until the next snapshot is due, if one is waiting.
+    fn make(&self) -> io::Result<Option<Duration>> {
+        let palaces = self.guard.palaces().into_iter().filter(|palace| palace.is_in_use() && palace.is_as_sealed());
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0("palacefs")
+            .arg(COMMAND)
+            .args(&self.flags)
+            .arg(&self.guard.mount.root)
+            .args(palaces.map(|palace| palace.path()));
+        let mut slot = self.child.lock();
+        if crate::system::mounts::guarding(&self.guard.mount.root).is_none() {
+            return Ok(None);
+        }
+        let child = slot.insert(
+            command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?,
+        );
+        let pipe = child.stdout.take();
+        drop(slot);
+        let mut said = String::new();
+        pipe.map(|mut pipe| pipe.read_to_string(&mut said)).transpose()?;
+        let ended = self.child.lock().take().map(|mut child| child.wait()).transpose()?;
+        if !ended.is_some_and(|status| status.success()) {
+            return Ok(Some(LONGEST_WAIT));
+        }
+        Ok(said.lines().filter_map(|line| Duration::try_from_secs_f64(line.parse().ok()?).ok()).min())
+    }
+
+    /// Runs `work` with no round under way. One that is cut short leaves only unused blocks.
+    pub fn without<T>(&self, work: impl FnOnce() -> T) -> T {
+        let mut slot = self.child.lock();
+        if let Some(mut child) = slot.take() {
+            let _ = child.kill().and_then(|()| child.wait());
+        }
+        work()
+    }
+}

@@ -1,0 +1,164 @@
+//! Snapshots of whole palaces, kept in the vault: `.palacefs/snapshots` beside them, where they outlive any palace.
+//!
+//! A snapshot is a manifest that names blocks. The blocks are durable before the manifest appears, and a block is removed
+//! only when every manifest could be read and none needs it. So a kill or a full disk leaves at most unused blocks.
+
+pub mod alarm;
+mod blocks;
+pub mod capture;
+pub mod manifest;
+pub mod restore;
+#[cfg(feature = "mount")]
+pub mod retention;
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use rayon::prelude::*;
+use rustc_hash::FxHashSet;
+
+use self::blocks::Blocks;
+use self::manifest::{Manifest, Summary};
+use crate::state::{self, Room, State, TooNew};
+use crate::system::{crash, disk};
+
+/// How far above an unmounted palace its vault is looked for.
+const SEARCH_HEIGHT: usize = 4;
+
+pub struct Vault {
+    /// The directory that holds the vault, as users know it.
+    pub root: PathBuf,
+    /// The way to the same directory that leads under any mount.
+    covered: PathBuf,
+    _handle: Option<File>,
+    state: State,
+}
+
+/// Keeps other commands from changing the vault.
+pub struct VaultLock {
+    _dir: File,
+}
+
+impl Vault {
+    /// The vault of an unmounted palace: the nearest above it, or else a new one in its parent.
+    pub fn above(palace: &Path) -> anyhow::Result<Self> {
+        let has_vault = |dir: &&Path| dir.join(state::DIR).join(Room::Snapshots.name()).is_dir();
+        let root = palace
+            .ancestors()
+            .skip(1)
+            .take(SEARCH_HEIGHT)
+            .find(has_vault)
+            .or(palace.parent())
+            .context("a palace cannot be the root directory")?;
+        let state = State::of(root).with_context(|| format!("cannot use {}", root.display()))?;
+        Ok(Self { root: root.to_owned(), covered: root.to_owned(), _handle: None, state })
+    }
+
+    #[cfg(feature = "mount")]
+    pub fn under_mount(root: &Path, covered: File) -> anyhow::Result<Self> {
+        let path = disk::path_of(&covered);
+        Ok(Self { root: root.to_owned(), state: State::of(&path)?, covered: path, _handle: Some(covered) })
+    }
+
+    fn is_mounted(&self) -> bool {
+        self.covered != self.root
+    }
+
+    /// A palace's path below the root, which is how the vault tells palaces apart.
+    pub fn key(&self, palace: &Path) -> String {
+        palace.strip_prefix(&self.root).unwrap_or(palace).to_string_lossy().into_owned()
+    }
+
+    /// The way to a path below the root that leads under any mount.
+    pub fn uncover(&self, path: &Path) -> PathBuf {
+        self.covered.join(path.strip_prefix(&self.root).unwrap_or(path))
+    }
+
+    fn blocks(&self) -> Blocks {
+        Blocks { dir: self.state.path(Room::Blocks), access: self.state.files() }
+    }
+
+    fn manifest_path(&self, id: &str) -> PathBuf {
+        self.state.path(Room::Snapshots).join(format!("{id}.snapshot"))
+    }
+
+    /// Waits for other commands. `waiting` is called if there is one.
+    pub fn lock(&self, waiting: impl FnOnce()) -> anyhow::Result<VaultLock> {
+        let enter = || self.state.enter(Room::Blocks).and_then(|_| File::open(self.state.enter(Room::Snapshots)?));
+        let dir = enter().with_context(|| format!("cannot keep snapshots in {}", self.root.display()))?;
+        if dir.try_lock().is_err() {
+            waiting();
+            dir.lock()?;
+        }
+        Ok(VaultLock { _dir: dir })
+    }
+
+    fn ids(&self) -> io::Result<Vec<String>> {
+        let names = disk::names(&self.state.path(Room::Snapshots))?;
+        Ok(names.iter().filter_map(|name| name.strip_suffix(".snapshot")).map(str::to_owned).collect())
+    }
+
+    /// Every snapshot, oldest first. One whose summary cannot be read is listed under its id, as damaged.
+    pub fn list(&self) -> anyhow::Result<Vec<Summary>> {
+        let mut all = Vec::new();
+        for id in self.ids()? {
+            match Summary::read(&self.manifest_path(&id)) {
+                Ok(summary) => all.push(Summary { id, ..summary }),
+                Err(error) if error.is::<TooNew>() => return Err(error),
+                Err(_) if !self.manifest_path(&id).exists() => {}
+                Err(_) => all.push(Summary::damaged(id)),
+            }
+        }
+        all.sort_by_key(|summary| summary.time);
+        Ok(all)
+    }
+
+    /// By its name or its id.
+    pub fn find(&self, name: &str) -> anyhow::Result<Summary> {
+        let found = self.list()?.into_iter().find(|summary| summary.name == name || summary.id == name);
+        found.with_context(|| {
+            format!("{} has no snapshot {name:?}; `palacefs snapshot list` shows those it has", self.root.display())
+        })
+    }
+
+    pub fn load(&self, summary: &Summary) -> anyhow::Result<Manifest> {
+        Manifest::read(&self.manifest_path(&summary.id))
+            .with_context(|| format!("snapshot {:?} cannot be read", summary.name))
+    }
+
+    /// Reads back every byte of a snapshot, and compares it with its hash.
+    pub fn verify(&self, _: &VaultLock, summary: &Summary) -> anyhow::Result<()> {
+        let blocks = self.blocks();
+        self.load(summary)?.entries.iter().try_for_each(|entry| {
+            let read = entry.blocks().par_iter().try_for_each(|block| blocks.read(&block.hash).map(drop));
+            read.with_context(|| format!("{} is damaged", entry.path.as_path().display()))
+        })
+    }
+
+    /// Removes snapshots, and the blocks that only they needed. Returns the bytes freed.
+    pub fn delete(&self, lock: &VaultLock, doomed: &[Summary]) -> anyhow::Result<u64> {
+        let before = self.usage();
+        doomed.iter().try_for_each(|summary| disk::remove(&self.manifest_path(&summary.id)))?;
+        disk::sync_dir(&self.state.path(Room::Snapshots))?;
+        crash::point("snapshot-deleted");
+        self.sweep(lock)?;
+        Ok(before.saturating_sub(self.usage()))
+    }
+
+    fn sweep(&self, _: &VaultLock) -> anyhow::Result<()> {
+        disk::remove(&self.state.path(Room::Scratch))?;
+        let mut needed = FxHashSet::default();
+        for id in self.ids()? {
+            // What an unreadable manifest needs is unknown, so nothing goes until that one is deleted.
+            let Ok(manifest) = Manifest::read(&self.manifest_path(&id)) else { return Ok(()) };
+            needed.extend(manifest.entries.iter().flat_map(|entry| entry.blocks()).map(|block| block.hash.clone()));
+        }
+        Ok(self.blocks().keep_only(needed)?)
+    }
+
+    pub fn usage(&self) -> u64 {
+        [Room::Blocks, Room::Snapshots].into_iter().map(|room| disk::usage(&self.state.path(room))).sum()
+    }
+}

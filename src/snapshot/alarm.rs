@@ -1,0 +1,240 @@
+//! The shrink alarm. palacefs cannot judge SQL, but it can count.
+//!
+//! An alarm is raised when a collection has lost a third of the most drawers that it has been seen with. It stands until
+//! it is acknowledged, a snapshot is restored, or the same drawers are back, as they are at the end of a repair.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Vault;
+use super::manifest::{Census, Summary};
+use crate::chroma::catalogue::{self, Schema};
+use crate::chroma::names::{self, DATABASE};
+use crate::chroma::{DrawerId, queue};
+use crate::sqlite::{Database, Direct, Mode};
+use crate::state::{Room, read_json};
+use crate::system::disk::{self, Durability};
+
+/// Losing fewer than this is tidying up, whatever the share.
+const LEAST_LOSS: u64 = 10;
+const SAMPLE: u64 = 200;
+/// MemPalace's repair makes and drops a collection of this name as it works.
+const TEMPORARY: &str = "__repair_tmp";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Alarm {
+    pub palace: String,
+    pub collection: String,
+    pub before: u64,
+    pub now: u64,
+    /// The name of the pinned snapshot from before, if there is one.
+    pub snapshot: Option<String>,
+    /// The command that undoes the loss.
+    pub undo: Option<String>,
+}
+
+impl std::fmt::Display for Alarm {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} in {} shrank from {} to {} drawers; ", self.collection, self.palace, self.before, self.now)?;
+        match &self.undo {
+            Some(undo) => write!(f, "`{undo}` undoes that")?,
+            None => f.write_str("there is no snapshot from before")?,
+        }
+        write!(f, "; if it was meant, run `palacefs acknowledge {}`", quote(&self.palace))
+    }
+}
+
+/// What is remembered of one palace.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Watch {
+    palace: String,
+    /// Snapshots from before this time say nothing of how many drawers there should be.
+    acknowledged: Timestamp,
+    peaks: Census,
+    /// The collections under alarm, each with the id of its pinned snapshot.
+    raised: BTreeMap<String, Option<String>>,
+}
+
+/// The alarms that stand, and what has changed since the last look.
+#[derive(Default)]
+pub struct Review {
+    pub standing: Vec<Alarm>,
+    pub raised: Vec<Alarm>,
+    pub cleared: Vec<String>,
+}
+
+fn has_shrunk(before: u64, now: u64) -> bool {
+    before.saturating_sub(now) >= LEAST_LOSS.max(before.div_ceil(3))
+}
+
+/// A word as a POSIX shell must be given it.
+fn quote(word: &str) -> String {
+    let plain =
+        !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+:=,".contains(&byte));
+    if plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
+type Samples = BTreeMap<String, Vec<DrawerId>>;
+
+/// The drawers in each collection, and if asked some of their ids.
+pub fn count(db: &mut dyn Database, mode: Mode, with_samples: bool) -> anyhow::Result<(Census, Samples)> {
+    let (mut census, mut samples) = (Census::new(), Samples::new());
+    let collections = match catalogue::read(db, mode)? {
+        Schema::Known(collections) => collections,
+        Schema::Unknown(reason) => anyhow::bail!(crate::chroma::Flaw::Unknown(reason)),
+    };
+    for collection in collections.iter().filter(|collection| !collection.name.ends_with(TEMPORARY)) {
+        let drawers = queue::count(db, mode, collection)?;
+        *census.entry(collection.name.clone()).or_default() += drawers;
+        if with_samples {
+            samples.insert(
+                collection.name.clone(),
+                queue::every_nth(db, mode, collection, drawers.div_ceil(SAMPLE).max(1))?,
+            );
+        }
+    }
+    Ok((census, samples))
+}
+
+impl Vault {
+    fn watch_path(&self, key: &str) -> PathBuf {
+        self.state.path(Room::Alarms).join(format!("{}.json", &blake3::hash(key.as_bytes()).to_hex()[..32]))
+    }
+
+    fn watches(&self) -> std::io::Result<Vec<Watch>> {
+        let room = self.state.path(Room::Alarms);
+        Ok(disk::names(&room)?
+            .iter()
+            .filter(|name| name.ends_with(".json"))
+            .filter_map(|name| read_json(&room.join(name)))
+            .collect())
+    }
+
+    /// The ids of the snapshots that alarms have pinned.
+    pub fn pinned(&self) -> std::io::Result<Vec<String>> {
+        Ok(self.watches()?.into_iter().flat_map(|watch| watch.raised.into_values().flatten()).collect())
+    }
+
+    /// Every palace that has been counted or has a snapshot, whether or not it still exists.
+    pub fn palaces(&self) -> anyhow::Result<Vec<PathBuf>> {
+        let keys = self
+            .watches()?
+            .into_iter()
+            .map(|watch| watch.palace)
+            .chain(self.list()?.into_iter().map(|summary| summary.palace));
+        let keys: std::collections::BTreeSet<_> = keys.filter(|key| !key.is_empty()).collect();
+        Ok(keys.iter().map(|key| self.root.join(key)).collect())
+    }
+
+    fn update_watch<T>(
+        &self,
+        palace: &Path,
+        remember: bool,
+        update: impl FnOnce(&mut Watch) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        // A lock of its own, so that `status` never waits for a snapshot.
+        let lock = remember.then(|| File::open(self.state.enter(Room::Alarms)?)).transpose()?;
+        lock.as_ref().map(File::lock).transpose()?;
+        let key = self.key(palace);
+        let before =
+            read_json(&self.watch_path(&key)).unwrap_or_else(|| Watch { palace: key.clone(), ..Watch::default() });
+        let mut watch = before.clone();
+        let outcome = update(&mut watch)?;
+        if remember && watch != before {
+            self.state.files().replace(&self.watch_path(&key), &serde_json::to_vec(&watch)?, Durability::Synced)?;
+        }
+        Ok(outcome)
+    }
+
+    /// Counts a palace's drawers, and raises or clears its alarms. Unless it is to `remember`, it writes nothing.
+    pub fn review(&self, palace: &Path, remember: bool) -> anyhow::Result<Review> {
+        let mut db = Direct { path: palace.join(DATABASE), patience: Duration::from_secs(1) };
+        self.update_watch(palace, remember, |watch| {
+            // While the database cannot be read, the alarms stay as they are.
+            let census = if names::is_palace(palace) {
+                count(&mut db, Mode::Inspect, false).ok().map(|(census, _)| census)
+            } else {
+                Some(Census::new())
+            };
+            let mut snapshots = self.list()?;
+            snapshots.retain(|snapshot| snapshot.palace == watch.palace);
+            let recent = || snapshots.iter().filter(|snapshot| snapshot.time > watch.acknowledged);
+            for (name, &drawers) in recent().flat_map(|snapshot| &snapshot.drawers).chain(census.iter().flatten()) {
+                watch.peaks.entry(name.clone()).and_modify(|peak| *peak = drawers.max(*peak)).or_insert(drawers);
+            }
+            let mut review = Review::default();
+            for (name, &peak) in &watch.peaks {
+                let now = census.as_ref().map(|census| census.get(name).copied().unwrap_or(0));
+                let held = |snapshot: &&Summary| snapshot.drawers.get(name).copied().unwrap_or(0);
+                let (shrunk, was_raised) =
+                    (now.is_some_and(|now| has_shrunk(peak, now)), watch.raised.contains_key(name));
+                if shrunk && !was_raised {
+                    // The fullest, since the last may have been taken while the drawers were going.
+                    let best = recent().max_by_key(held).or(snapshots.last()).filter(|best| Some(held(best)) > now);
+                    watch.raised.insert(name.clone(), best.map(|best| best.id.clone()));
+                }
+                let Some(pinned) = watch.raised.get(name) else { continue };
+                let pinned = snapshots.iter().find(|snapshot| Some(&snapshot.id) == pinned.as_ref());
+                if now.is_some() && !shrunk && pinned.is_none_or(|pinned| self.are_back(&mut db, pinned, name)) {
+                    watch.raised.remove(name);
+                    review.cleared.push(name.clone());
+                    continue;
+                }
+                let palace = palace.to_string_lossy().into_owned();
+                let undo = pinned.map(|pinned| {
+                    let name = if pinned.name.starts_with('-') { &pinned.id } else { &pinned.name };
+                    format!("palacefs snapshot restore {} {}", quote(name), quote(&palace))
+                });
+                let alarm = Alarm {
+                    palace,
+                    collection: name.clone(),
+                    before: peak,
+                    now: now.unwrap_or(0),
+                    snapshot: pinned.map(|p| p.name.clone()),
+                    undo,
+                };
+                review.raised.extend((!was_raised).then(|| alarm.clone()));
+                review.standing.push(alarm);
+            }
+            Ok(review)
+        })
+    }
+
+    /// Whether a collection has the snapshot's drawers, as opposed to as many others.
+    fn are_back(&self, db: &mut dyn Database, snapshot: &Summary, name: &str) -> bool {
+        let sample =
+            self.load(snapshot).ok().and_then(|mut manifest| manifest.samples.remove(name)).unwrap_or_default();
+        let Ok(Schema::Known(collections)) = catalogue::read(db, Mode::Inspect) else { return false };
+        let present = collections
+            .iter()
+            .filter(|collection| collection.name == name)
+            .filter_map(|c| queue::count_among(db, c, &sample).ok());
+        present.sum::<u64>() * 3 >= sample.len() as u64 * 2
+    }
+
+    /// Takes the palace as it is now for what it should be.
+    pub fn acknowledge(&self, palace: &Path) -> anyhow::Result<()> {
+        self.update_watch(palace, true, |watch| {
+            *watch =
+                Watch { palace: std::mem::take(&mut watch.palace), acknowledged: Timestamp::now(), ..Watch::default() };
+            Ok(())
+        })?;
+        self.review(palace, true).map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_third_is_a_large_share_unless_it_is_a_handful() {
+        assert!(has_shrunk(67_580, 10_000) && has_shrunk(30, 20));
+        assert!(!has_shrunk(30, 21) && !has_shrunk(9, 0) && !has_shrunk(10, 500));
+    }
+}

@@ -1,0 +1,395 @@
+//! Taking a snapshot of a palace that is in use.
+//!
+//! The databases are frozen at one moment, and the indexes are taken as they are at that moment: never behind the
+//! watermark in the copy, never ahead of its queue. Under a mount a published index never changes, so holding its files
+//! open is enough. Without one they are copied before the databases are let go.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Seek};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use rayon::prelude::*;
+
+use super::blocks::{self, Blocks};
+use super::manifest::{Block, Content, Entry, Kind, Manifest, Name, Summary};
+use super::{Vault, VaultLock, alarm};
+use crate::chroma::index::{Files, Fingerprint, Health};
+use crate::chroma::names::{DATABASE, KNOWLEDGE_GRAPH, Part};
+use crate::chroma::{CollectionId, SegmentId};
+use crate::sqlite::copy::{LiveCopy, SIDECARS};
+use crate::sqlite::{Direct, Mode};
+use crate::state::seal::Seal;
+use crate::state::{self, Room, State};
+use crate::system::crash;
+use crate::system::disk::{self, Durability, if_found, with_suffix};
+
+const ATTEMPTS: u32 = 20;
+
+pub struct Request<'a> {
+    pub palace: &'a Path,
+    /// Whether the knowledge graph in the palace's parent is this palace's.
+    pub owns_graph: bool,
+    pub name: Option<&'a str>,
+    pub kind: Kind,
+    /// Told how many of how many megabytes have been stored.
+    pub progress: &'a (dyn Fn(usize, usize) + Sync),
+}
+
+/// A file, directory or symlink to be stored.
+struct Item {
+    path: PathBuf,
+    beside: bool,
+    meta: Metadata,
+    /// Where it is found under the mount.
+    real: PathBuf,
+    /// Its bytes as of the frozen moment, if they are not at `real`.
+    frozen: Option<Arc<File>>,
+}
+
+impl Item {
+    fn is_database(&self) -> bool {
+        let named =
+            self.path.extension().is_some_and(|end| ["sqlite3", "sqlite", "db"].iter().any(|known| end == *known));
+        named && self.meta.is_file() && self.path.components().count() == 1
+    }
+
+    fn segment(&self) -> Option<SegmentId> {
+        SegmentId::parse(self.path.to_str()?).filter(|_| self.meta.is_dir())
+    }
+}
+
+fn walk(dir: &Path, path: PathBuf, items: &mut Vec<Item>) -> io::Result<()> {
+    let real = dir.join(&path);
+    let Some(meta) = if_found(fs::symlink_metadata(&real))? else { return Ok(()) };
+    let children = if meta.is_dir() { if_found(fs::read_dir(&real))? } else { None };
+    let mut names =
+        children.into_iter().flatten().map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    names.sort();
+    items.push(Item { path: path.clone(), beside: false, meta, real, frozen: None });
+    names.into_iter().filter(|name| name != state::DIR).try_for_each(|name| walk(dir, path.join(name), items))
+}
+
+fn survey(dir: &Path, owns_graph: bool) -> io::Result<Vec<Item>> {
+    let mut items = Vec::new();
+    walk(dir, PathBuf::new(), &mut items)?;
+    let inside = items.len();
+    for suffix in ["", "-wal"].iter().filter(|_| owns_graph) {
+        walk(&dir.join(".."), format!("{KNOWLEDGE_GRAPH}{suffix}").into(), &mut items)?;
+    }
+    items[inside..].iter_mut().for_each(|item| item.beside = true);
+    Ok(items)
+}
+
+/// Changes whenever a file of the palace at `dir` is written.
+pub fn signature(dir: &Path, owns_graph: bool) -> io::Result<String> {
+    let mut sum = blake3::Hasher::new();
+    let counts =
+        |item: &&Item| item.meta.is_file() && item.meta.len() > 0 && !item.path.to_string_lossy().ends_with("-shm");
+    for Item { path, meta, .. } in survey(dir, owns_graph)?.iter().filter(counts) {
+        sum.update(
+            format!("{path:?} {} {} {} {}\n", meta.ino(), meta.len(), meta.mtime(), meta.mtime_nsec()).as_bytes(),
+        );
+    }
+    Ok(sum.finalize().to_hex()[..32].to_owned())
+}
+
+impl Vault {
+    pub fn create(&self, lock: &VaultLock, request: &Request<'_>) -> anyhow::Result<Summary> {
+        let outcome = self.capture(request);
+        // Gives back the scratch space, and after a failure the blocks too.
+        let swept = if outcome.is_ok() { Ok(disk::remove(&self.state.path(Room::Scratch))?) } else { self.sweep(lock) };
+        swept.unwrap_or_else(|error| tracing::warn!("cannot tidy the vault: {error:#}"));
+        outcome.with_context(|| format!("cannot take a snapshot of {}", request.palace.display()))
+    }
+
+    fn capture(&self, request: &Request<'_>) -> anyhow::Result<Summary> {
+        let (all, palace) = (self.list()?, self.key(request.palace));
+        let is_free = |name: &String| all.iter().all(|other| other.name != *name && other.id != *name);
+        if let Some(name) = request.name {
+            ensure!(!name.trim().is_empty() && name.len() <= 200, "a snapshot's name must have 1 to 200 bytes");
+            ensure!(
+                is_free(&name.to_owned()),
+                "there is already a snapshot {name:?}; choose another name, or delete that one"
+            );
+        }
+        let dir = self.uncover(request.palace);
+        let signature = signature(&dir, request.owns_graph)?;
+        disk::remove(&self.state.path(Room::Scratch))?;
+        let scratch = self.state.enter(Room::Scratch)?;
+        let (time, items, database) = self.freeze(request, &dir, &scratch)?;
+        crash::point("snapshot-frozen");
+
+        let stamp = time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y%m%d-%H%M%S").to_string();
+        let prefix = match request.kind {
+            Kind::Automatic => "auto-",
+            Kind::PreRestore => "before-restore-",
+            Kind::Manual | Kind::Damaged => "",
+        };
+        let mut names =
+            std::iter::once(format!("{prefix}{stamp}")).chain((2..u32::MAX).map(|n| format!("{prefix}{stamp}-{n}")));
+        let name = request.name.map(str::to_owned).or_else(|| names.find(is_free)).context("every name is taken")?;
+        let counted =
+            database.map(|path| alarm::count(&mut Direct { path, patience: Duration::ZERO }, Mode::Inspect, true));
+        let (drawers, samples) = match counted.context("it has no database") {
+            Ok(Ok(counted)) => counted,
+            Ok(Err(error)) | Err(error) if request.kind == Kind::Automatic => return Err(error),
+            Ok(Err(error)) | Err(error) => {
+                tracing::warn!("{:?} is stored as it is: {error:#}", request.palace);
+                Default::default()
+            }
+        };
+        let previous = all.iter().rev().filter(|other| other.palace == palace).find_map(|other| self.load(other).ok());
+        let (entries, added_bytes) = store(&self.blocks(), &items, previous.as_ref(), request.progress)?;
+        let bytes =
+            entries.iter().map(|entry| if let Content::File { len, .. } = entry.content { len } else { 0 }).sum();
+        let id = format!("{stamp}-{:08x}", fastrand::u32(..));
+        let summary = Summary { id, name, palace, time, kind: request.kind, drawers, bytes, added_bytes, signature };
+
+        disk::sync_dir(&self.state.path(Room::Blocks))?;
+        crash::point("snapshot-stored");
+        let manifest = Manifest { summary, entries, samples };
+        self.state.files().replace(
+            &self.manifest_path(&manifest.summary.id),
+            manifest.encode()?.as_bytes(),
+            Durability::Synced,
+        )?;
+        Ok(manifest.summary)
+    }
+
+    /// The moment, everything as it was then, and the copy of Chroma's database.
+    fn freeze(
+        &self,
+        request: &Request<'_>,
+        dir: &Path,
+        scratch: &Path,
+    ) -> anyhow::Result<(jiff::Timestamp, Vec<Item>, Option<PathBuf>)> {
+        let mut items = survey(dir, request.owns_graph)?;
+        ensure!(!items.is_empty(), "it does not exist");
+        let mut databases: Vec<_> = items.extract_if(.., |item| item.is_database()).collect();
+        // Chroma's first, since it is the one that holds writers up.
+        databases.sort_by_key(|item| item.path != Path::new(DATABASE));
+        let mut copies = Vec::new();
+        for (n, item) in databases.iter().enumerate() {
+            // Through the mount, where the locks are.
+            let home = if item.beside { request.palace.parent().unwrap_or(request.palace) } else { request.palace };
+            copies.push(LiveCopy::begin(&home.join(&item.path), &scratch.join(n.to_string()))?);
+            items.retain(|other| {
+                other.beside != item.beside || SIDECARS.iter().all(|end| other.path != with_suffix(&item.path, end))
+            });
+        }
+        let mut attempt = 0;
+        let (time, indexes) = loop {
+            attempt += 1;
+            if let Some(moment) = self.moment(dir, &mut copies, scratch, attempt > ATTEMPTS / 2)? {
+                break moment;
+            }
+            copies.iter_mut().for_each(LiveCopy::thaw);
+            ensure!(attempt < ATTEMPTS, "it keeps changing; mount it, or stop its writers for a moment");
+            std::thread::sleep(Duration::from_millis(fastrand::u64(5..50)));
+        };
+
+        let has_database = databases.first().is_some_and(|item| item.path == Path::new(DATABASE));
+        let database = copies.first().filter(|_| has_database).map(|copy| copy.to.clone());
+        for (item, copy) in databases.into_iter().zip(copies) {
+            for suffix in ["", SIDECARS[0], SIDECARS[1]] {
+                if let Some(file) = if_found(File::open(with_suffix(&copy.to, suffix)))? {
+                    let path = with_suffix(&item.path, suffix);
+                    items.push(Item {
+                        path,
+                        beside: item.beside,
+                        meta: item.meta.clone(),
+                        real: PathBuf::new(),
+                        frozen: Some(Arc::new(file)),
+                    });
+                }
+            }
+        }
+        let in_index = |item: &Item| {
+            let segment = item.path.parent().and_then(Path::to_str).and_then(SegmentId::parse);
+            segment.is_some() && item.meta.is_file() && item.path.file_name().and_then(Part::named).is_some()
+        };
+        items.retain(|item| !in_index(item));
+        for (segment, files) in indexes {
+            let path = PathBuf::from(segment.to_string());
+            if !items.iter().any(|item| item.segment() == Some(segment)) {
+                items.push(Item {
+                    path: path.clone(),
+                    beside: false,
+                    meta: fs::metadata(dir)?,
+                    real: PathBuf::new(),
+                    frozen: None,
+                });
+            }
+            for (part, file) in Part::ALL.into_iter().filter_map(|part| Some((part, files.get(part)?.clone()))) {
+                items.push(Item {
+                    path: path.join(part.name()),
+                    beside: false,
+                    meta: file.metadata()?,
+                    real: PathBuf::new(),
+                    frozen: Some(file),
+                });
+            }
+        }
+        if request.kind == Kind::PreRestore && !is_vouched_for(dir, database.as_deref()) {
+            // What a restore removes may be the only copy of some vectors.
+            walk(dir, state::DIR.into(), &mut items)?;
+            let spare = Path::new(state::DIR).join(Room::Spare.name());
+            items.retain(|item| !item.path.starts_with(&spare));
+        }
+        Ok((time, items, database))
+    }
+
+    /// One try at a moment that fits all databases and indexes. `settle` accepts an index that is damaged.
+    fn moment(
+        &self,
+        dir: &Path,
+        copies: &mut [LiveCopy],
+        scratch: &Path,
+        settle: bool,
+    ) -> anyhow::Result<Option<(jiff::Timestamp, Indexes)>> {
+        // In WAL mode writers go on past the frozen moment, and their next persist would be ahead of it.
+        let before = copies.first().is_some_and(LiveCopy::is_wal).then(|| fingerprints(dir)).transpose()?;
+        copies.iter_mut().try_for_each(LiveCopy::freeze)?;
+        let time = jiff::Timestamp::now();
+        let (mut indexes, mut found) = (Indexes::new(), BTreeMap::new());
+        for segment in fingerprints(dir)?.into_keys() {
+            let mut files = Files::open(&dir.join(segment.to_string()))?;
+            found.insert(segment, files.fingerprint()?);
+            if self.is_mounted() {
+                // Keeps the guard from reusing the file for a later generation.
+                files.get(Part::Data).map(|data| data.lock_shared()).transpose()?;
+            } else if files.sniff().is_ok() {
+                files = copy_index(&files, &scratch.join(segment.to_string()))?;
+            } else if !settle {
+                return Ok(None);
+            }
+            indexes.insert(segment, files);
+        }
+        if fingerprints(dir)? != found || before.is_some_and(|before| before != found) {
+            return Ok(None);
+        }
+        for copy in copies {
+            if !copy.finish()? {
+                return Ok(None);
+            }
+        }
+        // Without a mount, a persist may have been caught between two of its writes.
+        for files in indexes.values().filter(|_| !self.is_mounted() && !settle) {
+            if matches!(files.validate(None)?, Health::Flawed(_)) {
+                return Ok(None);
+            }
+        }
+        Ok(Some((time, indexes)))
+    }
+}
+
+type Indexes = BTreeMap<SegmentId, Files>;
+
+/// A stub is left out: it holds nothing, and Chroma writes it again on every load.
+fn fingerprints(dir: &Path) -> io::Result<BTreeMap<SegmentId, Fingerprint>> {
+    let mut found = BTreeMap::new();
+    for segment in disk::names(dir)?.iter().filter_map(|name| SegmentId::parse(name)) {
+        let path = dir.join(segment.to_string());
+        let fingerprint = Files::open(&path)?.fingerprint()?;
+        found.extend(
+            (!fingerprint.is_blank() && path.symlink_metadata().is_ok_and(|meta| meta.is_dir()))
+                .then_some((segment, fingerprint)),
+        );
+    }
+    Ok(found)
+}
+
+fn copy_index(files: &Files, to: &Path) -> io::Result<Files> {
+    fs::create_dir_all(to)?;
+    for (part, mut file) in Part::ALL.into_iter().filter_map(|part| Some((part, &**files.get(part)?))) {
+        let meta = file.metadata()?;
+        let mut copy = disk::Access::of(&meta).create(&to.join(part.name()))?;
+        file.rewind()?;
+        io::copy(&mut file, &mut copy)?;
+        copy.set_modified(meta.modified()?)?;
+    }
+    Files::open(to)
+}
+
+/// Whether every collection that has a ledger was whole when the guard last saw its present index.
+fn is_vouched_for(dir: &Path, database: Option<&Path>) -> bool {
+    let Ok(state) = State::of(dir) else { return false };
+    let vouched = |id| {
+        let seal = Seal::load(&state, id).filter(|seal| !seal.unhealed && seal.lost == 0);
+        seal.is_some_and(|seal| {
+            Files::open(&dir.join(seal.segment.to_string())).and_then(|files| files.fingerprint()).ok()
+                == Some(seal.index)
+        })
+    };
+    let ledgers = disk::names(&state.path(Room::Ledger)).unwrap_or_default();
+    let read = |path: &Path| {
+        alarm::count(&mut Direct { path: path.to_owned(), patience: Duration::ZERO }, Mode::Inspect, false)
+    };
+    let readable = database.is_some_and(|path| read(path).is_ok());
+    readable && ledgers.iter().filter_map(|name| CollectionId::parse(name.strip_suffix(".log")?)).all(vouched)
+}
+
+fn store(
+    blocks: &Blocks,
+    items: &[Item],
+    previous: Option<&Manifest>,
+    progress: &(dyn Fn(usize, usize) + Sync),
+) -> anyhow::Result<(Vec<Entry>, u64)> {
+    let weight = |item: &Item| (item.meta.blocks() * 512) as usize >> 20;
+    let (total, mut done, mut added) = (items.iter().map(weight).sum(), 0, 0);
+    let mut entries = Vec::new();
+    for item in items {
+        let path = Name::of(&item.path);
+        let content = if item.meta.is_dir() {
+            Content::Directory
+        } else if item.meta.is_symlink() {
+            Content::Symlink(Name::of(&fs::read_link(&item.real)?))
+        } else if item.meta.is_file() {
+            let open = || if_found(disk::options().open(&item.real)).map(|file| file.map(Arc::new));
+            let Some(file) = item.frozen.clone().map_or_else(open, |file| Ok(Some(file)))? else { continue };
+            let earlier = previous
+                .and_then(|all| all.entries.iter().find(|entry| entry.path == path && entry.beside == item.beside));
+            let stored = store_file(blocks, &file, earlier.map_or(&[], Entry::blocks));
+            let (content, bytes) = stored.with_context(|| format!("cannot store {}", item.path.display()))?;
+            added += bytes;
+            content
+        } else {
+            continue;
+        };
+        let modified = item.meta.modified()?.try_into().unwrap_or_default();
+        entries.push(Entry { path, beside: item.beside, mode: item.meta.mode() & 0o777, modified, content });
+        done += weight(item);
+        progress(done, total);
+    }
+    progress(total, total);
+    Ok((entries, added))
+}
+
+fn store_file(store: &Blocks, file: &File, earlier: &[Block]) -> io::Result<(Content, u64)> {
+    let (len, size) = (file.metadata()?.len(), blocks::SIZE as u64);
+    // Holes are skipped unread: a runaway link file can claim terabytes.
+    let mut numbers = Vec::new();
+    let mut next = 0;
+    while next * size < len {
+        next = match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(next * size)) {
+            Err(rustix::io::Errno::NXIO) => break,
+            found => found.map_or(next, |at| at / size),
+        };
+        numbers.extend((next * size < len).then_some(next));
+        next += 1;
+    }
+    let store_block = |number: u64| {
+        let mut bytes = vec![0; size.min(len - number * size) as usize];
+        file.read_exact_at(&mut bytes, number * size)?;
+        let earlier = earlier.binary_search_by_key(&number, |block| block.number).ok().map(|at| &earlier[at].hash);
+        store.write(&bytes, earlier).map(|(hash, added)| (Block { number, hash }, added))
+    };
+    let (blocks, added): (Vec<_>, Vec<_>) =
+        numbers.into_par_iter().map(store_block).collect::<io::Result<Vec<_>>>()?.into_iter().unzip();
+    Ok((Content::File { len, blocks }, added.iter().sum()))
+}

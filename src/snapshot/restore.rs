@@ -1,0 +1,215 @@
+//! Turning a snapshot back into a palace. It is written beside its place, made durable, and swapped in in one step.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use rayon::prelude::*;
+
+use super::blocks;
+use super::capture::{self, Request};
+use super::manifest::{Content, Entry, Kind, Manifest, Summary};
+use super::{Vault, VaultLock};
+use crate::chroma::names::{Directory, KNOWLEDGE_GRAPH};
+use crate::sqlite::copy::SIDECARS;
+use crate::sqlite::{Database, Direct, Mode, Statement};
+use crate::state;
+use crate::system::crash;
+use crate::system::disk::{self, Access, if_found, with_suffix};
+use crate::system::processes::{self, Busy};
+
+type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+/// A directory beside `target` that is removed with all in it. Whatever a killed command left there is in a snapshot.
+struct Workplace(PathBuf);
+
+impl Workplace {
+    fn beside(target: &Path) -> anyhow::Result<Self> {
+        let parent = target.parent().context("the root directory cannot be a palace")?;
+        let prefix =
+            format!(".palacefs-restoring-{}-", &blake3::hash(target.as_os_str().as_encoded_bytes()).to_hex()[..8]);
+        for name in disk::names(parent)?.iter().filter(|name| name.starts_with(&prefix)) {
+            disk::remove(&parent.join(name))?;
+        }
+        fs::create_dir_all(parent)?;
+        Ok(Self(parent.join(format!("{prefix}{:08x}", fastrand::u32(..)))))
+    }
+}
+
+impl Drop for Workplace {
+    fn drop(&mut self) {
+        let _ = disk::remove(&self.0).and_then(|()| disk::remove(&with_suffix(&self.0, ".graph")));
+    }
+}
+
+impl Vault {
+    /// Writes a snapshot as a plain palace at `target`, which is new or empty. The knowledge graph goes inside it.
+    pub fn export(
+        &self,
+        _: &VaultLock,
+        summary: &Summary,
+        target: &Path,
+        progress: Progress<'_>,
+    ) -> anyhow::Result<()> {
+        let manifest = self.load(summary)?;
+        let is_free = if_found(target.symlink_metadata())?.is_none()
+            || fs::read_dir(target).is_ok_and(|mut entries| entries.next().is_none());
+        ensure!(is_free, "{} exists and is not empty; name a new directory", target.display());
+        let work = Workplace::beside(target)?;
+        let has_own_graph =
+            manifest.entries.iter().any(|entry| !entry.beside && entry.path.as_path() == Path::new(KNOWLEDGE_GRAPH));
+        let place = |entry: &Entry| {
+            let path = entry.path.as_path();
+            let name = if entry.beside && has_own_graph {
+                format!("parent-{}", path.display()).into()
+            } else {
+                path.to_owned()
+            };
+            (!path.starts_with(state::DIR)).then(|| work.0.join(name))
+        };
+        self.unpack(&manifest, &work.0, &place, progress)?;
+        fs::rename(&work.0, target)?;
+        Ok(disk::sync_parent(target)?)
+    }
+
+    /// Puts a snapshot in the place of `palace`. Returns the snapshot of what it replaced, if there was anything.
+    pub fn restore(
+        &self,
+        lock: &VaultLock,
+        summary: &Summary,
+        palace: &Path,
+        owns_graph: bool,
+        progress: Progress<'_>,
+    ) -> anyhow::Result<Option<Summary>> {
+        let manifest = self.load(summary)?;
+        let graph = palace.with_file_name(KNOWLEDGE_GRAPH);
+        let with_graph = owns_graph && manifest.entries.iter().any(|entry| entry.beside);
+        let require_unused = |dir: &Path| {
+            [dir, &graph].into_iter().take(1 + usize::from(with_graph)).try_for_each(processes::require_unused)
+        };
+        require_unused(palace)?;
+
+        let work = Workplace::beside(palace)?;
+        // Written under the mount, which is faster; the kernel has never heard of these names.
+        let (draft, old) = (self.uncover(&work.0), self.uncover(palace));
+        let place = |entry: &Entry| match entry.beside {
+            true => (with_graph && entry.path.as_path() == Path::new(KNOWLEDGE_GRAPH))
+                .then(|| with_suffix(&draft, ".graph")),
+            false => Some(draft.join(entry.path.as_path())),
+        };
+        self.unpack(&manifest, &draft, &place, progress)?;
+        crash::point("restore-unpacked");
+
+        let existed = if_found(old.symlink_metadata())?.is_some();
+        if !existed {
+            Access::of(&draft.metadata()?).ensure_dir(palace)?;
+        }
+        let request = Request { palace, owns_graph, name: None, kind: Kind::PreRestore, progress };
+        let replaced = (existed || (with_graph && graph.exists())).then(|| self.create(lock, &request)).transpose()?;
+        let before = replaced
+            .as_ref()
+            .map_or_else(|| capture::signature(&old, owns_graph), |replaced| Ok(replaced.signature.clone()))?;
+        keep_leftovers(&old, &draft)?;
+        crash::point("restore-saved");
+
+        disk::exchange(&work.0, palace)?;
+        // Whoever came since the snapshot above has written, or is about to write, to what is now set aside.
+        let undisturbed = require_unused(&work.0).and_then(|()| {
+            let unchanged = capture::signature(&draft, owns_graph)? == before;
+            ensure!(
+                unchanged,
+                Busy(format!("{} was written to during the restore; stop its writers and try again", palace.display()))
+            );
+            Ok(())
+        });
+        if undisturbed.is_err()
+            && let Err(error) = disk::exchange(&work.0, palace)
+        {
+            let kept = work.0.clone();
+            std::mem::forget(work);
+            return Err(error)
+                .with_context(|| format!("the palace was in use, and is now at {}; move it back", kept.display()));
+        }
+        undisturbed?;
+        disk::sync_parent(palace)?;
+        crash::point("restore-swapped");
+        if with_graph {
+            replace_database(&with_suffix(&work.0, ".graph"), &graph)
+                .context("the palace is restored, but its knowledge graph is not")?;
+        }
+        Ok(replaced)
+    }
+
+    /// Writes each entry where `place` says, durably. Every block is checked against its hash on the way.
+    fn unpack(
+        &self,
+        manifest: &Manifest,
+        dir: &Path,
+        place: &dyn Fn(&Entry) -> Option<PathBuf>,
+        progress: Progress<'_>,
+    ) -> anyhow::Result<()> {
+        let (store, owner) = (self.blocks(), Access::of(&fs::metadata(dir.parent().unwrap_or(dir))?));
+        let mut entries: Vec<_> = manifest.entries.iter().filter_map(|entry| Some((entry, place(entry)?))).collect();
+        // Symlinks last, so that nothing is written through one.
+        entries.sort_by_key(|(entry, _)| matches!(entry.content, Content::Symlink(_)));
+        let (total, mut done) = (entries.iter().map(|(entry, _)| entry.blocks().len()).sum(), 0);
+        for (entry, path) in &entries {
+            let write = || match &entry.content {
+                Content::Directory => owner.with_mode(entry.mode | 0o700).ensure_dir(path),
+                Content::Symlink(target) => std::os::unix::fs::symlink(target.as_path(), path),
+                Content::File { len, blocks } => {
+                    let file = owner.with_mode(entry.mode).create(path)?;
+                    file.set_len(*len)?;
+                    blocks.par_iter().try_for_each(|block| {
+                        file.write_all_at(&store.read(&block.hash)?, block.number * blocks::SIZE as u64)
+                    })?;
+                    file.set_modified(entry.modified.try_into().unwrap_or(std::time::UNIX_EPOCH))?;
+                    file.sync_all()
+                }
+            };
+            write().with_context(|| {
+                format!("cannot write {} of snapshot {:?}", entry.path.as_path().display(), manifest.summary.name)
+            })?;
+            done += entry.blocks().len();
+            progress(done, total);
+        }
+        let mut dirs = entries.iter().filter(|(entry, _)| matches!(entry.content, Content::Directory));
+        Ok(dirs.try_for_each(|(_, path)| File::open(path)?.sync_all())?)
+    }
+}
+
+/// Backups parked since the snapshot stay in the palace, as further links to the same files.
+fn keep_leftovers(old: &Path, new: &Path) -> io::Result<()> {
+    fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
+        let meta = from.symlink_metadata()?;
+        if !meta.is_dir() {
+            return fs::hard_link(from, to);
+        }
+        Access::of(&meta).ensure_dir(to)?;
+        fs::read_dir(from)?
+            .try_for_each(|entry| entry.and_then(|entry| link_tree(&entry.path(), &to.join(entry.file_name()))))?;
+        disk::sync_dir(to)
+    }
+    for name in disk::names(old)?.iter().filter(|name| !name.starts_with('.')) {
+        let is_dir = old.join(name).symlink_metadata()?.is_dir();
+        if is_dir && Directory::named(name.as_ref()) == Directory::Parked && new.join(name).symlink_metadata().is_err()
+        {
+            link_tree(&old.join(name), &new.join(name))?;
+        }
+    }
+    disk::sync_dir(new)
+}
+
+/// A log left beside the old file would be played into the new one, so it is folded into the old one first.
+fn replace_database(new: &Path, old: &Path) -> io::Result<()> {
+    if with_suffix(old, "-wal").exists() || with_suffix(old, "-journal").exists() {
+        // SQLite recovers at the first transaction, and checkpoints when the last connection closes.
+        let _ = Direct { path: old.to_owned(), patience: Duration::from_secs(1) }.run(Mode::Write, &[] as &[Statement]);
+    }
+    SIDECARS.iter().try_for_each(|suffix| disk::remove(&with_suffix(old, suffix)))?;
+    fs::rename(new, old)?;
+    disk::sync_parent(old)
+}

@@ -1,0 +1,60 @@
+//! Which automatic snapshots to delete. Those that people took, and those that an alarm has pinned, are never touched.
+
+use super::manifest::{Kind, Summary};
+use super::{Vault, VaultLock};
+
+const DAY: i64 = 24 * 3600;
+const DAILY: i64 = 7;
+const WEEKLY: i64 = 8;
+
+/// Of one palace's automatic snapshots, newest first: keeps the newest `keep`, and the last of each recent day and week.
+fn expired<'a>(automatic: &[&'a Summary], keep: usize, now: i64) -> Vec<&'a Summary> {
+    let is_last_of = |n: usize, period: i64, periods: i64| {
+        let number = |n: usize| automatic[n].time.as_second().div_euclid(period);
+        now.div_euclid(period) - number(n) < periods && number(n - 1) != number(n)
+    };
+    let is_kept = |n: usize| n < keep.max(1) || is_last_of(n, DAY, DAILY) || is_last_of(n, 7 * DAY, WEEKLY);
+    (0..automatic.len()).filter(|n| !is_kept(*n)).map(|n| automatic[n]).collect()
+}
+
+impl Vault {
+    /// Applies the retention, and then deletes from the oldest on until the vault fits `budget` or only the newest is left.
+    pub fn prune(&self, lock: &VaultLock, palace: &str, keep: usize, budget: u64) -> anyhow::Result<()> {
+        let (all, pinned) = (self.list()?, self.pinned()?);
+        let ours = all.iter().rev().filter(|summary| summary.palace == palace && summary.kind == Kind::Automatic);
+        let mut automatic: Vec<_> = ours.filter(|summary| !pinned.contains(&summary.id)).collect();
+        let doomed: Vec<_> =
+            expired(&automatic, keep, jiff::Timestamp::now().as_second()).into_iter().cloned().collect();
+        automatic.retain(|summary| doomed.iter().all(|gone| gone.id != summary.id));
+        self.delete(lock, &doomed)?;
+        for &oldest in automatic.iter().skip(1).rev() {
+            if self.usage() <= budget {
+                break;
+            }
+            self.delete(lock, std::slice::from_ref(oldest))?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_year_of_hourly_snapshots_thins_to_hours_then_days_then_weeks() {
+        let now = 3000 * 7 * DAY + 12 * 3600;
+        let hourly = |n: i64| Summary {
+            id: n.to_string(),
+            time: jiff::Timestamp::from_second(now - n * 3600).unwrap(),
+            ..Summary::default()
+        };
+        let all: Vec<_> = (0..365 * 24).map(hourly).collect();
+        let gone: Vec<_> = expired(&all.iter().collect::<Vec<_>>(), 3, now)
+            .iter()
+            .map(|summary| summary.id.parse().unwrap())
+            .collect();
+        let kept: Vec<i64> = (0..365 * 24).filter(|n| gone.binary_search(n).is_err()).collect();
+        assert_eq!(kept, [0, 1, 2, 13, 37, 61, 85, 109, 133, 181, 349, 517, 685, 853, 1021]);
+    }
+}

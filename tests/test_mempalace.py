@@ -1,0 +1,137 @@
+"""Real MemPalace, with its real embedder."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from rig import BINARY, TOOLS
+
+NOTES = {
+    "garden": "The tomatoes in the greenhouse need watering every morning, and the roses were pruned in March.",
+    "database": "We chose PostgreSQL over MySQL for the billing service because of its transactional schema changes.",
+    "travel": "The night train from Vienna to Venice leaves at nine and has a sleeper carriage with breakfast.",
+}
+
+
+class MemPalace:
+    def __init__(self, rig, stack):
+        self.rig, self.bin = rig, TOOLS / stack / "bin"
+        model = rig.home / ".cache/chroma/onnx_models/all-MiniLM-L6-v2"
+        model.mkdir(parents=True)
+        (model / "onnx").symlink_to(TOOLS / "model")
+        (rig.root / "config.json").write_text("{}")
+        rig.env |= {"PATH": f"{self.bin}:{rig.env['PATH']}", "MEMPALACE_EMBEDDING_MODEL": "minilm"}
+        rig.env |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
+
+    def __call__(self, *arguments):
+        done = subprocess.run(
+            [self.bin / "mempalace", *arguments],
+            env=self.rig.env,
+            cwd=self.rig.home,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0 and "Traceback" not in done.stderr, done
+        return done.stdout
+
+    def mine(self, project, notes):
+        directory = self.rig.home / project
+        directory.mkdir()
+        for name, text in notes.items():
+            (directory / f"{name}.md").write_text(f"# {name}\n\n{text}\n")
+        self("init", directory, "--yes", "--no-llm")
+        self("mine", directory)
+
+    def serve(self):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.rig.log, "text": True}
+        self.server = self.rig.spawn(BINARY, "run", "--", "mempalace-mcp", cwd=self.rig.home, **pipes)
+        self.ask("initialize", protocolVersion="2024-11-05", capabilities={}, clientInfo={"name": "test"})
+
+    def ask(self, method, **params):
+        print(
+            json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}),
+            file=self.server.stdin,
+            flush=True,
+        )
+        return json.loads(self.server.stdout.readline())["result"]
+
+    def tool(self, name, **arguments):
+        return self.ask("tools/call", name=f"mempalace_{name}", arguments=arguments)["content"][0]["text"]
+
+    def drawers(self):
+        collections = self.rig.json("check", self.rig.palace)["palaces"][0]["collections"]
+        (found,) = (collection for collection in collections if collection["name"] == "mempalace_drawers")
+        assert found["with_vector"] == found["drawers"]
+        return found["drawers"]
+
+
+@pytest.mark.parametrize("stack", ["old", "new"])
+def test_mempalace_works_through_the_mount(rig, stack):
+    mempalace = MemPalace(rig, stack)
+    mempalace.serve()
+    assert rig.serving()
+    mempalace.server.communicate()
+    mempalace.mine(
+        "notes",
+        NOTES | {f"day{n}": f"On day {n} nothing much happened at the office, and it rained." for n in range(12)},
+    )
+    assert "PostgreSQL" in mempalace("search", "which database for billing")
+    assert "Venice" in mempalace("search", "sleeper train", "--wing", "notes")
+
+    mempalace.serve()
+    assert "tomatoes" in mempalace.tool("search", query="watering the plants")
+    assert '"success": true' in mempalace.tool(
+        "add_drawer", wing="notes", room="pets", content="The cat is called Miso."
+    )
+    mempalace.tool("kg_add", subject="Miso", predicate="is_a", object="cat")
+    assert "is_a" in mempalace.tool("kg_query", entity="Miso")
+    mempalace.server.communicate()
+    count = mempalace.drawers()
+    rig.run("snapshot", "create")
+
+    for repair in (["--yes"], ["--mode", "from-sqlite", "--archive-existing", "--yes"]):
+        mempalace("repair", *repair)
+        assert mempalace.drawers() == count and rig.json("status")["alarms"] == []
+    assert rig.entries("failed") == []
+    rig.run("unmount")
+    assert "Miso" in mempalace("search", "what is the cat called")
+
+
+def test_a_server_that_writes_after_a_mine_has_persisted_loses_nothing(rig):
+    mempalace = MemPalace(rig, "old")
+    rig.options = {"dim": 384, "sync": 1000}
+    rig.client("old").put(0, 2990, batch=1000).close()
+    rig.mount()
+    mempalace.serve()
+    mempalace.tool("search", query="anything")
+    mempalace.mine(
+        "notes",
+        {f"n{n}": f"Note {n}: {text}" for n in range(5) for text in [NOTES["garden"]]}
+        | NOTES
+        | {f"m{n}": f"Meeting {n} was about the budget for the coming year and nothing else." for n in range(6)},
+    )
+    assert rig.watermark() >= 3000
+    for n in range(2):
+        assert '"success": true' in mempalace.tool(
+            "add_drawer", wing="notes", room="pets", content=f"Cat {n} is called Miso."
+        )
+    mempalace.server.communicate()
+    rig.unmount()
+    assert mempalace.drawers() >= 2990 + 14 + 2 and not list(rig.palace.glob("*.*-*"))
+    assert "PostgreSQL" in mempalace("search", "which database for billing")
+
+
+@pytest.mark.parametrize("stack", ["old", "new"])
+def test_mempalaces_own_embedder_makes_lost_vectors_again(rig, stack):
+    mempalace = MemPalace(rig, stack)
+    rig.client(sync=2).close()
+    mempalace.mine("notes", NOTES | {"work": "The quarterly report is due on Friday and needs the sales figures."})
+    query = "SELECT s.id FROM segments s JOIN collections c ON c.id = collection WHERE scope = 'VECTOR' AND name = 'mempalace_drawers'"
+    shutil.rmtree(rig.palace / rig.sql(query)[0][0])
+    rig.run("heal", exit=1)
+    done = rig.run("heal", "--embed-with", f"{BINARY} embed")
+    assert "from the embedder" in done.stdout and "on trust" not in done.stderr
+    assert mempalace.drawers() == 4 and "PostgreSQL" in mempalace("search", "which database for billing")
