@@ -10,10 +10,12 @@
 mod admission;
 mod board;
 mod erasure;
+mod fold;
 mod index_file;
 mod keeper;
 mod palace;
 mod persist;
+mod publication;
 mod rename;
 mod stage;
 mod watcher;

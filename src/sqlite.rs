@@ -3,13 +3,11 @@
 
 pub mod copy;
 mod direct;
-#[cfg(feature = "mount")]
 mod glimpse;
 #[cfg(feature = "mount")]
 pub mod helper;
 
 pub use direct::Direct;
-#[cfg(feature = "mount")]
 pub use glimpse::Glimpse;
 use serde::{Deserialize, Serialize};
 

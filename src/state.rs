@@ -90,7 +90,10 @@ impl State {
         let (path, format) = (self.path(room), self.dir.join("format"));
         self.dirs().ensure_dir(&self.dir)?;
         if if_found(fs::symlink_metadata(&format))?.is_none() {
-            self.files().replace(&format, format!("{FORMAT}\n").as_bytes(), Durability::Synced)?;
+            // Under a name of its own first, since the daemon and a command can be here at once.
+            let draft = self.dir.join(format!("format.{:x}", fastrand::u64(..)));
+            self.files().replace(&draft, format!("{FORMAT}\n").as_bytes(), Durability::Synced)?;
+            fs::rename(draft, format)?;
         }
         self.dirs().ensure_dir(&path)?;
         Ok(path)

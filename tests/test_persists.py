@@ -274,3 +274,20 @@ def test_a_script_with_the_database_open_can_copy_a_segment_in(rig):
             (segment / name).write_bytes(saved[name])
     assert files(segment) == saved
     rig.verdict()
+
+
+@pytest.mark.parametrize("crash_at", [None, "folded"])
+def test_an_idle_palaces_long_queue_is_folded_into_its_index(rig, crash_at):
+    rig.options = {"sync": 50_000, "dim": 8}
+    rig.client().put(0, 5200, batch=2600).put(0, 100, version=1).delete(4990, 5010).close()
+    rig.mount(crash_at=crash_at)
+    if crash_at:
+        assert rig.daemon.wait(60) == -9
+        rig.crash()
+        rig.audit()
+        rig.mount()
+    until(lambda: (rig.segment() / PICKLE).exists() and rig.watermark() == 5320 or time.sleep(2.5), "the fold")
+    assert rig.report()["in_queue"] == 0
+    rig.client().put(6000, 6010).close()
+    assert rig.sql("SELECT count(*) FROM embeddings_queue") == [(11,)]
+    rig.verdict()

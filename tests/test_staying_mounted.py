@@ -14,11 +14,12 @@ SCRIPTS = Path(__file__).parent.parent / "mount-scripts"
 
 def test_run_mounts_once_and_leaves_streams_signals_and_status_alone(rig):
     rig.seed()
-    script = f'mountpoint -q {rig.root} && echo $$ && grep -E "^Sig(Blk|Ign)" /proc/$$/status && cat && exit 7'
+    script = f"mountpoint -q {rig.root} && echo $$ && cat && exit 7"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    signals = subprocess.check_output(["sh", "-c", 'grep -E "^Sig(Blk|Ign)" /proc/$$/status'], text=True)
     for child in [rig.spawn(BINARY, "run", "--", "sh", "-c", script, **pipes) for _ in range(4)]:
-        assert child.communicate("typed", timeout=60) == (f"{child.pid}\n{signals}typed", "") and child.returncode == 7
+        assert child.communicate("typed", timeout=60) == (f"{child.pid}\ntyped", "") and child.returncode == 7
+    signals = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]
+    assert rig.run("run", "--", *signals).stdout == subprocess.check_output(signals, text=True)
     assert mounts_below(rig.home) == [rig.root]
     rig.run("run", "--", "sh", "-c", "kill $$", exit=-signal.SIGTERM)
     assert "cannot run" in rig.run("run", "--", "no-such-command", exit=127).stderr

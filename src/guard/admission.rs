@@ -43,7 +43,7 @@ impl DatabaseUse {
     }
 }
 
-/// Stands for one open handle on the database.
+/// Stands for one open handle on the database, or for one through which an index is read.
 pub struct Ticket {
     palace: Arc<Palace>,
     process: Pid,
@@ -58,7 +58,7 @@ impl Palace {
 
     pub fn is_pending(&self) -> bool {
         let board = self.board.lock();
-        board.opening || board.renaming
+        board.opening || board.renaming || board.folding
     }
 
     fn wants_check(&self, caller: Caller, purpose: DatabaseUse) -> bool {
@@ -102,7 +102,7 @@ impl Palace {
         })
     }
 
-    /// Waits for the admission at mount, and for the watermarks of renamed segments to be cleared.
+    /// Waits for the admission at mount, for a slice of a fold, and for the watermarks of renamed segments to be cleared.
     pub fn await_pending(self: &Arc<Self>, caller: Caller) -> io::Result<()> {
         if !self.is_pending() {
             return Ok(());
@@ -218,8 +218,9 @@ impl Palace {
         }
         let mut board = self.board.lock();
         let arrival = board.commits;
+        board.last_use = Some(Instant::now());
         match purpose {
-            DatabaseUse::Read => return None,
+            DatabaseUse::Read => board.readers += 1,
             DatabaseUse::ReadWrite => {
                 board.users.entry(caller.process).or_insert(User { handles: 0, arrival }).handles += 1
             }
@@ -238,7 +239,7 @@ impl Palace {
     pub fn committed(self: &Arc<Self>) {
         let mut board = self.board.lock();
         self.mount.stir.note();
-        board.commits += 1;
+        (board.commits, board.last_use) = (board.commits + 1, Some(Instant::now()));
         self.schedule_capture(&mut board, Instant::now() + super::watcher::CAPTURE_DELAY);
     }
 }
@@ -247,7 +248,10 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         let mut board = self.palace.board.lock();
         let commits = board.commits;
-        if self.purpose == DatabaseUse::Overwrite {
+        board.last_use = Some(Instant::now());
+        if self.purpose == DatabaseUse::Read {
+            board.readers -= 1;
+        } else if self.purpose == DatabaseUse::Overwrite {
             self.palace.mount.stir.note();
             board.copiers -= 1;
         } else if let Some(user) = board.users.get_mut(&self.process) {

@@ -66,7 +66,13 @@ pub struct Board {
     pub users: FxHashMap<Pid, User>,
     /// Handles through which the database is being overwritten.
     pub copiers: u32,
+    /// Handles through which the database or an index is being read by something other than SQLite's writers.
+    pub readers: u32,
     pub commits: u64,
+    /// When a client last committed, or opened or closed one of its files.
+    pub last_use: Option<Instant>,
+    /// A slice of the queue is being folded into the index.
+    pub folding: bool,
     pub standings: FxHashMap<SegmentId, Standing>,
     /// Handles through which other programs write to a segment.
     pub foreign_writers: FxHashMap<SegmentId, u32>,
@@ -76,6 +82,8 @@ pub struct Board {
     pub sessions: Vec<Weak<Session>>,
     /// When the watcher should next copy the queue.
     pub capture_due: Option<Instant>,
+    /// When it should next see whether the palace is idle enough for a fold.
+    pub fold_due: Option<Instant>,
     /// When it should next erase, in seconds since 1970.
     pub erasure_due: Option<u64>,
     /// When it should let go of the helper and of the indexes in memory.

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::board::Load;
 use super::persist::Persist;
 use super::stage::{Base, Session};
-use super::{Caller, Palace};
+use super::{Caller, DatabaseUse, Palace, Ticket};
 use crate::chroma::SegmentId;
 use crate::chroma::index::{Files, Fingerprint};
 use crate::chroma::names::Part;
@@ -40,6 +40,7 @@ pub struct IndexFile {
     palace: Arc<Palace>,
     opening: Opening,
     kind: Kind,
+    _ticket: Option<Ticket>,
 }
 
 enum Kind {
@@ -183,7 +184,9 @@ impl Palace {
                     Kind::Foreign(file)
                 }
             };
-        Ok(IndexFile { palace: self.clone(), opening, kind })
+        let ticket =
+            (flags & libc::O_ACCMODE == libc::O_RDONLY).then(|| self.ticket(caller, DatabaseUse::Read)).flatten();
+        Ok(IndexFile { palace: self.clone(), opening, kind, _ticket: ticket })
     }
 
     /// The file from the generation whose pickle this thread has just read.

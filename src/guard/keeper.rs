@@ -1,11 +1,12 @@
 //! Keeps a palace's seals true: cheaply while nothing has changed behind the guard's back, by a diagnosis otherwise.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
-use super::Palace;
 use super::board::Standing;
+use super::{Palace, fold};
 use crate::chroma::catalogue::{self, Collection, Schema};
 use crate::chroma::index::{Fingerprint, Index};
 use crate::chroma::queue::{self, Change, Operation, Tail};
@@ -28,6 +29,8 @@ pub struct Books {
     pub seals: FxHashMap<CollectionId, Seal>,
     pub indexes: FxHashMap<SegmentId, (Fingerprint, Index)>,
     pub lags: FxHashMap<SegmentId, Lag>,
+    /// The collection whose fold has begun, and goes on to the end of its queue.
+    pub folding: Option<CollectionId>,
     /// The last complaint about each collection, so that the log has it once.
     reported: FxHashMap<CollectionId, String>,
 }
@@ -217,6 +220,9 @@ impl Keeper<'_> {
         let standing =
             Standing::Sealed { fingerprint: seal.index, generation: seal.generation, unhealed: seal.unhealed };
         board.standings.insert(collection.segment, standing);
+        if seal.backlog >= fold::LONG_QUEUE {
+            board.fold_due = Some(Instant::now() + fold::IDLE);
+        }
         let due = seal.superseded_since.map(|since| self.palace.erasure_time(since));
         board.erasure_due = [board.erasure_due, due].into_iter().flatten().min();
     }

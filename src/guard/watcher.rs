@@ -17,6 +17,7 @@ const RETRY: Duration = Duration::from_secs(5);
 
 enum Chore {
     Capture,
+    Fold,
     Erase,
     Rest,
 }
@@ -49,6 +50,7 @@ impl Palace {
         while let Some(chore) = self.next_chore() {
             let outcome = match chore {
                 Chore::Capture => self.capture(),
+                Chore::Fold => self.fold(),
                 Chore::Erase => self.erase(),
                 Chore::Rest => {
                     self.rest();
@@ -73,13 +75,16 @@ impl Palace {
             if board.capture_due.take_if(|due| *due <= instant).is_some() {
                 return Some(Chore::Capture);
             }
+            if board.fold_due.take_if(|due| *due <= instant).is_some() {
+                return Some(Chore::Fold);
+            }
             if board.erasure_due.take_if(|_| erasure == Some(instant)).is_some() {
                 return Some(Chore::Erase);
             }
             if board.rest_due.take_if(|due| *due <= instant).is_some() {
                 return Some(Chore::Rest);
             }
-            match [board.capture_due, erasure, board.rest_due].into_iter().flatten().min() {
+            match [board.capture_due, board.fold_due, erasure, board.rest_due].into_iter().flatten().min() {
                 Some(due) => drop(self.bell.wait_until(&mut board, due)),
                 None => self.bell.wait(&mut board),
             }

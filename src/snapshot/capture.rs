@@ -22,7 +22,7 @@ use crate::chroma::index::{Files, Fingerprint, Health};
 use crate::chroma::names::{DATABASE, KNOWLEDGE_GRAPH, Part};
 use crate::chroma::{CollectionId, SegmentId};
 use crate::sqlite::copy::{LiveCopy, SIDECARS};
-use crate::sqlite::{Direct, Mode};
+use crate::sqlite::{Glimpse, Mode};
 use crate::state::seal::Seal;
 use crate::state::{self, Room, State};
 use crate::system::crash;
@@ -133,8 +133,7 @@ impl Vault {
         let mut names =
             std::iter::once(format!("{prefix}{stamp}")).chain((2..u32::MAX).map(|n| format!("{prefix}{stamp}-{n}")));
         let name = request.name.map(str::to_owned).or_else(|| names.find(is_free)).context("every name is taken")?;
-        let counted =
-            database.map(|path| alarm::count(&mut Direct { path, patience: Duration::ZERO }, Mode::Inspect, true));
+        let counted = database.map(|path| alarm::count(&mut Glimpse { path }, Mode::Inspect, true));
         let (drawers, samples) = match counted.context("it has no database") {
             Ok(Ok(counted)) => counted,
             Ok(Err(error)) | Err(error) if request.kind == Kind::Automatic => return Err(error),
@@ -327,9 +326,7 @@ fn is_vouched_for(dir: &Path, database: Option<&Path>) -> bool {
         })
     };
     let ledgers = disk::names(&state.path(Room::Ledger)).unwrap_or_default();
-    let read = |path: &Path| {
-        alarm::count(&mut Direct { path: path.to_owned(), patience: Duration::ZERO }, Mode::Inspect, false)
-    };
+    let read = |path: &Path| alarm::count(&mut Glimpse { path: path.to_owned() }, Mode::Inspect, false);
     let readable = database.is_some_and(|path| read(path).is_ok());
     readable && ledgers.iter().filter_map(|name| CollectionId::parse(name.strip_suffix(".log")?)).all(vouched)
 }

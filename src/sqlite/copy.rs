@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 use rusqlite::backup::{Backup, StepResult};
-use rusqlite::{Connection, ErrorCode};
+use rusqlite::{Connection, ErrorCode, OpenFlags};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::{Direct, Error, Mode};
@@ -97,7 +97,7 @@ impl LiveCopy {
                 self.sums.clear();
                 self.target.set_len(0)?;
                 let backup = || {
-                    let mut target = Connection::open(&self.to)?;
+                    let mut target = super::glimpse::open_unlocked(&self.to, "", OpenFlags::SQLITE_OPEN_READ_WRITE)?;
                     target.execute_batch("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")?;
                     Backup::new(&db, &mut target)?.step(-1)
                 };

@@ -1,4 +1,4 @@
-//! A look at the covered database that takes no lock.
+//! A look that takes no lock, at a covered database or at a private copy.
 //!
 //! The kernel locks a directory until a rename in it is answered, and a client in mid-transaction needs that directory
 //! for its journal. So the verdict on a rename cannot wait for SQLite. A glimpse is exact when no transaction is being
@@ -7,8 +7,8 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int};
-use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, ffi};
@@ -26,15 +26,9 @@ pub struct Glimpse {
 
 impl Database for Glimpse {
     fn run(&mut self, _: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
-        static REGISTERED: OnceLock<bool> = OnceLock::new();
-        if !REGISTERED.get_or_init(register) {
-            return Err(Error::Failed("SQLite has no lock-free VFS".into()));
-        }
         let has_wal =
             with_suffix(&self.path, "-wal").symlink_metadata().is_ok_and(|wal| wal.is_file() && wal.len() > 0);
-        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI;
-        let db =
-            Connection::open_with_flags_and_vfs(uri(&self.path, if has_wal { "" } else { "immutable=1" }), flags, VFS)?;
+        let db = open_unlocked(&self.path, if has_wal { "" } else { "immutable=1" }, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
         db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
         // Exclusive mode keeps the WAL's index in this process instead of in `-shm`. A writable schema, on a connection
         // that cannot write, makes SQLite accept a first page that already counts pages still to be written.
@@ -43,15 +37,22 @@ impl Database for Glimpse {
     }
 }
 
+/// Opens a database by the very path given, and never locks it.
+pub(super) fn open_unlocked(path: &Path, query: &str, access: OpenFlags) -> rusqlite::Result<Connection> {
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(register);
+    Connection::open_with_flags_and_vfs(uri(path, query), access | OpenFlags::SQLITE_OPEN_URI, VFS)
+}
+
 /// Registers SQLite's lock-free VFS under a new name, with paths left as they are: SQLite would resolve
 /// `/proc/self/fd/N` to the directory's name, which leads back into the mount.
-fn register() -> bool {
+fn register() {
     // SAFETY: `sqlite3_vfs_find` returns null or a VFS that lives as long as the process. The copy is leaked, so it
     // does too, and registering it overwrites only its `pNext`.
     unsafe {
-        let Some(plain) = ffi::sqlite3_vfs_find(c"unix-none".as_ptr()).as_ref() else { return false };
+        let Some(plain) = ffi::sqlite3_vfs_find(c"unix-none".as_ptr()).as_ref() else { return };
         let vfs = ffi::sqlite3_vfs { zName: VFS.as_ptr(), xFullPathname: Some(keep_path), ..*plain };
-        ffi::sqlite3_vfs_register(Box::leak(Box::new(vfs)), 0) == ffi::SQLITE_OK
+        ffi::sqlite3_vfs_register(Box::leak(Box::new(vfs)), 0);
     }
 }
 

@@ -1,0 +1,34 @@
+"""Measures palacefs against real chromadb. Prints Markdown tables, with each ratio's median and range."""
+
+import argparse
+
+import overhead
+import scale
+from bench import scratch
+
+PARTS = ["overhead", "backlog", "scale", "replay"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benches/run", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--drawers", nargs="+", type=int, default=[10_000, 100_000], help="for overhead and scale")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    for part in arguments.only:
+        for count in arguments.drawers if part in ("overhead", "scale") else [20_000]:
+            with scratch() as bench:
+                match part:
+                    case "overhead":
+                        overhead.run(bench, count, arguments.rounds)
+                    case "backlog":
+                        overhead.backlog(bench, count, arguments.rounds)
+                    case "scale":
+                        scale.run(bench, count)
+                    case _:
+                        scale.replay(bench, count)
+            print()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""What palacefs's own work costs as a palace grows."""
+
+import contextlib
+import shutil
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from bench import BINARY, CHUNK, Bench, row
+
+SAMPLE = 200
+REST = 35
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB"
+
+
+def daemon_state(pid: int) -> tuple[int, int]:
+    """Resident bytes, and the times that its threads have been run."""
+    resident = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096
+    return resident, sum(int(path.read_text().split()[2]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+
+
+def run(bench: Bench, count: int) -> None:
+    root = bench.home / "root"
+    palace = root / "palace"
+    segment = bench.generate(palace, count, searchable_text=count <= 100_000)
+    row(f"{count:,} drawers", "measured", "compared with")
+    row(*["---"] * 3)
+    heal(bench, palace, segment, count)
+
+    files = [palace / "chroma.sqlite3", *segment.iterdir(), *palace.glob(".palacefs/ledger/*")]
+    cat = min(bench.measure("cat", *files)[0] for _ in range(3))
+    check, peak = min(bench.measure(BINARY, "check", palace) for _ in range(3))
+    row("check", f"{check:.2f} s, {megabytes(peak)}", f"{check / cat:.1f} x `cat`")
+
+    shutil.rmtree(palace / ".palacefs")
+    row("first mount", f"{bench.mount(root, '--snapshot-every=0s'):.2f} s", "")
+    bench.measure(BINARY, "unmount", root)
+    start = time.perf_counter()
+    bench.cold_open(palace)
+    cold, mounts = time.perf_counter() - start, []
+    for _ in range(3):
+        mounts.append(bench.mount(root, "--snapshot-every=0s"))
+        bench.measure(BINARY, "unmount", root)
+    again = statistics.median(mounts)
+    row("mount, unchanged", f"{again:.3f} s", f"{again / cold:.3f} x Chroma's cold open, with Python's start")
+
+    bench.mount(root, "--snapshot-every=0s")
+    snapshots(bench, palace, count)
+    time.sleep(REST)
+    pid = bench.ask("status", root)["pid"]
+    time.sleep(1)
+    _, before = daemon_state(pid)
+    time.sleep(5)
+    resident, after = daemon_state(pid)
+    row(f"daemon, {REST} s after those writes", megabytes(resident), f"{after - before} wake-ups in 5 s")
+
+
+def heal(bench: Bench, palace: Path, segment: Path, count: int) -> None:
+    seconds, peak = bench.measure(BINARY, "heal", palace)
+    size = sum(file.stat().st_size for file in segment.iterdir())
+    with contextlib.closing(bench.chroma()) as chroma:
+        embedding = chroma.do("embed", count=SAMPLE)[0] / SAMPLE * count
+        chroma.do("open", palace=str(palace))
+        found = statistics.mean(chroma.do("found", start=0, count=min(count, CHUNK), step=20))
+    row("heal, whole rebuild", f"{seconds:.1f} s", f"{embedding / seconds:.0f} x faster than re-embedding ({count / embedding:.0f} a second)")
+    row("its peak memory", megabytes(peak), f"{peak / size:.2f} x the index")
+    row("drawers that Chroma then finds first", f"{found:.3f}", "")
+
+
+def snapshots(bench: Bench, palace: Path, count: int) -> None:
+    seconds, peak = bench.measure(BINARY, "snapshot", "create", palace)
+    with contextlib.closing(bench.chroma()) as chroma, ThreadPoolExecutor() as pool:
+        chroma.do("open", palace=str(palace))
+        chroma.do("add", start=10**7, calls=1 + count // 500_001, size=min(count // 100, 5000))
+        bench.measure(BINARY, "snapshot", "create", palace)
+        first, second = (snapshot["added_bytes"] for snapshot in bench.ask("snapshot", "list", palace)["snapshots"])
+        taking, waits = pool.submit(bench.measure, BINARY, "snapshot", "create", palace), list[float]()
+        # Slowly, so that no persist falls among these adds.
+        while not taking.done() or not waits:
+            waits += chroma.do("add", start=10**8 + len(waits), calls=1, size=1)
+            time.sleep(count / 5e6)
+        taking.result()
+    row("first snapshot", f"{seconds:.1f} s, {megabytes(peak)}", f"takes {megabytes(first)}")
+    row("snapshot after 1% more", f"takes {second / 1e6:.1f} MB", f"{second / first:.1%} of the first")
+    row("slowest add during a snapshot", f"{max(waits):.2f} s", "")
+
+
+def replay(bench: Bench, count: int) -> None:
+    """A rebuild beside Chroma's own replay of the same vectors."""
+    palace = bench.home / "replay/palace"
+    with contextlib.closing(bench.chroma()) as chroma:
+        chroma.do("open", palace=str(palace), threshold=10**6)
+        chroma.do("add", start=0, calls=count // 5000, size=5000)
+    ratios = []
+    for _ in range(3):
+        own = bench.cold_open(palace)
+        damaged = Path(shutil.copytree(palace, bench.home / "damaged/palace"))
+        next(damaged.glob("*/header.bin")).write_text("damage")
+        ratios.append(bench.measure(BINARY, "heal", damaged)[0] / own)
+        shutil.rmtree(damaged)
+    row(f"heal of {count:,} ÷ Chroma's replay of them", f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}")

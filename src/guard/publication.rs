@@ -1,0 +1,140 @@
+//! Making and publishing the next generation of an index, for a persist or a fold.
+
+use std::io;
+use std::sync::Arc;
+
+use super::keeper::Keeper;
+use crate::chroma::catalogue::Collection;
+use crate::chroma::index::{Fingerprint, Health, Index};
+use crate::chroma::names::Part;
+use crate::chroma::vector::Vector;
+use crate::chroma::{DrawerId, SeqId};
+use crate::graph::{self, Edit, Revision};
+use crate::heal::apply;
+use crate::state::Room;
+use crate::state::draft::{Draft, Lag, patch};
+use crate::state::seal::Seal;
+use crate::system::disk::Stamp;
+
+/// An index that has just been published.
+pub struct Published {
+    fingerprint: Fingerprint,
+    index: Option<Index>,
+}
+
+impl Published {
+    pub fn has_index(&self) -> bool {
+        self.index.is_some()
+    }
+}
+
+impl Keeper<'_> {
+    /// The sealed index, which is `Some(None)` while there is none yet. `None` if the files turn out to be damaged.
+    pub fn live_index(&mut self, collection: &Collection, seal: &Seal) -> io::Result<Option<Option<Index>>> {
+        if let Some((_, index)) =
+            self.books.indexes.remove(&collection.segment).filter(|(files, _)| *files == seal.index)
+        {
+            return Ok(Some(Some(index)));
+        }
+        Ok(match self.palace.files(collection.segment)?.validate(collection.dimension)? {
+            Health::Sound(index) => Some(Some(*index)),
+            Health::Unflushed => Some(None),
+            Health::Flawed(_) => {
+                // Rot changes no fingerprint.
+                self.palace.board.lock().tampered.insert(collection.segment);
+                None
+            }
+        })
+    }
+
+    /// Seals a published index, which holds every change up to `covered`.
+    pub fn advance(
+        &mut self,
+        collection: &Collection,
+        seal: Seal,
+        published: Published,
+        covered: SeqId,
+        backlog: u64,
+    ) -> Seal {
+        let generation = seal.generation + u64::from(published.fingerprint != seal.index);
+        let seal = Seal { index: published.fingerprint, generation, covered, backlog, ..seal };
+        self.books.indexes.extend(published.index.map(|index| (collection.segment, (seal.index, index))));
+        self.post(collection, &seal);
+        seal
+    }
+
+    /// Makes the next generation from the live one and the queue's rows, without the process's files.
+    pub fn catch_up(
+        &mut self,
+        collection: &Collection,
+        seal: &Seal,
+        base: Option<Index>,
+        edits: Vec<Edit>,
+        head: SeqId,
+    ) -> anyhow::Result<Published> {
+        let space = collection.parameters.space;
+        if edits.is_empty() {
+            return Ok(Published { fingerprint: seal.index, index: base });
+        }
+        if let Some(base) =
+            base.as_ref().filter(|base| !graph::worth_rebuilding(base.outline.ids.labels.len(), edits.len()))
+        {
+            let revision = graph::graft(base, space, &edits, &apply::progress(&self.site))?;
+            let pickle = apply::pickle(collection, &revision.outline.ids, head);
+            return self.publish(collection, seal, Some(base), revision, &pickle);
+        }
+        let edits: rustc_hash::FxHashMap<DrawerId, Option<Vector>> = edits.into_iter().collect();
+        let kept = base.iter().flat_map(|base| base.outline.ids.labels.keys()).filter(|id| !edits.contains_key(*id));
+        let ids: Vec<_> =
+            kept.chain(edits.iter().filter(|(_, vector)| vector.is_some()).map(|(id, _)| id)).cloned().collect();
+        let fetch = |n: usize| match (
+            edits.get(&ids[n]),
+            base.as_ref().and_then(|base| Some((base, base.outline.slot(&ids[n])?))),
+        ) {
+            (Some(Some(vector)), _) => Ok(space.store(vector)),
+            (_, Some((base, slot))) => base.stored(slot),
+            _ => Err(io::ErrorKind::NotFound.into()),
+        };
+        let mut draft = self.draft(collection)?;
+        draft.clear()?;
+        let mut index = None;
+        if !ids.is_empty() {
+            let outline = apply::build(&self.site, collection, &mut draft, &ids, &fetch)?;
+            draft.describe(&outline, &apply::pickle(collection, &outline.ids, head))?;
+            index = draft.files()?.get(Part::Data).map(|data| Index { outline, data: data.clone() });
+        }
+        Ok(Published { fingerprint: draft.publish(seal.index, self.site.writer)?, index })
+    }
+
+    fn draft(&mut self, collection: &Collection) -> io::Result<Draft> {
+        self.palace.board.lock().prune();
+        Draft::at(
+            self.site.state.enter(Room::Spare)?.join(collection.segment.to_string()),
+            &self.site.segment_dir(collection.segment),
+        )
+    }
+
+    pub fn publish(
+        &mut self,
+        collection: &Collection,
+        seal: &Seal,
+        base: Option<&Index>,
+        revision: Revision,
+        pickle: &[u8],
+    ) -> anyhow::Result<Published> {
+        let lag = self.books.lags.remove(&collection.segment);
+        let mut draft = self.draft(collection)?;
+        let data = match base {
+            Some(base) => draft.follow(base, lag.as_ref())?,
+            None => draft.create(Part::Data)?,
+        };
+        patch(&data, revision.outline.header.geometry, &revision.records)?;
+        draft.describe(&revision.outline, pickle)?;
+        let stamp = |file: &std::fs::File| file.metadata().map(|meta| Stamp::of(&meta));
+        let (live, spare) = (stamp(&data)?, base.map(|base| stamp(&base.data)).transpose()?);
+        let fingerprint = draft.publish(seal.index, self.site.writer)?;
+        let slots = revision.records.into_keys().collect();
+        self.books.lags.extend(spare.map(|spare| (collection.segment, Lag { live, spare, slots })));
+        Ok(Published { fingerprint, index: Some(Index { outline: revision.outline, data: Arc::new(data) }) })
+    }
+}
