@@ -61,7 +61,9 @@ class Bench:
         """Seconds, and peak resident bytes."""
         report, start = self.home / "peak", time.perf_counter()
         # A child of this process would start with this process's peak.
-        subprocess.run(["time", "-f", "%M", "-o", report, *command], env=self.env, stdout=subprocess.DEVNULL, check=True)
+        subprocess.run(
+            ["time", "-f", "%M", "-o", report, *command], env=self.env, stdout=subprocess.DEVNULL, check=True
+        )
         return time.perf_counter() - start, int(report.read_text()) << 10
 
     def ask(self, *arguments: str | Path) -> Any:
@@ -90,7 +92,11 @@ class Bench:
             db.executemany("REPLACE INTO max_seq_id VALUES (?, ?)", [(segment, count) for segment in segments.values()])
             rows = ((n + 1, segments["METADATA"], drawers.name(n), n + 1) for n in range(count))
             db.executemany("INSERT INTO embeddings (id, segment_id, embedding_id, seq_id) VALUES (?, ?, ?, ?)", rows)
-            values = ((n + 1, *pair) for n in range(count) for pair in [("chroma:document", drawers.text(n)), ("wing", f"wing_{n % 5}")])
+            values = (
+                (n + 1, *pair)
+                for n in range(count)
+                for pair in [("chroma:document", drawers.text(n)), ("wing", f"wing_{n % 5}")]
+            )
             db.executemany("INSERT INTO embedding_metadata (id, key, string_value) VALUES (?, ?, ?)", values)
             if searchable_text:
                 texts = "SELECT id, string_value FROM embedding_metadata WHERE key = 'chroma:document'"
@@ -102,7 +108,10 @@ class Bench:
         with (segment / "data_level0.bin").open("wb") as data:
             for start in range(0, count, CHUNK):
                 records = np.zeros(min(CHUNK, count - start), slot)
-                records["vector"], records["label"] = drawers.vectors(start, len(records)), np.arange(len(records)) + start + 1
+                records["vector"], records["label"] = (
+                    drawers.vectors(start, len(records)),
+                    np.arange(len(records)) + start + 1,
+                )
                 data.write(records.tobytes())
         labels = {drawers.name(n): n + 1 for n in range(count)}
         (segment / "index_metadata.pickle").write_bytes(pickle.dumps({"id_to_label": labels}, protocol=3))

@@ -1,6 +1,7 @@
 """Measures palacefs against real chromadb. Prints Markdown tables, with each ratio's median and range."""
 
 import argparse
+import signal
 
 import overhead
 import scale
@@ -15,6 +16,8 @@ def main() -> None:
     parser.add_argument("--drawers", nargs="+", type=int, default=[10_000, 100_000], help="for overhead and scale")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
+    # So that the mounts are removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     for part in arguments.only:
         for count in arguments.drawers if part in ("overhead", "scale") else [20_000]:
             with scratch() as bench:

@@ -52,10 +52,20 @@ def run(bench: Bench, count: int, rounds: int) -> None:
         chromas[place].do("open", palace=str(palaces[place]))
     compare("query", rounds, lambda place, n: chromas[place].do("query", start=n, calls=300, filtered=False))
     compare("filtered query", rounds, lambda place, n: chromas[place].do("query", start=n, calls=10, filtered=True))
-    compare("adds in batches of 100", rounds, lambda place, n: chromas[place].do("add", start=10**7 + n * 1000, calls=10, size=100))
-    singles = compare("single adds", rounds, lambda place, n: chromas[place].do("add", start=10**8 + n * 200, calls=200, size=1))
+    compare(
+        "adds in batches of 100",
+        rounds,
+        lambda place, n: chromas[place].do("add", start=10**7 + n * 1000, calls=10, size=100),
+    )
+    singles = compare(
+        "single adds", rounds, lambda place, n: chromas[place].do("add", start=10**8 + n * 200, calls=200, size=1)
+    )
     p99 = {place: statistics.quantiles(singles[place], n=100)[98] for place in PLACES}
-    row("single adds, 99th percentile", f"{p99['bare'] * 1000:.1f} ms", *(f"{p99[place] / p99['bare']:.2f}" for place in PLACES[1:]))
+    row(
+        "single adds, 99th percentile",
+        f"{p99['bare'] * 1000:.1f} ms",
+        *(f"{p99[place] / p99['bare']:.2f}" for place in PLACES[1:]),
+    )
     if bench.ask("status", palaces["palacefs"])["interventions"]["absorbed"]:
         print("note: some persists were absorbed")
 

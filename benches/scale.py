@@ -66,7 +66,11 @@ def heal(bench: Bench, palace: Path, segment: Path, count: int) -> None:
         embedding = chroma.do("embed", count=SAMPLE)[0] / SAMPLE * count
         chroma.do("open", palace=str(palace))
         found = statistics.mean(chroma.do("found", start=0, count=min(count, CHUNK), step=20))
-    row("heal, whole rebuild", f"{seconds:.1f} s", f"{embedding / seconds:.0f} x faster than re-embedding ({count / embedding:.0f} a second)")
+    row(
+        "heal, whole rebuild",
+        f"{seconds:.1f} s",
+        f"{embedding / seconds:.0f} x faster than re-embedding ({count / embedding:.0f} a second)",
+    )
     row("its peak memory", megabytes(peak), f"{peak / size:.2f} x the index")
     row("drawers that Chroma then finds first", f"{found:.3f}", "")
 
@@ -102,4 +106,8 @@ def replay(bench: Bench, count: int) -> None:
         next(damaged.glob("*/header.bin")).write_text("damage")
         ratios.append(bench.measure(BINARY, "heal", damaged)[0] / own)
         shutil.rmtree(damaged)
-    row(f"heal of {count:,} ÷ Chroma's replay of them", f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}")
+    row(
+        f"heal of {count:,} ÷ Chroma's replay of them",
+        f"{statistics.median(ratios):.2f}",
+        f"{min(ratios):.2f} to {max(ratios):.2f}",
+    )

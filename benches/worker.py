@@ -23,7 +23,9 @@ class Worker:
         start = time.perf_counter()
         client = chromadb.PersistentClient(palace, chromadb.Settings(anonymized_telemetry=False))
         settings = {"hnsw:space": "cosine", "hnsw:sync_threshold": threshold}
-        self.collection = client.get_or_create_collection(drawers.COLLECTION, metadata=settings, embedding_function=None)
+        self.collection = client.get_or_create_collection(
+            drawers.COLLECTION, metadata=settings, embedding_function=None
+        )
         self.collection.query(drawers.vectors(0, 1), n_results=5)
         return [time.perf_counter() - start]
 

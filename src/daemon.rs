@@ -19,7 +19,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 
 use crate::control;
-use crate::fs::Adapter;
+use crate::fs::{Adapter, Linger};
 use crate::guard::{Guard, Options, Palace};
 use crate::sqlite::helper;
 use crate::system::mounts::SUBTYPE;
@@ -62,8 +62,10 @@ pub fn serve(
     let mut config = Config::default();
     config.mount_options = vec![MountOption::FSName(source), subtype, MountOption::DefaultPermissions];
     (config.acl, config.n_threads) = (if allow_other { SessionACL::All } else { SessionACL::Owner }, Some(THREADS));
-    let session = Session::new(Adapter::new(guard.clone())?, root, &config)
+    let linger = Arc::new(Linger::default());
+    let session = Session::new(Adapter::new(guard.clone(), linger.clone())?, root, &config)
         .map_err(|error| preflight::explain(error, root, allow_other))?;
+    linger.watch(&session)?;
     let ended = orders.clone();
     std::thread::spawn(move || ended.send(Order::Ended(session.run())));
 

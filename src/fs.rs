@@ -9,6 +9,7 @@ mod adapter;
 mod attributes;
 mod entries;
 mod files;
+mod linger;
 mod nodes;
 
 use std::ffi::{OsStr, OsString};
@@ -20,6 +21,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub use adapter::Adapter;
 use dashmap::{DashMap, DashSet};
 use fuser::{FileAttr, FileHandle, INodeNo};
+pub use linger::Linger;
 
 use self::files::Handle;
 use self::nodes::{Link, Nodes};

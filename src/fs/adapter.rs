@@ -17,15 +17,15 @@ use super::attributes::{Changes, drop_privileges};
 use super::entries::{LONG, Miss, attribute_lifetime, name_lifetime};
 use super::files::{Handle, Open, Opened, Target};
 use super::nodes::Link;
-use super::{Guarded, Passthrough, errno, link};
+use super::{Guarded, Linger, Passthrough, errno, link};
 use crate::guard::{self, Caller, Guard};
 use crate::system::disk::path_of;
 
-pub struct Adapter(Arc<Passthrough>);
+pub struct Adapter(Arc<Passthrough>, Arc<Linger>);
 
 impl Adapter {
-    pub fn new(guard: Arc<Guard>) -> io::Result<Self> {
-        Ok(Self(Arc::new(Passthrough::new(guard)?)))
+    pub fn new(guard: Arc<Guard>, linger: Arc<Linger>) -> io::Result<Self> {
+        Ok(Self(Arc::new(Passthrough::new(guard)?), linger))
     }
 
     /// Runs `work` here, or on a thread of its own if it may wait. If no thread can be had, the dropped reply says `EIO`.
@@ -145,10 +145,11 @@ impl Filesystem for Adapter {
         let missed = |found: &Result<_, Errno>| found.as_ref().is_err_and(|errno| *errno == Errno::ENOENT);
         let miss = missed(&found).then(|| self.0.notable_miss(thread, &link)).flatten();
         self.run(miss.is_some(), move |fs| {
-            let again = |miss: Miss| attempt(|| miss.make_good(thread, || fs.look_up(&link)));
+            let again = |miss: Miss| attempt(|| fs.make_good(thread, &link, miss));
             let found = miss.map_or(found, again);
             if missed(&found) { no_entry(reply, &link) } else { entry(reply, &link, found) }
         });
+        self.1.await_next();
     }
 
     fn forget(&self, _: &Request, id: INodeNo, lookups: u64) {
@@ -157,6 +158,7 @@ impl Filesystem for Adapter {
 
     fn getattr(&self, _: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         answer!(reply, attempt(|| self.0.stat(id)), attr => reply.attr(&attribute_lifetime(&attr), &attr));
+        self.1.await_next();
     }
 
     #[rustfmt::skip]
@@ -172,6 +174,7 @@ impl Filesystem for Adapter {
         self.alter(req, truncated.as_ref().as_slice(), move |fs| fs.change(id, handle, changes), |outcome| {
             answer!(reply, outcome, attr => reply.attr(&attribute_lifetime(&attr), &attr));
         });
+        self.1.await_next();
     }
 
     fn readlink(&self, _: &Request, id: INodeNo, reply: ReplyData) {
@@ -206,6 +209,7 @@ impl Filesystem for Adapter {
     fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let link = link(parent, name);
         self.alter(req, &[&link.clone()], move |fs| fs.unlink(&link), |outcome| answer!(reply, outcome));
+        self.1.await_next();
     }
 
     fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -231,6 +235,7 @@ impl Filesystem for Adapter {
     fn open(&self, req: &Request, id: INodeNo, flags: OpenFlags, drop_privileges: bool, reply: ReplyOpen) {
         let open = Open { thread: req.pid(), target: Target::Existing(id), flags: flags.0, drop_privileges };
         self.open_with(open, |outcome| answer!(reply, outcome, opened => reply.opened(opened.handle, opened.flags)));
+        self.1.await_next();
     }
 
     #[rustfmt::skip]
@@ -243,6 +248,7 @@ impl Filesystem for Adapter {
             let created = outcome.and_then(|opened| Ok((opened.attr.ok_or(Errno::EIO)?, opened)));
             answer!(reply, created, (attr, opened) => reply.created_with_ttls(&LONG, &lifetime, &attr, Generation(0), opened.handle, opened.flags));
         });
+        self.1.await_next();
     }
 
     #[rustfmt::skip]
@@ -262,6 +268,7 @@ impl Filesystem for Adapter {
             let filled = attempt(|| self.0.read(req.pid(), id, handle, offset, &mut buffer[..size as usize]));
             answer!(reply, filled, len => reply.data(&buffer[..len]));
         });
+        self.1.await_next();
     }
 
     #[rustfmt::skip]
@@ -279,6 +286,7 @@ impl Filesystem for Adapter {
             Ok(Some(handle)) => self.run(true, move |_| answer!(reply, finish(&handle, thread, false), () => reply.written(len))),
             outcome => answer!(reply, outcome, _ => reply.written(len)),
         }
+        self.1.await_next();
     }
 
     fn flush(&self, req: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
@@ -289,6 +297,7 @@ impl Filesystem for Adapter {
             }
             _ => reply.ok(),
         }
+        self.1.await_next();
     }
 
     #[rustfmt::skip]
@@ -299,11 +308,13 @@ impl Filesystem for Adapter {
 
     fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
         answer!(reply, attempt(|| self.0.sync(handle, data_only)));
+        self.1.await_next();
     }
 
     fn opendir(&self, _: &Request, id: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let dir = attempt(|| File::open(path_of(&*self.0.nodes.locate(id)?)));
         answer!(reply, dir, dir => reply.opened(self.0.register(Handle::Directory(dir, Default::default())), FopenFlags::empty()));
+        self.1.await_next();
     }
 
     fn readdir(&self, _: &Request, id: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
@@ -342,6 +353,7 @@ impl Filesystem for Adapter {
 
     fn getxattr(&self, _: &Request, id: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
         xattr_answer(reply, size, |buffer| self.on_path(id, |path| rustix::fs::getxattr(path, name, buffer)));
+        self.1.await_next();
     }
 
     fn listxattr(&self, _: &Request, id: INodeNo, size: u32, reply: ReplyXattr) {

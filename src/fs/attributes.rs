@@ -44,7 +44,10 @@ impl Passthrough {
         if let Some(size) = changes.size {
             match (handle.as_deref(), handle.as_deref().and_then(Handle::file)) {
                 (_, Some(open)) => open.set_len(size)?,
-                (Some(Handle::Index(staged)), None) => staged.truncate(),
+                (Some(Handle::Index(staged)), None) => {
+                    self.nodes.retire(id);
+                    staged.truncate();
+                }
                 _ => File::options().write(true).open(&path)?.set_len(size)?,
             }
         }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fuser::{FileAttr, FileType, INodeNo, Owner};
-use nix::fcntl::{AT_FDCWD, AtFlags, RenameFlags, renameat2};
+use nix::fcntl::{AT_FDCWD, AtFlags, FcntlArg, RenameFlags, SealFlag, fcntl, renameat2};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 
 use super::nodes::{Link, child};
@@ -45,16 +46,30 @@ pub enum Miss {
     Segment(Arc<Palace>, SegmentId),
 }
 
-impl Miss {
-    pub fn make_good(self, thread: u32, look_again: impl FnOnce() -> io::Result<FileAttr>) -> io::Result<FileAttr> {
-        match self {
-            Self::Pickle(file) => file.palace.pickle_missed(Caller::of(thread), file.segment, look_again),
-            Self::Segment(palace, segment) => palace.restore_directory(segment).and_then(|()| look_again()),
+impl Passthrough {
+    pub(super) fn make_good(&self, thread: u32, link: &Link, miss: Miss) -> io::Result<FileAttr> {
+        let file = match miss {
+            Miss::Segment(palace, segment) => {
+                return palace.restore_directory(segment).and_then(|()| self.look_up(link));
+            }
+            Miss::Pickle(file) => file,
+        };
+        match file.palace.pickle_missed(Caller::of(thread), file.segment, || self.look_up(link)) {
+            // Chroma takes any error here for "no index", and ignores errors on the stub that it then writes. Only a
+            // pickle that it cannot read stops a load that the guard has refused.
+            Err(refusal) if refusal.kind() != io::ErrorKind::NotFound => self.phantom(),
+            found => found,
         }
     }
-}
 
-impl Passthrough {
+    /// An empty file that is on no disk, and cannot be filled.
+    pub(super) fn phantom(&self) -> io::Result<FileAttr> {
+        let file = File::from(memfd_create("phantom", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_GROW))?;
+        let (id, meta) = self.nodes.adopt(file, true)?;
+        Ok(FileAttr { nlink: 1, ..attributes(id, &meta)? })
+    }
+
     pub(super) fn notable_miss(&self, thread: u32, link: &Link) -> Option<Miss> {
         let Directory::Segment(named) = Directory::named(&link.1) else {
             return self.guarded(link).filter(|file| file.part == Part::Pickle).map(Miss::Pickle);

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use fuser::{FileAttr, FileHandle, FopenFlags, INodeNo, Owner};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, openat};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
 use parking_lot::Mutex;
 
@@ -160,7 +159,9 @@ impl Passthrough {
         };
         let attr = match (&open.target, handle.file()) {
             (Target::Existing(id), None) => {
-                self.nodes.retire(*id);
+                if open.flags & libc::O_TRUNC != 0 {
+                    self.nodes.retire(*id);
+                }
                 None
             }
             (Target::Existing(id), Some(file)) => {
@@ -170,17 +171,20 @@ impl Passthrough {
                 None
             }
             (Target::New { link, .. }, Some(_)) => Some(self.look_up(link)?),
-            (Target::New { .. }, None) => {
-                // The kernel needs an inode for a file that will exist only once it is published.
-                let (id, meta) = self.nodes.adopt(memfd_create("staged", MFdFlags::MFD_CLOEXEC)?.into(), true)?;
-                Some(FileAttr { nlink: 1, ..attributes(id, &meta)? })
+            // The kernel needs an inode for a file that will exist only once it is published.
+            (Target::New { .. }, None) => Some(self.phantom()?),
+        };
+        // Chroma reads a graph 4 KiB at a time. The pickle stays uncached, since its reader is who goes on to the rest.
+        let reads_graph =
+            open.flags & libc::O_ACCMODE == libc::O_RDONLY && link.is_some_and(|link| link.1 != Part::Pickle.name());
+        let cached = match (&open.target, handle.file()) {
+            (_, None) => false,
+            (Target::Existing(id), Some(file)) if uncached => {
+                reads_graph && self.nodes.may_cache(*id, &file.metadata()?)
             }
+            _ => readable && !uncached,
         };
-        let flags = if uncached || !readable || handle.file().is_none() {
-            FopenFlags::FOPEN_DIRECT_IO
-        } else {
-            FopenFlags::FOPEN_KEEP_CACHE
-        };
+        let flags = if cached { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::FOPEN_DIRECT_IO };
         Ok(Opened { handle: self.register(handle), flags, attr })
     }
 
@@ -291,7 +295,10 @@ impl Passthrough {
         bytes: &[u8],
     ) -> io::Result<bool> {
         match (handle, handle.file()) {
-            (Handle::Index(staged), None) => return staged.stage(thread, offset, bytes),
+            (Handle::Index(staged), None) => {
+                self.nodes.retire(id);
+                return staged.stage(thread, offset, bytes);
+            }
             (Handle::Index(_), Some(file)) => {
                 file.write_all_at(bytes, offset)?;
                 self.nodes.restamp(id, &file.metadata()?);

@@ -36,6 +36,8 @@ enum Nature {
 struct Node {
     key: Key,
     nature: Nature,
+    /// An index file that has been written to past the page cache, which may now be wrong.
+    written: bool,
     lookups: u64,
     links: Vec<Link>,
     /// For a file that its names may no longer lead to.
@@ -75,7 +77,14 @@ fn segment_named(name: &OsStr) -> Option<SegmentId> {
 impl Nodes {
     pub fn new(root: Arc<File>) -> io::Result<Self> {
         let key = key(&root.metadata()?);
-        let node = Node { key, nature: Nature::Ordinary, lookups: 1, links: Vec::new(), held: Some(root.clone()) };
+        let node = Node {
+            key,
+            nature: Nature::Ordinary,
+            written: false,
+            lookups: 1,
+            links: Vec::new(),
+            held: Some(root.clone()),
+        };
         let table = Table { nodes: FxHashMap::from_iter([(INodeNo::ROOT, node)]), ..Table::default() };
         Ok(Self { root, device: key.0, table: RwLock::new(table) })
     }
@@ -117,7 +126,19 @@ impl Nodes {
         found.is_ok_and(|meta| node.nature == Nature::IndexFile(Stamp::of(&meta)))
     }
 
+    /// Whether the page cache of an index file's node can only hold bytes of this very file.
+    pub fn may_cache(&self, id: INodeNo, file: &Metadata) -> bool {
+        self.table
+            .read()
+            .nodes
+            .get(&id)
+            .is_some_and(|node| node.nature == Nature::IndexFile(Stamp::of(file)) && !node.written)
+    }
+
     pub fn retire(&self, id: INodeNo) {
+        if self.is_retired(id) {
+            return;
+        }
         self.table.write().nodes.entry(id).and_modify(|node| node.nature = Nature::Retired);
     }
 
@@ -127,7 +148,7 @@ impl Nodes {
         if self.table.read().nodes.get(&id).is_some_and(concerned)
             && let Some(node) = self.table.write().nodes.get_mut(&id).filter(|node| concerned(node))
         {
-            node.nature = Nature::IndexFile(Stamp::of(meta));
+            (node.nature, node.written) = (Nature::IndexFile(Stamp::of(meta)), true);
         }
     }
 
@@ -164,6 +185,7 @@ impl Nodes {
                 Node {
                     key: key(&meta),
                     nature,
+                    written: false,
                     lookups: 0,
                     links: Vec::new(),
                     held: is_index_file.then(|| Arc::new(file)),
@@ -186,8 +208,10 @@ impl Nodes {
         let nature = if retired { Nature::Retired } else { Nature::Ordinary };
         let mut table = self.table.write();
         let real = (meta.dev() == self.device).then(|| meta.ino());
-        let id = table
-            .insert(real, Node { key: key(&meta), nature, lookups: 1, links: Vec::new(), held: Some(Arc::new(file)) });
+        let id = table.insert(
+            real,
+            Node { key: key(&meta), nature, written: false, lookups: 1, links: Vec::new(), held: Some(Arc::new(file)) },
+        );
         table.by_key.insert(key(&meta), id);
         Ok((id, meta))
     }

@@ -41,8 +41,6 @@ pub struct Load {
     pub base: Fingerprint,
     /// It found no ids, so it will write a stub.
     pub found_nothing: bool,
-    /// The errno with which its stub fails, since there should be an index and none could be made.
-    pub refusal: Option<i32>,
     /// Which of the four graph files it has read or stubbed, and which it has then opened to keep.
     pub visited: [bool; 4],
     pub kept: [bool; 4],

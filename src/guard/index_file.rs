@@ -48,8 +48,6 @@ enum Kind {
     /// The pickle of a load, with the generation that the rest of the load will see.
     Loading(Arc<File>, Arc<Files>),
     Foreign(Arc<File>),
-    /// A stub, written over an index that has appeared since its writer found none.
-    Discarded,
     Graph(Arc<Session>),
     /// The bytes so far, or `None` once the persist has been judged.
     Pickle(Arc<Session>, Mutex<Option<Vec<u8>>>),
@@ -68,12 +66,12 @@ impl Palace {
             return look_again();
         }
         let gate = self.await_pending(caller).and_then(|()| self.pass_load_gate(caller, segment));
-        look_again().inspect_err(|_| {
+        let found = look_again();
+        if found.is_err() {
+            gate?;
             self.begin_load(caller, segment, None, Fingerprint::default());
-            // Chroma takes any error here for "no index", so a refusal has to wait for its stub.
-            let refusal = gate.err().and_then(|error| error.raw_os_error());
-            self.board.lock().loads.entry((caller, segment)).and_modify(|load| load.refusal = refusal);
-        })
+        }
+        found
     }
 
     fn begin_load(&self, caller: Caller, segment: SegmentId, pinned: Option<Arc<Files>>, base: Fingerprint) {
@@ -82,7 +80,6 @@ impl Palace {
             pinned,
             base,
             found_nothing,
-            refusal: None,
             visited: [false; 4],
             kept: [false; 4],
             session: None,
@@ -159,31 +156,34 @@ impl Palace {
             io::Result::Ok(Arc::new(file))
         };
         let _turn = self.writer.lock();
-        let kind =
-            match (part, flags & libc::O_ACCMODE, flags & libc::O_TRUNC != 0) {
-                (Part::Pickle, _, true) if let Some(session) = self.session_of(caller, segment) => {
-                    Kind::Pickle(session, Mutex::new(Some(Vec::new())))
+        let kind = match (part, flags & libc::O_ACCMODE, flags & libc::O_TRUNC != 0) {
+            (Part::Pickle, _, true) if let Some(session) = self.session_of(caller, segment) => {
+                Kind::Pickle(session, Mutex::new(Some(Vec::new())))
+            }
+            _ if !guarded => Kind::Plain(real()?),
+            (Part::Pickle, libc::O_RDONLY, false) if self.is_load(caller) => {
+                let files = self.files(segment)?;
+                files.get(Part::Data).map(|data| data.lock_shared()).transpose()?;
+                Kind::Loading(files.get(part).cloned().map_or_else(real, Ok)?, Arc::new(files))
+            }
+            (Part::Pickle, libc::O_RDONLY, false) => Kind::Plain(real()?),
+            (_, libc::O_RDONLY, false) => Kind::Plain(self.next_of_load(opening)?.map_or_else(real, Ok)?),
+            (_, libc::O_WRONLY, true) if self.is_stub(opening) => {
+                // An index has appeared since this thread found none. hnswlib goes on without its stub.
+                if !self.files(segment)?.fingerprint()?.is_blank() {
+                    return Err(io::Error::from_raw_os_error(libc::EPERM));
                 }
-                _ if !guarded => Kind::Plain(real()?),
-                (Part::Pickle, libc::O_RDONLY, false) if self.is_load(caller) => {
-                    let files = self.files(segment)?;
-                    files.get(Part::Data).map(|data| data.lock_shared()).transpose()?;
-                    Kind::Loading(files.get(part).cloned().map_or_else(real, Ok)?, Arc::new(files))
-                }
-                (Part::Pickle, libc::O_RDONLY, false) => Kind::Plain(real()?),
-                (_, libc::O_RDONLY, false) => Kind::Plain(self.next_of_load(opening)?.map_or_else(real, Ok)?),
-                (_, libc::O_WRONLY, true) if self.is_stub(opening)? => {
-                    if self.files(segment)?.fingerprint()?.is_blank() { Kind::Plain(real()?) } else { Kind::Discarded }
-                }
-                (_, libc::O_RDWR, false) if let Some(session) = self.keep_for_load(opening)? => Kind::Graph(session),
-                _ => {
-                    let file = real()?;
-                    let mut board = self.board.lock();
-                    board.tampered.insert(segment);
-                    *board.foreign_writers.entry(segment).or_default() += 1;
-                    Kind::Foreign(file)
-                }
-            };
+                Kind::Plain(real()?)
+            }
+            (_, libc::O_RDWR, false) if let Some(session) = self.keep_for_load(opening) => Kind::Graph(session),
+            _ => {
+                let file = real()?;
+                let mut board = self.board.lock();
+                board.tampered.insert(segment);
+                *board.foreign_writers.entry(segment).or_default() += 1;
+                Kind::Foreign(file)
+            }
+        };
         let ticket =
             (flags & libc::O_ACCMODE == libc::O_RDONLY).then(|| self.ticket(caller, DatabaseUse::Read)).flatten();
         Ok(IndexFile { palace: self.clone(), opening, kind, _ticket: ticket })
@@ -204,20 +204,15 @@ impl Palace {
         Ok(file)
     }
 
-    fn is_stub(&self, Opening { caller, segment, part, .. }: Opening) -> io::Result<bool> {
+    fn is_stub(&self, Opening { caller, segment, part, .. }: Opening) -> bool {
         let mut board = self.board.lock();
         let load = board.loads.get_mut(&(caller, segment)).filter(|load| load.found_nothing && part != Part::Pickle);
-        let Some(load) = load else { return Ok(false) };
+        let Some(load) = load else { return false };
         (load.pinned, load.base, load.visited[part as usize]) = (None, Fingerprint::default(), true);
-        load.refusal.map_or(Ok(true), |code| Err(io::Error::from_raw_os_error(code)))
+        true
     }
 
-    fn keep_for_load(&self, opening: Opening) -> io::Result<Option<Arc<Session>>> {
-        let refusal = self.board.lock().loads.get(&(opening.caller, opening.segment)).and_then(|load| load.refusal);
-        refusal.map_or_else(|| Ok(self.join_session(opening)), |code| Err(io::Error::from_raw_os_error(code)))
-    }
-
-    fn join_session(&self, Opening { caller, segment, part, .. }: Opening) -> Option<Arc<Session>> {
+    fn keep_for_load(&self, Opening { caller, segment, part, .. }: Opening) -> Option<Arc<Session>> {
         let mut board = self.board.lock();
         let base =
             board.loads.get(&(caller, segment)).filter(|load| load.visited == [true; 4] && part != Part::Pickle)?.base;
@@ -240,7 +235,7 @@ impl IndexFile {
     pub fn file(&self) -> Option<&Arc<File>> {
         match &self.kind {
             Kind::Plain(file) | Kind::Loading(file, _) | Kind::Foreign(file) => Some(file),
-            Kind::Discarded | Kind::Graph(_) | Kind::Pickle(..) => None,
+            Kind::Graph(_) | Kind::Pickle(..) => None,
         }
     }
 

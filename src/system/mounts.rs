@@ -35,6 +35,7 @@ pub fn all() -> Vec<Mount> {
 }
 
 /// The mount that serves `path`, which must be absolute and free of symlinks.
+#[cfg(feature = "mount")]
 pub fn serving(path: &Path) -> Option<Mount> {
     all().into_iter().filter(|mount| path.starts_with(&mount.point)).max_by_key(|mount| mount.point.as_os_str().len())
 }
