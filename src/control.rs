@@ -76,6 +76,8 @@ pub struct DaemonStatus {
 pub struct PalaceStatus {
     pub path: String,
     pub in_use: bool,
+    /// Whoever opens the database now waits for a check, a heal or a rename to end.
+    pub gated: bool,
     /// The processes that have the database open for writing.
     pub users: Vec<Process>,
     pub writers: Vec<Writer>,

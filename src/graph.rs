@@ -2,6 +2,7 @@
 
 mod build;
 mod graft;
+mod order;
 
 use std::collections::BTreeMap;
 

@@ -102,8 +102,7 @@ pub fn origin(name: &str) -> Option<SegmentId> {
 /// Whether nothing but quarantines made this name from a segment's. A quarantined backup, or a quarantined directory that
 /// someone renamed, has other words in it.
 pub fn is_quarantined_segment(name: &str) -> bool {
-    let is_stamp = |stamp: &str| stamp.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
-    let is_mark = |part: &str| QUARANTINE_MARKS.iter().any(|mark| part.strip_prefix(&mark[1..]).is_some_and(is_stamp));
+    let is_mark = |part: &str| QUARANTINE_MARKS.iter().any(|mark| part.starts_with(&mark[1..]));
     origin(name).is_some() && name[36..].strip_prefix('.').is_some_and(|marks| marks.split('.').all(is_mark))
 }
 

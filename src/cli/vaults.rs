@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::output::note;
 use super::venue;
 use crate::chroma::names;
-use crate::snapshot::alarm::{Alarm, Review};
+use crate::snapshot::alarm::{Alarm, Look, Review};
 use crate::snapshot::{Vault, VaultLock};
 use crate::state::audit::Verdict;
 use crate::system::mounts;
@@ -62,13 +62,31 @@ pub fn record(palace: &Path, action: String, verdict: Verdict, reason: String) {
     tracing::debug!(?palace, action, ?verdict, reason);
 }
 
+/// `status` is how one watches a long heal, so it must not wait for one.
+#[cfg(feature = "mount")]
+fn is_gated(palace: &Path) -> bool {
+    use crate::control::{Client, DaemonStatus, Request};
+    let status = mounts::guarding(palace)
+        .and_then(|mount| Client::connect(&mount).ok()?.ask::<DaemonStatus>(&Request::Status, &|_| {}).ok());
+    status
+        .is_some_and(|status| status.palaces.iter().any(|other| other.gated && other.path == palace.to_string_lossy()))
+}
+
+#[cfg(not(feature = "mount"))]
+fn is_gated(_: &Path) -> bool {
+    false
+}
+
 /// Counts a palace's drawers. Under a mount, what is new is remembered and logged.
 pub fn review(vault: &Vault, palace: &Path) -> anyhow::Result<Vec<Alarm>> {
+    if is_gated(palace) {
+        return Ok(vault.review(palace, Look::Recall)?.standing);
+    }
     let mounted = mounts::guarding(palace).is_some();
-    let remembered = mounted.then(|| vault.review(palace, true).ok()).flatten();
+    let remembered = mounted.then(|| vault.review(palace, Look::Remember).ok()).flatten();
     // A full disk must not hide an alarm.
     let Some(Review { standing, raised, cleared }) = remembered else {
-        return Ok(vault.review(palace, false)?.standing);
+        return Ok(vault.review(palace, Look::Count)?.standing);
     };
     raised
         .iter()

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use hnsw_rs::prelude::{Distance, Hnsw};
 use rayon::prelude::*;
 
-use super::Progress;
 use super::graft::Graft;
+use super::{Progress, order};
 use crate::chroma::DrawerId;
 use crate::chroma::header::{Header, MAX_SLOTS, Slot, Tag};
 use crate::chroma::index::{Index, Outline};
@@ -68,11 +68,20 @@ pub fn build(
         progress(done.fetch_add(1, Ordering::Relaxed) + 1, ids.len());
         std::io::Result::Ok(stored.norm)
     };
-    let seeds = ids.len().min(SEEDS);
-    let mut norms = (0..seeds).map(insert).collect::<Result<Vec<_>, _>>()?;
     // A pool of its own: in the shared one, every other palace's validation would queue behind this.
     let pool = rayon::ThreadPoolBuilder::new().build()?;
-    norms.extend(pool.install(|| (seeds..ids.len()).into_par_iter().map(insert).collect::<Result<Vec<_>, _>>())?);
+    let order = pool.install(|| order::by_locality(ids.len(), fetch))?;
+    // What the diagnosis freed lies in arenas that the threads below do not use.
+    crate::system::release_memory();
+    let mut norms = vec![0.0; ids.len()];
+    let (seeds, rest) = order.split_at(ids.len().min(SEEDS));
+    let (skeleton, rest) = rest.split_at((ids.len() / order::SKELETON).saturating_sub(SEEDS));
+    let placed = [
+        seeds.iter().copied().map(insert).collect::<Result<Vec<_>, _>>()?,
+        pool.install(|| skeleton.par_iter().copied().map(insert).collect::<Result<_, _>>())?,
+        pool.install(|| rest.par_iter().copied().map(insert).collect::<Result<_, _>>())?,
+    ];
+    order.iter().zip(placed.into_iter().flatten()).for_each(|(&n, norm)| norms[n] = norm);
 
     let mut points: Vec<_> = graph.get_point_indexation().into_iter().collect();
     points.sort_unstable_by_key(|point| point.get_origin_id());
@@ -98,6 +107,7 @@ pub fn build(
     out.flush()?;
     drop((out, points));
     drop(graph);
+    crate::system::release_memory();
 
     header.set_count(ids.len() as u32);
     let labels = ids.iter().cloned().zip(1..).collect();

@@ -202,6 +202,7 @@ impl Palace {
     pub fn status(&self) -> PalaceStatus {
         let (path, in_use) = (self.path().to_string_lossy().into_owned(), self.is_in_use());
         let board = self.board.lock();
+        let gated = board.opening || board.renaming;
         let mut users: Vec<_> = board.users.keys().copied().collect();
         let (sessions, progress): (Vec<_>, _) = (board.sessions().collect(), board.progress);
         drop(board);
@@ -219,6 +220,7 @@ impl Palace {
         PalaceStatus {
             path,
             in_use,
+            gated,
             users: users.into_iter().map(Process::of).collect(),
             writers: sessions.iter().map(writer).collect(),
             rebuilding: progress.map(|(done, total)| Progress { done, total }),

@@ -60,6 +60,16 @@ struct Watch {
     raised: BTreeMap<String, Option<String>>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Look {
+    /// Count, and store what is new.
+    Remember,
+    /// Count, and write nothing.
+    Count,
+    /// Only say which alarms stood last time, without opening the database.
+    Recall,
+}
+
 /// The alarms that stand, and what has changed since the last look.
 #[derive(Default)]
 pub struct Review {
@@ -151,12 +161,14 @@ impl Vault {
         Ok(outcome)
     }
 
-    /// Counts a palace's drawers, and raises or clears its alarms. Unless it is to `remember`, it writes nothing.
-    pub fn review(&self, palace: &Path, remember: bool) -> anyhow::Result<Review> {
+    /// Counts a palace's drawers, and raises or clears its alarms.
+    pub fn review(&self, palace: &Path, look: Look) -> anyhow::Result<Review> {
         let mut db = Direct { path: palace.join(DATABASE), patience: Duration::from_secs(1) };
-        self.update_watch(palace, remember, |watch| {
+        self.update_watch(palace, look == Look::Remember, |watch| {
             // While the database cannot be read, the alarms stay as they are.
-            let census = if names::is_palace(palace) {
+            let census = if look == Look::Recall {
+                None
+            } else if names::is_palace(palace) {
                 count(&mut db, Mode::Inspect, false).ok().map(|(census, _)| census)
             } else {
                 Some(Census::new())
@@ -224,7 +236,7 @@ impl Vault {
                 Watch { palace: std::mem::take(&mut watch.palace), acknowledged: Timestamp::now(), ..Watch::default() };
             Ok(())
         })?;
-        self.review(palace, true).map(drop)
+        self.review(palace, Look::Remember).map(drop)
     }
 }
 
