@@ -7,7 +7,7 @@ import overhead
 import scale
 from bench import scratch
 
-PARTS = ["overhead", "backlog", "scale", "replay"]
+PARTS = ["overhead", "backlog", "scale", "replay", "recall"]
 
 
 def main() -> None:
@@ -28,6 +28,8 @@ def main() -> None:
                         overhead.backlog(bench, count, arguments.rounds)
                     case "scale":
                         scale.run(bench, count)
+                    case "recall":
+                        scale.recall(bench, count)
                     case _:
                         scale.replay(bench, count)
             print()

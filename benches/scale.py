@@ -111,3 +111,21 @@ def replay(bench: Bench, count: int) -> None:
         f"{statistics.median(ratios):.2f}",
         f"{min(ratios):.2f} to {max(ratios):.2f}",
     )
+
+
+def recall(bench: Bench, count: int) -> None:
+    """A rebuilt graph beside Chroma's own, on data that neither searches perfectly."""
+    for rank in (32, 256):
+        palace, recalls = bench.home / f"recall{rank}/palace", []
+        for own in (True, False):
+            if not own:
+                next(palace.glob("*/header.bin")).write_text("damage")
+                bench.measure(BINARY, "heal", palace)
+            with contextlib.closing(bench.chroma()) as chroma:
+                chroma.do("open", palace=str(palace))
+                recalls.append(statistics.mean(chroma.do("recall", count=count, rank=rank, fill=own)))
+        row(
+            f"recall@10 of {count:,}, {rank} intrinsic dimensions",
+            f"rebuilt {recalls[1]:.4f}",
+            f"Chroma's own {recalls[0]:.4f}",
+        )

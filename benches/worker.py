@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import chromadb
+import numpy as np
 
 import drawers
 
@@ -50,6 +51,22 @@ class Worker:
         """1 for each sampled drawer that a search for its own vector finds first."""
         answers = self.collection.query(drawers.vectors(start, count)[::step], n_results=1, include=[])["ids"]
         return [float(ids == [drawers.name(start + n * step)]) for n, ids in enumerate(answers)]
+
+    def recall(self, count: int, rank: int, fill: bool) -> list[float]:
+        """Recall@10 against brute force, on clustered vectors with `rank` intrinsic dimensions. `fill` adds them first."""
+        random = np.random.default_rng(rank)
+        points = random.normal(size=(100, rank))[random.integers(100, size=count + 1000)] + random.normal(
+            size=(count + 1000, rank)
+        )
+        points = (points @ random.normal(size=(rank, drawers.DIMENSION))).astype(np.float32)
+        points /= np.linalg.norm(points, axis=1, keepdims=True)
+        for start in range(0, count if fill else 0, 5000):
+            self.collection.add(
+                ids=[str(n) for n in range(start, start + 5000)], embeddings=points[start : start + 5000]
+            )
+        best = np.argpartition(-points[count:] @ points[:count].T, 10, axis=1)[:, :10]
+        answers = self.collection.query(points[count:], n_results=10, include=[])["ids"]
+        return [len(set(map(int, ids)) & set(truth)) / 10 for ids, truth in zip(answers, best, strict=True)]
 
     def embed(self, count: int) -> list[float]:
         from mempalace.embedding import get_embedding_function

@@ -129,7 +129,8 @@ def test_mempalaces_own_embedder_makes_lost_vectors_again(rig, stack):
     mempalace = MemPalace(rig, stack)
     rig.client(sync=2).close()
     mempalace.mine("notes", NOTES | {"work": "The quarterly report is due on Friday and needs the sales figures."})
-    query = "SELECT s.id FROM segments s JOIN collections c ON c.id = collection WHERE scope = 'VECTOR' AND name = 'mempalace_drawers'"
+    query = """SELECT s.id FROM segments s JOIN collections c ON c.id = collection
+        WHERE scope = 'VECTOR' AND name = 'mempalace_drawers'"""
     shutil.rmtree(rig.palace / rig.sql(query)[0][0])
     rig.run("heal", exit=1)
     done = rig.run("heal", "--embed-with", f"{BINARY} embed")

@@ -15,7 +15,8 @@ import pytest
 from rig import PICKLE, Refused, files, until
 from rig.disks import FragileDisk, SmallDisk
 
-STEPS = "persist-staged ledger-written ledger-synced draft-data-written draft-written draft-synced swapped swap-synced persist-sealed"
+STEPS = """persist-staged ledger-written ledger-synced draft-data-written draft-written draft-synced swapped
+    swap-synced persist-sealed"""
 
 
 def writers(rig):
@@ -286,7 +287,7 @@ def test_an_idle_palaces_long_queue_is_folded_into_its_index(rig, crash_at):
         rig.crash()
         rig.audit()
         rig.mount()
-    until(lambda: (rig.segment() / PICKLE).exists() and rig.watermark() == 5320 or time.sleep(2.5), "the fold")
+    until(lambda: ((rig.segment() / PICKLE).exists() and rig.watermark() == 5320) or time.sleep(2.5), "the fold")
     assert rig.report()["in_queue"] == 0
     rig.client().put(6000, 6010).close()
     assert rig.sql("SELECT count(*) FROM embeddings_queue") == [(11,)]

@@ -23,6 +23,7 @@ const MAX_LAYERS: usize = 16;
 const MAX_CONNECTIONS: usize = 255;
 /// Inserted by one thread: while the graph is tiny, two threads can each miss the other's point.
 const SEEDS: usize = 256;
+const LARGE: usize = 20_000;
 
 /// hnsw_rs panics on a distance that is negative or NaN. Adding a constant keeps the order, which is all it needs.
 struct NonNegative {
@@ -59,7 +60,7 @@ pub fn build(
             shift = shift.max(dot(&values, &values));
         }
     }
-    let ef = header.ef_construction.clamp(16, 10_000) as usize;
+    let ef = breadth(&header, ids.len());
     let graph = Hnsw::new(geometry.m.min(MAX_CONNECTIONS), ids.len(), MAX_LAYERS, ef, NonNegative { space, shift });
     let done = AtomicUsize::new(0);
     let insert = |n| {
@@ -120,6 +121,13 @@ pub fn build(
     let revision = graft.finish()?;
     patch(&index.data, geometry, &revision.records)?;
     Ok(revision.outline)
+}
+
+/// How many candidates an insertion considers. hnsw_rs fills each list to the brim where hnswlib thins it out, so it visits
+/// more vectors for each candidate, and a large graph gets Chroma's recall from fewer of them.
+fn breadth(header: &Header, count: usize) -> usize {
+    let own = header.ef_construction.clamp(16, 10_000) as usize;
+    if count < LARGE { own } else { (own * 2 / 5).max(header.geometry.capacity(0)).min(own) }
 }
 
 /// The slots that no search can arrive at, or leave. hnsw_rs trims a full list to the nearest, which can cut off outliers.

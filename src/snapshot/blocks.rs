@@ -12,6 +12,8 @@ use rustc_hash::FxHashSet;
 use crate::system::disk::{self, Access, Durability};
 
 pub const SIZE: usize = 1 << 20;
+const PAGE: usize = 4096;
+const PAGES: usize = SIZE / PAGE;
 const LEVEL: i32 = 3;
 const WHOLE: u8 = 1;
 const DIFFERENCE: u8 = 2;
@@ -31,9 +33,18 @@ fn hash(bytes: &[u8]) -> Hash {
     blake3::hash(bytes).to_hex().to_string()
 }
 
-fn xor(mut bytes: Vec<u8>, base: &[u8]) -> Vec<u8> {
-    bytes.iter_mut().zip(base).for_each(|(byte, other)| *byte ^= other);
-    bytes
+/// A byte for each page, 1 where it resembles the base's. XOR with an unrelated page would only make it harder to compress.
+fn resemblance(bytes: &[u8], base: &[u8]) -> Vec<u8> {
+    let resembles = |(new, old): (&[u8], &[u8])| new.iter().zip(old).filter(|(a, b)| a == b).count() > PAGE / 2;
+    let mut mask: Vec<u8> = bytes.chunks(PAGE).zip(base.chunks(PAGE)).map(|pages| resembles(pages).into()).collect();
+    mask.resize(PAGES, 0);
+    mask
+}
+
+fn xor(bytes: &mut [u8], base: &[u8], mask: &[u8]) {
+    for ((new, old), _) in bytes.chunks_mut(PAGE).zip(base.chunks(PAGE)).zip(mask).filter(|(_, chosen)| **chosen != 0) {
+        new.iter_mut().zip(old).for_each(|(byte, other)| *byte ^= other);
+    }
 }
 
 fn damaged(name: &str) -> io::Error {
@@ -63,12 +74,15 @@ impl Blocks {
     }
 
     fn decode(&self, name: &str, depth: usize) -> io::Result<Vec<u8>> {
-        let expand = |packed| zstd::bulk::decompress(packed, SIZE).map_err(|_| damaged(name));
+        let expand = |packed| zstd::bulk::decompress(packed, PAGES + SIZE).map_err(|_| damaged(name));
         let stored = self.stored(name, 2 * SIZE)?;
         let bytes = match stored.split_first() {
             Some((&WHOLE, packed)) => expand(packed)?,
             Some((&DIFFERENCE, rest)) if rest.len() > HASH_LEN && depth > 0 => {
-                xor(expand(&rest[HASH_LEN..])?, &self.decode(&String::from_utf8_lossy(&rest[..HASH_LEN]), depth - 1)?)
+                let mut mask = expand(&rest[HASH_LEN..])?;
+                let mut bytes = mask.split_off(PAGES.min(mask.len()));
+                xor(&mut bytes, &self.decode(&String::from_utf8_lossy(&rest[..HASH_LEN]), depth - 1)?, &mask);
+                bytes
             }
             _ => return Err(damaged(name)),
         };
@@ -86,9 +100,12 @@ impl Blocks {
         let base = base.filter(|base| *base != name && self.base_of(base).is_none());
         let mut stored = None;
         if let Some((base, old)) = base.and_then(|base| self.read(&base).ok().map(|old| (base, old))) {
-            let difference = zstd::bulk::compress(&xor(bytes.to_vec(), &old), LEVEL)?;
+            let mut masked = [&resemblance(bytes, &old), bytes].concat();
+            let (mask, pages) = masked.split_at_mut(PAGES);
+            xor(pages, &old, mask);
+            let difference = zstd::bulk::compress(&masked, LEVEL)?;
             // Differences are all against one base, and grow with time. Past this a new base is the better buy.
-            let worthwhile = difference.len() as u64 <= self.dir.join(&base).metadata()?.len() / 2;
+            let worthwhile = difference.len() as u64 <= self.dir.join(&base).metadata()?.len() * 3 / 4;
             stored = worthwhile.then(|| [&[DIFFERENCE], base.as_bytes(), &difference].concat());
         }
         let stored = stored

@@ -1,7 +1,7 @@
 """Real ChromaDB processes, one forked for each connection and driven by JSON lines.
 
 Forking after the import and before any client exists gives a fresh Chroma in milliseconds.
-Drawer n at a given version always has the same text and vector, so any process can tell a right vector from a wrong one.
+Drawer n at a given version always has the same text and vector, so any process can tell right from wrong.
 """
 
 import json
