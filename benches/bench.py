@@ -23,6 +23,10 @@ BINARY = os.environ["PALACEFS"]
 CHUNK = 10_000
 
 
+def unmount(point: Path) -> None:
+    subprocess.run(["fusermount3", "-uzq", point], stderr=subprocess.DEVNULL)
+
+
 class Chroma:
     def __init__(self, env: dict[str, str]) -> None:
         command = [sys.executable, "-B", str(Path(__file__).with_name("worker.py"))]
@@ -70,13 +74,13 @@ class Bench:
         return json.loads(subprocess.run([BINARY, *arguments, "--json"], env=self.env, stdout=subprocess.PIPE).stdout)
 
     def mount(self, root: Path, *flags: str) -> float:
-        self.cleanup.callback(subprocess.run, ["fusermount3", "-uzq", root], stderr=subprocess.DEVNULL)
+        self.cleanup.callback(unmount, root)
         return self.measure(BINARY, "mount", *flags, root)[0]
 
     def bindfs(self, source: Path, point: Path) -> None:
         point.mkdir()
         subprocess.run(["bindfs", "--no-allow-other", source, point], check=True)
-        self.cleanup.callback(subprocess.run, ["fusermount3", "-uzq", point])
+        self.cleanup.callback(unmount, point)
 
     def generate(self, palace: Path, count: int, searchable_text: bool) -> Path:
         """Writes a palace's drawers and vectors directly, with no graph: `palacefs heal` makes that.

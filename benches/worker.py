@@ -8,6 +8,7 @@ from typing import Any
 
 import chromadb
 import numpy as np
+from chromadb.config import Settings
 
 import drawers
 
@@ -22,7 +23,7 @@ class Worker:
     def open(self, palace: str, threshold: int = 1000) -> list[float]:
         """A cold open and its first query."""
         start = time.perf_counter()
-        client = chromadb.PersistentClient(palace, chromadb.Settings(anonymized_telemetry=False))
+        client = chromadb.PersistentClient(palace, Settings(anonymized_telemetry=False))
         settings = {"hnsw:space": "cosine", "hnsw:sync_threshold": threshold}
         self.collection = client.get_or_create_collection(
             drawers.COLLECTION, metadata=settings, embedding_function=None
@@ -53,12 +54,11 @@ class Worker:
         return [float(ids == [drawers.name(start + n * step)]) for n, ids in enumerate(answers)]
 
     def recall(self, count: int, rank: int, fill: bool) -> list[float]:
-        """Recall@10 against brute force, on clustered vectors with `rank` intrinsic dimensions. `fill` adds them first."""
+        """Recall@10 against brute force, on clusters with `rank` intrinsic dimensions. `fill` adds them first."""
         random = np.random.default_rng(rank)
-        points = random.normal(size=(100, rank))[random.integers(100, size=count + 1000)] + random.normal(
-            size=(count + 1000, rank)
-        )
-        points = (points @ random.normal(size=(rank, drawers.DIMENSION))).astype(np.float32)
+        centres = random.normal(size=(100, rank))[random.integers(100, size=count + 1000)]
+        spread = centres + random.normal(size=centres.shape)
+        points = (spread @ random.normal(size=(rank, drawers.DIMENSION))).astype(np.float32)
         points /= np.linalg.norm(points, axis=1, keepdims=True)
         for start in range(0, count if fill else 0, 5000):
             self.collection.add(
