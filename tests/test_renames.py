@@ -158,6 +158,8 @@ def test_a_killed_daemons_rename_is_finished_in_a_palace_that_is_not_in_use(rig,
 def test_a_rename_whose_intent_cannot_be_stored_does_not_happen(rig):
     disk = SmallDisk(rig, 8)
     segment = spoil(rig.seed().mount("--no-heal").segment())
+    # The first round has been made once this returns, so nothing is about to free a page.
+    rig.run("tend", "--snapshot-every=0s", rig.root, rig.palace)
     disk.fill()
     with pytest.raises(OSError, match="No space"):
         segment.rename(f"{segment}.drift-1")

@@ -11,6 +11,7 @@ import os
 import random
 import shutil
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +91,8 @@ class Torture:
         self.counts[fault] += 1
 
     def descriptors(self):
+        """Those that the daemon holds once a remount has made the kernel forget its inodes."""
+        subprocess.run(["mount", "-i", "-o", "remount", self.rig.root], check=True)
         fds = f"/proc/{self.rig.daemon.pid}/fd"
         with contextlib.suppress(FileNotFoundError):
             return [os.readlink(f"{fds}/{name}") for name in os.listdir(fds)]
@@ -118,8 +121,8 @@ class Torture:
             n: (rig.live.get(n), versions) for n, versions in self.possible.items() if rig.live.get(n) not in versions
         }
         assert not wrong and set(rig.live) <= set(self.possible)
-        # Standard streams, /dev/fuse, the control socket, the root, the palace, its helper and its index.
-        until(lambda: len(self.descriptors() or range(99)) <= 9, f"descriptors to be closed: {self.descriptors()}")
+        # Standard streams, /dev/fuse twice, the control socket, the root, the palace, its helper and its index.
+        until(lambda: len(self.descriptors() or range(99)) <= 10, f"descriptors to be closed: {self.descriptors()}")
         self.counts["absorbed persists"] = rig.json("status", rig.root, exit=None)["interventions"]["absorbed"]
         self.counts["drawers"] = len(rig.live)
         rig.verdict()

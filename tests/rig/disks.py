@@ -5,6 +5,7 @@ import fcntl
 import os
 import struct
 import subprocess
+import time
 
 from . import until
 
@@ -26,9 +27,14 @@ class SmallDisk:
 
     def fill(self, leave=0):
         self.free()
-        space = os.statvfs(self.dir)
-        with (self.dir / "ballast").open("wb") as ballast, contextlib.suppress(OSError):
-            os.posix_fallocate(ballast.fileno(), 0, max(1, space.f_bavail * space.f_frsize - leave))
+        with (self.dir / "ballast").open("wb") as ballast:
+            # Others take and free space meanwhile, so it is topped up until it stays full.
+            for _ in range(20):
+                space = os.statvfs(self.dir)
+                if (excess := space.f_bavail * space.f_frsize - leave) >= space.f_frsize:
+                    with contextlib.suppress(OSError):
+                        os.posix_fallocate(ballast.fileno(), os.fstat(ballast.fileno()).st_size, excess // 4096 * 4096)
+                time.sleep(0.002)
 
     def free(self):
         (self.dir / "ballast").unlink(missing_ok=True)
