@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rig import damage, files, until
+from rig import WITHOUT_MOUNT, damage, files, until
 from rig.disks import FragileDisk, SmallDisk
 
 
@@ -21,6 +21,14 @@ def seeded(rig, request):
 
 def listed(rig):
     return rig.json("snapshot", "list", rig.palace)["snapshots"]
+
+
+def alarms(rig, standing):
+    """The build without the mount has no `status`, and shows them in `check` alone."""
+    found = rig.json("check", rig.root, exit=None)["alarms"]
+    assert WITHOUT_MOUNT or rig.json("status", rig.root, exit=int(standing))["alarms"] == found
+    assert bool(found) == standing
+    return found
 
 
 def facts(graph, *new):
@@ -35,17 +43,17 @@ def test_a_mass_deletion_raises_the_alarm_and_its_command_undoes_it(seeded):
     facts(rig.root / "knowledge_graph.sqlite3", 1)
     rig.run("snapshot", "create", "--name", "it's; good")
     rig.client().delete(0, 20).close()
-    rig.run("status")
+    alarms(rig, False)
     rig.client().delete(0, 220).close()
     facts(rig.root / "knowledge_graph.sqlite3", 2)
-    (alarm,) = rig.json("status", exit=1)["alarms"]
+    (alarm,) = alarms(rig, True)
     assert (alarm["before"], alarm["now"]) == (250, 30) and alarm["undo"] in rig.run("check").stdout
     assert not rig.daemon or alarm["undo"] in rig.entries("alarm")[0]["reason"]
     assert "pinned" in rig.run("snapshot", "delete", "it's; good", exit=2).stderr
 
     shrunk, rig.live = rig.live, whole
     replaced = rig.json(*shlex.split(alarm["undo"])[1:])["replaced"]
-    rig.run("status")
+    alarms(rig, False)
     assert facts(rig.root / "knowledge_graph.sqlite3") == [1]
     rig.run("snapshot", "export", replaced["name"], rig.home / "undone")
     rig.audit(shrunk, palace=str(rig.home / "undone"))
@@ -57,7 +65,7 @@ def test_snapshots_outlive_their_palace(seeded):
     rig = seeded
     rig.run("snapshot", "create", "--name", "good")
     shutil.rmtree(rig.palace)
-    assert rig.json("status", rig.root, exit=1)["alarms"][0]["now"] == 0
+    assert alarms(rig, True)[0]["now"] == 0
     assert "snapshot restore good" in rig.run("check", rig.palace, exit=2).stdout
     rig.run("snapshot", "restore", "good", rig.palace)
     rig.client().put(250, 400).close()

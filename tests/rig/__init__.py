@@ -13,7 +13,7 @@ import pytest
 
 from .clients import PATIENCE, TOOLS, Client, Refused
 
-__all__ = ["BINARY", "PICKLE", "TOOLS", "Refused", "Rig", "files", "until"]
+__all__ = ["BINARY", "PICKLE", "TOOLS", "WITHOUT_MOUNT", "Refused", "Rig", "files", "until"]
 
 BINARY = os.environ["PALACEFS"]
 WITHOUT_MOUNT = "PALACEFS_WITHOUT_MOUNT" in os.environ
