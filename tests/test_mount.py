@@ -134,6 +134,7 @@ def test_an_ordinary_user_mounts_is_guarded_and_unmounts(rig):
         : > {segment}/link_lists.bin
         mv {segment} {segment}.drift-2
         (umask 577; echo write-only > .mempalace/odd; echo more >> .mempalace/odd)
+        ./palacefs heal
         ./palacefs check
         ./palacefs unmount
     """

@@ -102,7 +102,7 @@ def test_four_writers_at_once_lose_nothing(rig, wal):
         ("header.bin", "error=EIO"),
         ("data_level0.bin", "error=ENOSPC:when=40+"),
         ("length.bin", "error=ENOSPC:when=20+"),
-        ("link_lists.bin", "error=ENOSPC:when=30+"),
+        ("link_lists.bin", "error=ENOSPC"),
     ],
 )
 def test_writes_that_fail_unnoticed_cost_nothing(rig, file, fault):
@@ -113,7 +113,7 @@ def test_writes_that_fail_unnoticed_cost_nothing(rig, file, fault):
 
 
 @pytest.mark.parametrize(
-    ("file", "when"), [("header.bin", 1), ("data_level0.bin", 40), ("link_lists.bin", 9), (PICKLE, 2)]
+    ("file", "when"), [("header.bin", 1), ("data_level0.bin", 40), ("link_lists.bin", 1), (PICKLE, 2)]
 )
 def test_a_kill_in_mid_persist_leaves_the_old_generation(rig, wal, file, when):
     segment = rig.seed(wal).mount().segment()
