@@ -96,8 +96,8 @@ enum Command {
     #[command(name = crate::daemon::rounds::COMMAND, hide = true)]
     Tend(tend::Tend),
     #[cfg(feature = "mount")]
-    #[command(name = crate::sqlite::helper::COMMAND, hide = true)]
-    SqlHelper,
+    #[command(name = crate::helper::COMMAND, hide = true)]
+    Helper,
 }
 
 pub fn main() -> ExitCode {
@@ -128,7 +128,7 @@ pub fn main() -> ExitCode {
         #[cfg(feature = "mount")]
         Command::Tend(command) => command.run(),
         #[cfg(feature = "mount")]
-        Command::SqlHelper => crate::sqlite::helper::serve().map(|()| Exit::Done).map_err(Into::into),
+        Command::Helper => crate::helper::serve().map(|()| Exit::Done).map_err(Into::into),
     };
     let exit = outcome.unwrap_or_else(|error| {
         output::complain(&error);

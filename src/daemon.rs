@@ -21,7 +21,7 @@ use nix::sys::signal::{SigSet, Signal};
 use crate::control;
 use crate::fs::{Adapter, Linger};
 use crate::guard::{Guard, Options, Palace};
-use crate::sqlite::helper;
+use crate::helper;
 use crate::system::mounts::SUBTYPE;
 use crate::system::processes::{self, Busy};
 

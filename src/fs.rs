@@ -11,6 +11,7 @@ mod entries;
 mod files;
 mod linger;
 mod nodes;
+mod private;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::Metadata;
@@ -19,12 +20,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use adapter::Adapter;
-use dashmap::{DashMap, DashSet};
+use dashmap::DashMap;
 use fuser::{FileAttr, FileHandle, INodeNo};
 pub use linger::Linger;
 
 use self::files::Handle;
 use self::nodes::{Link, Nodes};
+use self::private::Detour;
 use crate::chroma::SegmentId;
 use crate::chroma::names::Part;
 use crate::guard::{Guard, Palace};
@@ -38,8 +40,8 @@ struct Passthrough {
     nodes: Nodes,
     handles: DashMap<FileHandle, Arc<Handle>>,
     next_handle: AtomicU64,
-    /// Threads that were told to look a name up again. The kernel does that once, so they are not told twice.
-    sent_back: DashSet<u32>,
+    /// By thread.
+    detours: DashMap<u32, Detour>,
 }
 
 /// An index file in a palace.
@@ -52,7 +54,7 @@ struct Guarded {
 impl Passthrough {
     fn new(guard: Arc<Guard>) -> io::Result<Self> {
         let nodes = Nodes::new(guard.covered.clone())?;
-        Ok(Self { guard, nodes, handles: DashMap::new(), next_handle: AtomicU64::new(1), sent_back: DashSet::new() })
+        Ok(Self { guard, nodes, handles: DashMap::new(), next_handle: AtomicU64::new(1), detours: DashMap::new() })
     }
 
     fn handle(&self, number: FileHandle) -> io::Result<Arc<Handle>> {

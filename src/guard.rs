@@ -17,7 +17,9 @@ mod palace;
 mod persist;
 mod publication;
 mod rename;
+mod sparse;
 mod stage;
+mod vetting;
 mod watcher;
 
 use std::fs::{self, File, Metadata};
@@ -29,7 +31,7 @@ use std::time::{Duration, Instant};
 
 pub use admission::{DatabaseUse, Ticket};
 use dashmap::DashMap;
-pub use index_file::{IndexFile, Opening};
+pub use index_file::{IndexFile, Opening, Private};
 pub use palace::Palace;
 use parking_lot::{Condvar, Mutex};
 pub use rename::{End, rename};

@@ -1,7 +1,8 @@
 //! palacefs: a FUSE filesystem under MemPalace that keeps every memory's vector recoverable.
 //!
-//! Dependencies point one way: `cli`, `daemon`, `fs`, `guard`, `heal` and `snapshot`, then `graph`, `ledger` and `state`, then `chroma`,
-//! `sqlite` and `system`. `docs/architecture.md` says how they work together. There is no library: the commands, their
+//! Dependencies point one way: `cli`, `daemon`, `fs`, `guard`, `heal` and `snapshot`, then `graph`, `helper`,
+//! `ledger` and `state`, then `chroma`, `sqlite` and `system`.
+//! `docs/architecture.md` says how they work together. There is no library: the commands, their
 //! exit codes and their JSON are the whole interface.
 
 mod chroma;
@@ -16,6 +17,8 @@ mod graph;
 #[cfg(feature = "mount")]
 mod guard;
 mod heal;
+#[cfg(feature = "mount")]
+mod helper;
 mod ledger;
 mod mempalace;
 mod snapshot;

@@ -4,8 +4,6 @@
 pub mod copy;
 mod direct;
 mod glimpse;
-#[cfg(feature = "mount")]
-pub mod helper;
 
 pub use direct::Direct;
 pub use glimpse::Glimpse;

@@ -11,6 +11,7 @@ use crate::sqlite::{self, Database, Mode, Row, Statement, Value, query};
 const KNOWN_MIGRATIONS: [(&str, i64); 3] = [("sysdb", 10), ("metadb", 6), ("embeddings_queue", 2)];
 /// The `metadb` migration that turned watermarks from blobs into integers.
 pub const INTEGER_WATERMARKS: i64 = 5;
+const MIGRATIONS: &str = "SELECT dir, max(version) FROM migrations GROUP BY dir";
 const HNSW: &str = "urn:chroma:segment/vector/hnsw-local-persisted";
 
 pub enum Schema {
@@ -63,38 +64,54 @@ impl Collection {
 }
 
 pub fn read(db: &mut dyn Database, mode: Mode) -> Result<Schema, sqlite::Error> {
-    let [tables] = query(db, mode, [Statement::new("SELECT name FROM sqlite_schema WHERE type = 'table'", [])])?;
-    let has = |name| tables.iter().any(|row| row[0].text() == Some(name));
-    if !has("migrations") && !tables.is_empty() {
-        return Ok(Schema::Unknown("the database has no migrations table, so it is not Chroma's".into()));
-    }
-    let migrations = Statement::new("SELECT dir, max(version) FROM migrations GROUP BY dir", []);
-    let [migrations] = if tables.is_empty() { [Vec::new()] } else { query(db, mode, [migrations])? };
-    let mut dialect = Dialect::Python;
-    for row in &migrations {
-        let (family, version) = (row[0].text().unwrap_or_default(), row[1].integer().unwrap_or(i64::MAX));
-        if !KNOWN_MIGRATIONS.iter().any(|&(known, newest)| known == family && version <= newest) {
-            return Ok(Schema::Unknown(format!(
-                "the database has migration {version} of {family:?}, which palacefs does not know"
-            )));
-        }
-        if family == "metadb" {
-            dialect = Dialect::at(version);
-        }
-    }
-    if !has("segments") {
-        // Chroma is still creating the database.
-        return Ok(Schema::Known(Vec::new()));
-    }
     // `c.*` since the two configuration columns, which come last, are missing from older schemas.
     let collections = "SELECT c.id, c.name, c.dimension, v.id, v.type, m.id, c.* FROM collections c
         JOIN segments v ON v.collection = c.id AND v.scope = 'VECTOR'
         JOIN segments m ON m.collection = c.id AND m.scope = 'METADATA' ORDER BY c.name, c.id";
     let settings = "SELECT segment_id, key, str_value, int_value FROM segment_metadata";
-    let [rows, settings] = query(db, mode, [Statement::new(collections, []), Statement::new(settings, [])])?;
-    let collections: Option<_> = rows.iter().map(|row| collection(row, &settings, dialect)).collect();
-    Ok(collections
-        .map_or_else(|| Schema::Unknown("a collection or segment has an id that is no UUID".into()), Schema::Known))
+    let [migrations, rows, settings] = match query(db, mode, [MIGRATIONS, collections, settings].map(bare)) {
+        Err(failure @ sqlite::Error::Failed(_)) => return other_schema(db, mode)?.ok_or(failure),
+        answers => answers?,
+    };
+    let collections = dialect(&migrations).and_then(|dialect| {
+        let collections: Option<_> = rows.iter().map(|row| collection(row, &settings, dialect)).collect();
+        collections.ok_or_else(|| "a collection or segment has an id that is no UUID".into())
+    });
+    Ok(collections.map_or_else(Schema::Unknown, Schema::Known))
+}
+
+/// What a database is whose catalogue could not be selected from, if its tables explain that.
+fn other_schema(db: &mut dyn Database, mode: Mode) -> Result<Option<Schema>, sqlite::Error> {
+    let [tables] = query(db, mode, [bare("SELECT name FROM sqlite_schema WHERE type = 'table'")])?;
+    let has = |name| tables.iter().any(|row| row[0].text() == Some(name));
+    if !has("migrations") && !tables.is_empty() {
+        return Ok(Some(Schema::Unknown("the database has no migrations table, so it is not Chroma's".into())));
+    }
+    let [migrations] = if tables.is_empty() { [Vec::new()] } else { query(db, mode, [bare(MIGRATIONS)])? };
+    Ok(match dialect(&migrations) {
+        Err(reason) => Some(Schema::Unknown(reason)),
+        // Chroma is still creating the database.
+        Ok(_) => (!has("segments")).then(|| Schema::Known(Vec::new())),
+    })
+}
+
+fn bare(sql: &'static str) -> Statement {
+    Statement::new(sql, [])
+}
+
+/// Or else the reason why the schema is unknown.
+fn dialect(migrations: &[Row]) -> Result<Dialect, String> {
+    let mut dialect = Dialect::Python;
+    for row in migrations {
+        let (family, version) = (row[0].text().unwrap_or_default(), row[1].integer().unwrap_or(i64::MAX));
+        if !KNOWN_MIGRATIONS.iter().any(|&(known, newest)| known == family && version <= newest) {
+            return Err(format!("the database has migration {version} of {family:?}, which palacefs does not know"));
+        }
+        if family == "metadb" {
+            dialect = Dialect::at(version);
+        }
+    }
+    Ok(dialect)
 }
 
 fn collection(row: &Row, settings: &[Row], dialect: Dialect) -> Option<Collection> {

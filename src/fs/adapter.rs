@@ -141,7 +141,7 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let (link, thread) = (link(parent, name), req.pid());
-        let found = attempt(|| self.0.look_up(&link));
+        let found = attempt(|| self.0.look_up_for(thread, &link));
         let missed = |found: &Result<_, Errno>| found.as_ref().is_err_and(|errno| *errno == Errno::ENOENT);
         let miss = missed(&found).then(|| self.0.notable_miss(thread, &link)).flatten();
         self.run(miss.is_some(), move |fs| {
@@ -170,7 +170,7 @@ impl Filesystem for Adapter {
     ) {
         let changes = Changes { mode, uid, gid, size, atime, mtime, drop_privileges };
         // Truncation through a handle passed the guard when the handle was opened.
-        let truncated = size.filter(|_| handle.is_none()).and_then(|_| self.0.nodes.link_of(id));
+        let truncated = size.filter(|_| handle.is_none() && !self.0.nodes.is_scratch(id)).and_then(|_| self.0.nodes.link_of(id));
         self.alter(req, truncated.as_ref().as_slice(), move |fs| fs.change(id, handle, changes), |outcome| {
             answer!(reply, outcome, attr => reply.attr(&attribute_lifetime(&attr), &attr));
         });
@@ -207,8 +207,8 @@ impl Filesystem for Adapter {
     }
 
     fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let link = link(parent, name);
-        self.alter(req, &[&link.clone()], move |fs| fs.unlink(&link), |outcome| answer!(reply, outcome));
+        let (link, thread) = (link(parent, name), req.pid());
+        self.alter(req, &[&link.clone()], move |fs| fs.unlink(thread, &link), |outcome| answer!(reply, outcome));
         self.1.await_next();
     }
 
@@ -280,7 +280,7 @@ impl Filesystem for Adapter {
         let completed = attempt(|| {
             let handle = self.0.handle(handle)?;
             handle.file().filter(|_| flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID)).map(drop_privileges).transpose()?;
-            Ok(self.0.write(thread, id, &handle, offset, bytes)?.then_some(handle))
+            Ok(self.0.write((!flags.contains(WriteFlags::FUSE_WRITE_CACHE)).then_some(thread), id, &handle, offset, bytes)?.then_some(handle))
         });
         match completed {
             Ok(Some(handle)) => self.run(true, move |_| answer!(reply, finish(&handle, thread, false), () => reply.written(len))),

@@ -27,11 +27,18 @@ pub struct Changes {
 
 impl Passthrough {
     pub(super) fn stat(&self, id: INodeNo) -> io::Result<FileAttr> {
-        attributes(id, &self.nodes.locate(id)?.metadata()?)
+        let attr = attributes(id, &self.nodes.locate(id)?.metadata()?)?;
+        Ok(if self.nodes.is_scratch(id) { FileAttr { nlink: 1, ..attr } } else { attr })
     }
 
     pub(super) fn change(&self, id: INodeNo, handle: Option<FileHandle>, changes: Changes) -> io::Result<FileAttr> {
         let (file, handle) = (self.nodes.locate(id)?, handle.map(|number| self.handle(number)).transpose()?);
+        if self.nodes.is_scratch(id) {
+            if let (Some(_), Some(Handle::Index(index))) = (changes.size, handle.as_deref()) {
+                index.truncate();
+            }
+            return self.stat(id);
+        }
         let path = path_of(&file);
         if changes.uid.is_some() || changes.gid.is_some() {
             std::os::unix::fs::chown(&path, changes.uid, changes.gid)?;

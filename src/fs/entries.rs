@@ -8,11 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fuser::{FileAttr, FileType, INodeNo, Owner};
-use nix::fcntl::{AT_FDCWD, AtFlags, FcntlArg, RenameFlags, SealFlag, fcntl, renameat2};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::fcntl::{AT_FDCWD, AtFlags, RenameFlags, renameat2};
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 
-use super::nodes::{Link, child};
+use super::nodes::{Link, blank, child};
 use super::{Guarded, Passthrough, attributes, visible};
 use crate::chroma::SegmentId;
 use crate::chroma::names::{self, DATABASE, Directory, Part};
@@ -64,9 +63,7 @@ impl Passthrough {
 
     /// An empty file that is on no disk, and cannot be filled.
     pub(super) fn phantom(&self) -> io::Result<FileAttr> {
-        let file = File::from(memfd_create("phantom", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
-        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_GROW))?;
-        let (id, meta) = self.nodes.adopt(file, true)?;
+        let (id, meta) = self.nodes.adopt(blank()?, true)?;
         Ok(FileAttr { nlink: 1, ..attributes(id, &meta)? })
     }
 
@@ -102,7 +99,10 @@ impl Passthrough {
         self.look_up(link)
     }
 
-    pub(super) fn unlink(&self, link: &Link) -> io::Result<()> {
+    pub(super) fn unlink(&self, thread: u32, link: &Link) -> io::Result<()> {
+        if self.aliased(thread, link).is_some() {
+            return Ok(());
+        }
         let dir = self.nodes.locate(link.0)?;
         self.nodes.unlink(link, || Ok(unlinkat(&*dir, link.1.as_os_str(), UnlinkatFlags::NoRemoveDir)?))
     }

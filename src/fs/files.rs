@@ -14,11 +14,13 @@ use parking_lot::Mutex;
 use super::attributes::drop_privileges;
 use super::entries::{DirEntry, give};
 use super::nodes::Link;
+use super::private::alias;
 use super::{Guarded, Passthrough, attributes, errno};
 use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
 use crate::guard::{Caller, DatabaseUse, IndexFile, Opening, Palace, Ticket};
-use crate::sqlite::helper;
+use crate::helper;
 use crate::system::disk::path_of;
+use crate::system::processes::Pid;
 
 pub enum Handle {
     File {
@@ -30,6 +32,8 @@ pub enum Handle {
         _ticket: Option<Ticket>,
     },
     Index(IndexFile),
+    /// A scratch file that the helper is draining.
+    Drain,
     Directory(File, Mutex<Vec<DirEntry>>),
 }
 
@@ -38,6 +42,7 @@ impl Handle {
         match self {
             Self::File { file, .. } | Self::Directory(file, _) => Some(file),
             Self::Index(index) => index.file().map(Arc::as_ref),
+            Self::Drain => None,
         }
     }
 }
@@ -67,13 +72,15 @@ pub enum Role {
     Ordinary,
     Database(Arc<Palace>, Caller),
     Index(Guarded, Caller),
+    /// A scratch file, as the helper opens it.
+    Drain,
 }
 
 impl Role {
     /// Whether opening it may have to wait.
     pub fn is_gated(&self, flags: i32) -> bool {
         match self {
-            Self::Ordinary => false,
+            Self::Ordinary | Self::Drain => false,
             Self::Database(palace, caller) => palace.is_database_gated(*caller, DatabaseUse::of(flags)),
             Self::Index(..) => true,
         }
@@ -101,6 +108,12 @@ impl Passthrough {
     }
 
     pub(super) fn role(&self, open: &Open) -> Role {
+        if let Target::Existing(id) = open.target
+            && self.nodes.is_scratch(id)
+            && helper::is_helper(Pid(open.thread))
+        {
+            return Role::Drain;
+        }
         let Some(link) = self.link_of(&open.target) else { return Role::Ordinary };
         if let Some(palace) = (link.1 == DATABASE).then(|| self.palace(link.0)).flatten() {
             return Role::Database(palace, Caller::of(open.thread));
@@ -116,86 +129,81 @@ impl Passthrough {
     }
 
     pub(super) fn open(&self, open: &Open, role: Role) -> io::Result<Opened> {
-        let (link, purpose) = (self.link_of(&open.target), DatabaseUse::of(open.flags));
         // Each process must see its own generation and stage its own writes, which a shared page cache cannot do.
-        let uncached = link.as_ref().is_some_and(|link| self.nodes.index_place(link).is_some());
-        let (handle, readable) = match role {
-            Role::Index(Guarded { palace, segment, part }, caller) => {
-                let opening = Opening { caller, segment, part, flags: open.flags };
-                palace.pass_index_gate(opening)?;
-                self.insist_on_current(open)?;
-                (
-                    Handle::Index(palace.open_index_file(opening, || {
-                        Ok(self.open_real(open, link.as_ref().filter(|_| uncached))?.0)
-                    })?),
-                    true,
-                )
+        let link = self.link_of(&open.target);
+        let index_link = link.as_ref().filter(|link| self.nodes.index_place(link).is_some());
+        let (handle, cached) = match role {
+            Role::Drain => (Handle::Drain, true),
+            Role::Index(guarded, caller) => self.open_index(open, guarded, caller, index_link)?,
+            Role::Database(ref palace, caller) if role.is_gated(open.flags) => {
+                palace.pass_database_gate(caller, DatabaseUse::of(open.flags))?;
+                self.open_ordinary(open, link.as_ref(), index_link)?
             }
-            role => {
-                if let Role::Database(palace, caller) = &role
-                    && role.is_gated(open.flags)
-                {
-                    palace.pass_database_gate(*caller, purpose)?;
-                }
-                self.insist_on_current(open)?;
-                let (file, readable) = self.open_real(open, link.as_ref().filter(|_| uncached))?;
-                let palace = link
-                    .as_ref()
-                    .filter(|link| is_database(link))
-                    .and_then(|link| Some((self.palace(link.0)?, link.1 == DATABASE, Caller::of(open.thread))));
-                let ticket = palace
-                    .as_ref()
-                    .filter(|(_, main, _)| *main)
-                    .and_then(|(palace, _, caller)| palace.ticket(*caller, purpose));
-                let is_graph =
-                    link.as_ref().is_some_and(|link| link.1.as_encoded_bytes().starts_with(KNOWLEDGE_GRAPH.as_bytes()));
-                let client = palace
-                    .filter(|(_, _, caller)| purpose == DatabaseUse::ReadWrite && !helper::is_helper(caller.process));
-                (
-                    Handle::File { file, commits_to: client.map(|(palace, ..)| palace), is_graph, _ticket: ticket },
-                    readable,
-                )
-            }
+            _ => self.open_ordinary(open, link.as_ref(), index_link)?,
         };
         let attr = match (&open.target, handle.file()) {
-            (Target::Existing(id), None) => {
-                if open.flags & libc::O_TRUNC != 0 {
-                    self.nodes.retire(*id);
-                }
+            (Target::Existing(id), None) if open.flags & libc::O_TRUNC != 0 => {
+                self.nodes.retire(*id);
                 None
             }
-            (Target::Existing(id), Some(file)) => {
-                if uncached && open.flags & libc::O_TRUNC != 0 {
-                    self.nodes.restamp(*id, &file.metadata()?);
-                }
+            (Target::Existing(id), Some(file)) if open.flags & libc::O_TRUNC != 0 => {
+                self.nodes.restamp(*id, &file.metadata()?);
                 None
             }
+            (Target::Existing(_), _) => None,
             (Target::New { link, .. }, Some(_)) => Some(self.look_up(link)?),
             // The kernel needs an inode for a file that will exist only once it is published.
             (Target::New { .. }, None) => Some(self.phantom()?),
-        };
-        // Chroma reads a graph 4 KiB at a time. The pickle stays uncached, since its reader is who goes on to the rest.
-        let reads_graph =
-            open.flags & libc::O_ACCMODE == libc::O_RDONLY && link.is_some_and(|link| link.1 != Part::Pickle.name());
-        let cached = match (&open.target, handle.file()) {
-            (_, None) => false,
-            (Target::Existing(id), Some(file)) if uncached => {
-                reads_graph && self.nodes.may_cache(*id, &file.metadata()?)
-            }
-            _ => readable && !uncached,
         };
         let flags = if cached { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::FOPEN_DIRECT_IO };
         Ok(Opened { handle: self.register(handle), flags, attr })
     }
 
-    /// `ESTALE` makes the kernel look the name up again, and so learn the size of the file that is there now.
-    fn insist_on_current(&self, open: &Open) -> io::Result<()> {
-        let Target::Existing(id) = open.target else { return Ok(()) };
-        if self.sent_back.remove(&open.thread).is_some() || self.nodes.is_current(id) {
-            return Ok(());
+    /// The handle, and whether it may use the page cache.
+    fn open_index(
+        &self,
+        open: &Open,
+        Guarded { palace, segment, part }: Guarded,
+        caller: Caller,
+        link: Option<&Link>,
+    ) -> io::Result<(Handle, bool)> {
+        let opening = Opening { caller, segment, part, flags: open.flags };
+        palace.pass_index_gate(opening)?;
+        let is_own = self.insist_on_node(open, link.cloned().zip(palace.privacy(opening)))?;
+        let index = palace.open_index_file(opening, || Ok(self.open_real(open, link)?.0))?;
+        let cached = match (&open.target, index.file()) {
+            (Target::Existing(id), None) => is_own && self.nodes.is_scratch(*id) && index.write_to_scratch(alias(*id)),
+            // A shared pickle stays uncached, since its reader is who goes on to the rest.
+            (_, Some(file)) => (is_own || part != Part::Pickle) && self.may_cache_index(open, file)?,
+            _ => false,
+        };
+        Ok((Handle::Index(index), cached))
+    }
+
+    /// Chroma reads an index 4 KiB at a time.
+    fn may_cache_index(&self, open: &Open, file: &File) -> io::Result<bool> {
+        let Target::Existing(id) = open.target else { return Ok(false) };
+        Ok(open.flags & libc::O_ACCMODE == libc::O_RDONLY && self.nodes.may_cache(id, &file.metadata()?))
+    }
+
+    /// `index_link` is for what is named like an index file, in a directory that is no palace yet.
+    fn open_ordinary(&self, open: &Open, link: Option<&Link>, index_link: Option<&Link>) -> io::Result<(Handle, bool)> {
+        self.insist_on_node(open, None)?;
+        let (file, readable) = self.open_real(open, index_link)?;
+        let cached = match index_link {
+            Some((_, name)) => name != Part::Pickle.name() && self.may_cache_index(open, &file)?,
+            None => readable,
+        };
+        let (mut commits_to, mut ticket) = (None, None);
+        if let Some(link) = link.filter(|link| is_database(link))
+            && let Some(palace) = self.palace(link.0)
+        {
+            let (caller, purpose) = (Caller::of(open.thread), DatabaseUse::of(open.flags));
+            ticket = (link.1 == DATABASE).then(|| palace.ticket(caller, purpose)).flatten();
+            commits_to = (purpose == DatabaseUse::ReadWrite && !helper::is_helper(caller.process)).then_some(palace);
         }
-        self.sent_back.insert(open.thread);
-        Err(errno(libc::ESTALE))
+        let is_graph = link.is_some_and(|link| link.1.as_encoded_bytes().starts_with(KNOWLEDGE_GRAPH.as_bytes()));
+        Ok((Handle::File { file, commits_to, is_graph, _ticket: ticket }, cached))
     }
 
     /// The file, and whether it can be read. `by_name` is for a file that may have been swapped since its lookup.
@@ -265,6 +273,10 @@ impl Passthrough {
     ) -> io::Result<usize> {
         let handle = self.handle(handle)?;
         if let Handle::Index(index) = &*handle {
+            if index.file().is_none() && self.nodes.is_scratch(id) {
+                index.read_staged(offset, buffer);
+                return Ok(buffer.len());
+            }
             index.will_read(thread, offset)?;
         }
         let published;
@@ -285,10 +297,10 @@ impl Passthrough {
         Ok(filled)
     }
 
-    /// True if the write may have completed a persist.
+    /// True if the write may have completed a persist. `thread` is `None` for pages from the kernel's cache.
     pub(super) fn write(
         &self,
-        thread: u32,
+        thread: Option<u32>,
         id: INodeNo,
         handle: &Handle,
         offset: u64,

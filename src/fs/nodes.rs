@@ -10,13 +10,15 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use fuser::INodeNo;
-use nix::fcntl::{OFlag, openat};
+use nix::fcntl::{FcntlArg, OFlag, SealFlag, fcntl, openat};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
 use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 use rustc_hash::FxHashMap;
 
 use crate::chroma::SegmentId;
 use crate::chroma::names::Part;
+use crate::guard::Private;
 use crate::system::disk::{Stamp, if_found};
 
 /// A name in a directory, as it is on disk.
@@ -31,6 +33,8 @@ enum Nature {
     IndexFile(Stamp),
     /// An index file whose size or mtime in the kernel is that of writes that were only staged.
     Retired,
+    /// One session's writes to an index file.
+    Scratch,
 }
 
 struct Node {
@@ -42,6 +46,13 @@ struct Node {
     links: Vec<Link>,
     /// For a file that its names may no longer lead to.
     held: Option<Arc<File>>,
+}
+
+impl Node {
+    /// One that the kernel has just been told of, and that has no name.
+    fn holding(file: Arc<File>, meta: &Metadata, nature: Nature) -> Self {
+        Self { key: key(meta), nature, written: false, lookups: 1, links: Vec::new(), held: Some(file) }
+    }
 }
 
 #[derive(Default)]
@@ -58,6 +69,8 @@ pub type IndexPlace = (INodeNo, SegmentId, Part);
 pub struct Nodes {
     root: Arc<File>,
     device: u64,
+    /// Stands behind every scratch file.
+    blank: Arc<File>,
     table: RwLock<Table>,
 }
 
@@ -70,23 +83,23 @@ pub fn child(dir: &File, name: &OsStr) -> io::Result<File> {
     Ok(openat(dir, name, OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty())?.into())
 }
 
+/// An empty file that is on no disk, and cannot be filled.
+pub fn blank() -> io::Result<File> {
+    let file = File::from(memfd_create("blank", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_GROW))?;
+    Ok(file)
+}
+
 fn segment_named(name: &OsStr) -> Option<SegmentId> {
     SegmentId::parse(name.to_str()?)
 }
 
 impl Nodes {
     pub fn new(root: Arc<File>) -> io::Result<Self> {
-        let key = key(&root.metadata()?);
-        let node = Node {
-            key,
-            nature: Nature::Ordinary,
-            written: false,
-            lookups: 1,
-            links: Vec::new(),
-            held: Some(root.clone()),
-        };
+        let meta = root.metadata()?;
+        let node = Node::holding(root.clone(), &meta, Nature::Ordinary);
         let table = Table { nodes: FxHashMap::from_iter([(INodeNo::ROOT, node)]), ..Table::default() };
-        Ok(Self { root, device: key.0, table: RwLock::new(table) })
+        Ok(Self { root, device: meta.dev(), blank: Arc::new(blank()?), table: RwLock::new(table) })
     }
 
     pub fn locate(&self, id: INodeNo) -> io::Result<Arc<File>> {
@@ -113,6 +126,10 @@ impl Nodes {
         self.table.read().nodes.get(&id).is_some_and(|node| node.nature == Nature::Retired)
     }
 
+    pub fn is_scratch(&self, id: INodeNo) -> bool {
+        self.table.read().nodes.get(&id).is_some_and(|node| node.nature == Nature::Scratch)
+    }
+
     /// Whether the kernel's idea of this node still fits the file that its name leads to.
     pub fn is_current(&self, id: INodeNo) -> bool {
         let table = self.table.read();
@@ -136,7 +153,7 @@ impl Nodes {
     }
 
     pub fn retire(&self, id: INodeNo) {
-        if self.is_retired(id) {
+        if self.is_retired(id) || self.is_scratch(id) {
             return;
         }
         self.table.write().nodes.entry(id).and_modify(|node| node.nature = Nature::Retired);
@@ -202,6 +219,25 @@ impl Nodes {
         Ok((id, meta))
     }
 
+    /// A new node for an index file, which no later lookup of its name finds.
+    pub fn look_up_private(&self, link: &Link, private: Private) -> io::Result<(INodeNo, Metadata)> {
+        let real = child(&*self.locate(link.0)?, &link.1)?;
+        let (nature, file) = match (real.metadata()?, private) {
+            (meta, _) if !meta.is_file() => return self.look_up(link),
+            (meta, Private::Copy) => (Nature::IndexFile(Stamp::of(&meta)), Arc::new(real)),
+            (_, Private::Scratch) => (Nature::Scratch, self.blank.clone()),
+        };
+        let meta = file.metadata()?;
+        let node = Node { links: vec![link.clone()], ..Node::holding(file, &meta, nature) };
+        Ok((self.table.write().insert(None, node), meta))
+    }
+
+    /// Counts one more reference by the kernel.
+    pub fn remember(&self, id: INodeNo) -> io::Result<()> {
+        self.table.write().nodes.get_mut(&id).ok_or(io::ErrorKind::NotFound)?.lookups += 1;
+        Ok(())
+    }
+
     /// A node for a file that has no name on disk.
     pub fn adopt(&self, file: File, retired: bool) -> io::Result<(INodeNo, Metadata)> {
         let meta = file.metadata()?;
@@ -210,7 +246,7 @@ impl Nodes {
         let real = (meta.dev() == self.device).then(|| meta.ino());
         let id = table.insert(
             real,
-            Node { key: key(&meta), nature, written: false, lookups: 1, links: Vec::new(), held: Some(Arc::new(file)) },
+            Node::holding(Arc::new(file), &meta, nature),
         );
         table.by_key.insert(key(&meta), id);
         Ok((id, meta))

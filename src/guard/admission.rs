@@ -11,7 +11,7 @@ use super::board::User;
 use super::{Caller, Palace, errno};
 use crate::chroma::index::Health;
 use crate::chroma::{Flaw, SegmentId};
-use crate::sqlite::{self, helper};
+use crate::{helper, sqlite};
 use crate::state::State;
 use crate::state::audit::Verdict;
 use crate::state::seal::Seal;
@@ -104,7 +104,7 @@ impl Palace {
 
     /// Waits for the admission at mount, for a slice of a fold, and for the watermarks of renamed segments to be cleared.
     pub fn await_pending(self: &Arc<Self>, caller: Caller) -> io::Result<()> {
-        if !self.is_pending() {
+        if !self.is_pending() || helper::is_helper(caller.process) {
             return Ok(());
         }
         let palace = self.clone();

@@ -78,6 +78,8 @@ pub struct Board {
     pub tampered: FxHashSet<SegmentId>,
     pub loads: FxHashMap<(Caller, SegmentId), Load>,
     pub sessions: Vec<Weak<Session>>,
+    /// A segment whose pickle is being read, and whose data will be next.
+    pub preload_due: Option<SegmentId>,
     /// When the watcher should next copy the queue.
     pub capture_due: Option<Instant>,
     /// When it should next see whether the palace is idle enough for a fold.

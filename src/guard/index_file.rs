@@ -5,6 +5,7 @@
 //! and that process's pickles, are staged. All other writes reach the real files, which are then validated before the
 //! next load.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::board::Load;
 use super::persist::Persist;
-use super::stage::{Base, Session};
+use super::stage::{Base, Session, Stage};
 use super::{Caller, DatabaseUse, Palace, Ticket};
 use crate::chroma::SegmentId;
 use crate::chroma::index::{Files, Fingerprint};
@@ -34,6 +35,15 @@ pub struct Opening {
     pub segment: SegmentId,
     pub part: Part,
     pub flags: i32,
+}
+
+/// An inode that an open file should have to itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Private {
+    /// The pickle of a load. With a cache of its own, its first read still shows which thread is loading.
+    Copy,
+    /// A session's data, lengths or links. Its header stays uncached, and so shows which thread is persisting.
+    Scratch,
 }
 
 pub struct IndexFile {
@@ -134,6 +144,17 @@ impl Palace {
         Ok(())
     }
 
+    pub fn privacy(&self, Opening { caller, segment, part, flags }: Opening) -> Option<Private> {
+        match (part, flags & (libc::O_ACCMODE | libc::O_TRUNC | libc::O_APPEND)) {
+            (Part::Pickle, libc::O_RDONLY) => self.is_load(caller).then_some(Private::Copy),
+            (Part::Data | Part::Length | Part::Links, libc::O_RDWR) => {
+                let keeping = |load: &Load| load.kept[Part::Header as usize];
+                self.board.lock().loads.get(&(caller, segment)).is_some_and(keeping).then_some(Private::Scratch)
+            }
+            _ => None,
+        }
+    }
+
     /// Runs a change that another program makes to a segment's files.
     pub fn tamper<T>(&self, segment: SegmentId, change: impl FnOnce() -> T) -> T {
         let _turn = self.writer.lock();
@@ -164,6 +185,7 @@ impl Palace {
             (Part::Pickle, libc::O_RDONLY, false) if self.is_load(caller) => {
                 let files = self.files(segment)?;
                 files.get(Part::Data).map(|data| data.lock_shared()).transpose()?;
+                self.schedule_preload(segment, files.len(Part::Data));
                 Kind::Loading(files.get(part).cloned().map_or_else(real, Ok)?, Arc::new(files))
             }
             (Part::Pickle, libc::O_RDONLY, false) => Kind::Plain(real()?),
@@ -251,10 +273,24 @@ impl IndexFile {
         Ok(())
     }
 
+    /// Says that its writes go to the scratch file of this name. False if it is no session's after all.
+    pub fn write_to_scratch(&self, alias: OsString) -> bool {
+        let Kind::Graph(session) = &self.kind else { return false };
+        session.scratch.lock().push(alias);
+        true
+    }
+
+    /// A page of its scratch file that the kernel has written back and let go of.
+    pub fn read_staged(&self, offset: u64, buffer: &mut [u8]) {
+        if let Kind::Graph(session) = &self.kind {
+            session.stage.lock().read(self.opening.part, offset, buffer);
+        }
+    }
+
     /// Takes a write to a handle with no real file. True if it may have been the last one of a persist.
-    pub fn stage(&self, thread: u32, offset: u64, bytes: &[u8]) -> io::Result<bool> {
+    pub fn stage(&self, thread: Option<u32>, offset: u64, bytes: &[u8]) -> io::Result<bool> {
         match &self.kind {
-            Kind::Graph(session) => session.stage.lock().write(Pid(thread), self.opening.part, offset, bytes),
+            Kind::Graph(session) => session.stage.lock().write(thread.map(Pid), self.opening.part, offset, bytes),
             Kind::Pickle(_, written) => {
                 let mut written = written.lock();
                 let Some(written) = written.as_mut() else { return Ok(false) };
@@ -294,14 +330,14 @@ impl IndexFile {
             *written.lock() = Some(pickle);
             return Ok(());
         }
-        let stage = std::mem::take(&mut *session.stage.lock());
-        let caller = Caller { thread: Pid(thread), process: session.process };
+                let caller = Caller { thread: Pid(thread), process: session.process };
         if caller.thread.is_dying() {
+            *session.stage.lock() = Stage::default();
             let reason = "torn: the process died in the middle of it; its records stay in the queue";
             self.palace.log(Some(session.process), format!("persist {}", session.segment), Verdict::Absorbed, reason);
             return Ok(());
         }
-        self.palace.commit(caller, session.clone(), Persist { stage, pickle, ids })
+        self.palace.commit(caller, session.clone(), Persist { pickle, ids })
     }
 }
 

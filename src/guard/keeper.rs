@@ -14,6 +14,7 @@ use crate::chroma::{CollectionId, SegmentId, SeqId};
 use crate::heal::evidence::Supplied;
 use crate::heal::report::{CollectionReport, Status};
 use crate::heal::{self, Licence, Site, quarantine};
+use crate::helper::Remote;
 use crate::ledger::{Anchor, Ledger, Record};
 use crate::sqlite::Mode;
 use crate::state::audit::Verdict;
@@ -38,6 +39,7 @@ pub struct Books {
 pub struct Keeper<'a> {
     pub palace: &'a Arc<Palace>,
     pub site: Site<'a>,
+    pub remote: Remote<'a>,
     pub books: &'a mut Books,
 }
 

@@ -1,8 +1,8 @@
 //! One palace under the mount: its identity, its locks, and what the command line can ask of it.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,12 +14,12 @@ use super::board::Board;
 use super::keeper::{Books, Keeper};
 use crate::chroma::SegmentId;
 use crate::chroma::index::Files;
-use crate::chroma::names::{self, DATABASE};
+use crate::chroma::names;
 use crate::control::{PalaceStatus, Progress, Writer};
 use crate::heal::evidence::Supplied;
 use crate::heal::report::PalaceReport;
 use crate::heal::{self, Event, Licence, Site, quarantine};
-use crate::sqlite::helper::{Helper, Remote};
+use crate::helper::{Helper, Remote};
 use crate::state::audit::Verdict;
 use crate::state::draft::WriterLock;
 use crate::state::{State, intent};
@@ -35,7 +35,7 @@ pub struct Palace {
     pub(super) mount: Arc<Mount>,
     _handle: File,
     dir: PathBuf,
-    keeper: FairMutex<(Option<Helper>, Books)>,
+    keeper: FairMutex<(Cell<Option<Helper>>, Books)>,
     pub(super) writer: WriterLock,
     pub(super) board: Mutex<Board>,
     /// Wakes the watcher.
@@ -114,9 +114,9 @@ impl Palace {
         let arrival = Instant::now();
         let mut turn = self.keeper.lock();
         let (helper, books) = &mut *turn;
-        let locate = || Ok((self.path().join(DATABASE), Some(fs::metadata(self.dir.join(DATABASE))?.ino())));
-        let mut db =
-            Remote { helper, locate: &locate, patience: patience.saturating_sub(arrival.elapsed()).max(patience / 10) };
+        let patience = patience.saturating_sub(arrival.elapsed()).max(patience / 10);
+        let remote = Remote { helper, dir: &self.dir, patience };
+        let mut db = remote;
         let events = |event: Event| {
             if let Event::Progress { done, total } = event {
                 self.board.lock().progress = Some((done, total));
@@ -132,7 +132,7 @@ impl Palace {
             writer: &self.writer,
             events: &events,
         };
-        let outcome = work(&mut Keeper { palace: self, site, books });
+        let outcome = work(&mut Keeper { palace: self, site, remote, books });
         let mut board = self.board.lock();
         (board.progress, board.rest_due) = (None, Some(Instant::now() + REST_AFTER));
         self.watch(&mut board);
@@ -142,7 +142,7 @@ impl Palace {
     /// Lets go of what is kept only for speed.
     pub(super) fn rest(&self) {
         let mut turn = self.keeper.lock();
-        turn.0 = None;
+        turn.0.take();
         turn.1.indexes.clear();
         drop(turn);
         self.board.lock().prune();

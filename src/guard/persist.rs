@@ -27,10 +27,9 @@ use crate::system::crash;
 /// Chroma's next step is a write to the same database, so giving up sooner would gain its caller nothing.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Everything that a process wrote in one persist.
+/// The pickle that ends a persist. The rest is in its session's stage.
 pub struct Persist {
-    pub stage: Stage,
-    pub pickle: Vec<u8>,
+        pub pickle: Vec<u8>,
     pub ids: Result<IdMap, Flaw>,
 }
 
@@ -49,6 +48,7 @@ impl Palace {
                     }
                 };
             session.fall_behind();
+            *session.stage.lock() = Stage::default();
             palace.log(Some(session.process), format!("persist {}", session.segment), verdict, reason);
             answer
         })
@@ -58,6 +58,7 @@ impl Palace {
 impl Keeper<'_> {
     /// Returns why the persist was absorbed, if it was.
     fn commit(&mut self, session: &Session, offer: Option<Persist>) -> anyhow::Result<Option<String>> {
+        let stage = self.collect(session);
         crash::point("persist-staged");
         self.finish_renames()?;
         let find = |keeper: &Self| {
@@ -81,7 +82,7 @@ impl Keeper<'_> {
                 held.generation,
                 seal.generation
             )),
-            Some(Persist { stage, pickle, ids }) => ids
+            Some(Persist { pickle, ids }) => ids
                 .map_err(anyhow::Error::from)
                 .and_then(|ids| stage.vet(base.as_ref(), ids, collection.parameters.space, &changes))
                 .and_then(|revision| {
@@ -109,6 +110,17 @@ impl Keeper<'_> {
         }
         crash::point("persist-sealed");
         Ok(absorbed)
+    }
+
+    /// Everything that the session has written since its last persist.
+    fn collect(&self, session: &Session) -> Stage {
+        let aliases = session.scratch.lock().clone();
+        let drained = self.remote.drain(&aliases);
+        let mut stage = std::mem::take(&mut *session.stage.lock());
+        if let Err(error) = drained {
+            stage.spoil(format!("its writes could not be collected: {error}"));
+        }
+        stage
     }
 
     /// A true seal, the rows that the live index lacks, and that index. The rows are in the ledger by now.

@@ -1,11 +1,14 @@
 //! A palace's background work. Its thread sleeps, with no timer running, while there is none.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Palace;
 use super::board::Board;
 use super::keeper::{Keeper, Rows};
+use crate::chroma::SegmentId;
+use crate::chroma::names::Part;
 use crate::heal::Licence;
 use crate::state::now;
 
@@ -15,7 +18,11 @@ pub const CAPTURE_DELAY: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(5);
 
+/// A smaller data file is read as fast as the helper can be asked to.
+const WORTH_PRELOADING: u64 = 2 << 20;
+
 enum Chore {
+    Preload(SegmentId),
     Capture,
     Fold,
     Erase,
@@ -40,6 +47,15 @@ impl Palace {
         }
     }
 
+    /// Has the index's data brought into the cache while Chroma is still busy with the pickle.
+    pub(super) fn schedule_preload(self: &Arc<Self>, segment: SegmentId, len: u64) {
+        if len >= WORTH_PRELOADING {
+            let mut board = self.board.lock();
+            board.preload_due = Some(segment);
+            self.watch(&mut board);
+        }
+    }
+
     pub(super) fn schedule_erasure(self: &Arc<Self>) {
         let mut board = self.board.lock();
         board.erasure_due = Some(0);
@@ -49,6 +65,7 @@ impl Palace {
     fn do_chores(self: Arc<Self>) {
         while let Some(chore) = self.next_chore() {
             let outcome = match chore {
+                Chore::Preload(segment) => self.preload(segment),
                 Chore::Capture => self.capture(),
                 Chore::Fold => self.fold(),
                 Chore::Erase => self.erase(),
@@ -72,6 +89,9 @@ impl Palace {
             let instant = Instant::now();
             let erasure =
                 board.erasure_due.and_then(|due| instant.checked_add(Duration::from_secs(due.saturating_sub(now()))));
+            if let Some(segment) = board.preload_due.take() {
+                return Some(Chore::Preload(segment));
+            }
             if board.capture_due.take_if(|due| *due <= instant).is_some() {
                 return Some(Chore::Capture);
             }
@@ -90,6 +110,11 @@ impl Palace {
             }
         }
         None
+    }
+
+    fn preload(self: &Arc<Self>, segment: SegmentId) -> anyhow::Result<()> {
+        let data = Path::new(&segment.to_string()).join(Part::Data.name());
+        self.keep(PATIENCE, &|_| {}, |keeper| Ok(keeper.remote.preload(&data)?))
     }
 
     /// Copies every collection's new rows into its ledger.

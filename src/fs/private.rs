@@ -1,0 +1,79 @@
+//! Inodes that one open file has to itself, so that it can use the page cache where a shared one would mix up processes.
+//!
+//! An open that should have one is answered with `ESTALE`. The kernel then looks the name up again, within the same
+//! system call, and that thread's lookup gets a new node that nobody else's does.
+//!
+//! A *scratch* file takes a session's writes to one graph file. It starts empty, so the kernel never reads before it
+//! writes, and hands over a few whole pages where Chroma made thousands of small writes. The helper reaches it by a name
+//! that exists for the helper alone.
+
+use std::ffi::OsString;
+use std::io;
+use std::time::{Duration, Instant};
+
+use fuser::{FileAttr, INodeNo};
+
+use super::files::{Open, Target};
+use super::nodes::Link;
+use super::{Passthrough, attributes, errno};
+use crate::guard::Private;
+use crate::helper;
+use crate::system::processes::Pid;
+
+const ALIAS: &str = ".palacefs-scratch-";
+/// A second attempt that has not come by then has failed on its way, and the thread's id may be another's by now.
+const RETRY_TIME: Duration = Duration::from_secs(60);
+
+/// A thread that was told to look a name up again. The kernel does that once, so it is not told twice.
+pub struct Detour {
+    since: Instant,
+    wanted: Option<(Link, Private)>,
+    given: Option<INodeNo>,
+}
+
+/// The name, in the palace's directory, by which the helper finds a scratch file.
+pub fn alias(id: INodeNo) -> OsString {
+    format!("{ALIAS}{}", id.0).into()
+}
+
+impl Passthrough {
+    /// Fails with `ESTALE` if the open wants a node of its own, or if the kernel has the size of a file that has been
+    /// swapped out. Otherwise tells whether the node is the open's own.
+    pub(super) fn insist_on_node(&self, open: &Open, wanted: Option<(Link, Private)>) -> io::Result<bool> {
+        let detour = self.detours.remove(&open.thread).map(|(_, detour)| detour);
+        let Target::Existing(id) = open.target else { return Ok(false) };
+        let is_own = detour.as_ref().is_some_and(|detour| detour.given == Some(id));
+        if !is_own && self.nodes.is_scratch(id) {
+            // Reopened through /proc. The kernel would write the session's pages through this handle too.
+            return Err(errno(libc::EACCES));
+        }
+        // 0 stands for every thread in a namespace that cannot be seen from here.
+        let wanted = wanted.filter(|_| open.thread != 0);
+        if detour.is_some() || (wanted.is_none() && self.nodes.is_current(id)) {
+            return Ok(is_own);
+        }
+        self.detours.retain(|_, detour| detour.since.elapsed() < RETRY_TIME);
+        self.detours.insert(open.thread, Detour { since: Instant::now(), wanted, given: None });
+        Err(errno(libc::ESTALE))
+    }
+
+    /// A lookup as this thread sees it.
+    pub(super) fn look_up_for(&self, thread: u32, link: &Link) -> io::Result<FileAttr> {
+        if let Some(id) = self.aliased(thread, link) {
+            self.nodes.remember(id)?;
+            return self.stat(id);
+        }
+        let wanted = self.detours.get(&thread).filter(|detour| detour.since.elapsed() < RETRY_TIME);
+        let wanted = wanted.and_then(|detour| detour.wanted.clone()).filter(|(name, _)| name == link);
+        let Some((_, private)) = wanted else { return self.look_up(link) };
+        let (id, meta) = self.nodes.look_up_private(link, private)?;
+        self.detours.entry(thread).and_modify(|detour| detour.given = Some(id));
+        Ok(FileAttr { nlink: 1, ..attributes(id, &meta)? })
+    }
+
+    /// The scratch file that a name stands for, if it is the helper who asks.
+    pub(super) fn aliased(&self, thread: u32, (_, name): &Link) -> Option<INodeNo> {
+        let id = INodeNo(name.to_str()?.strip_prefix(ALIAS)?.parse().ok()?);
+        (helper::is_helper(Pid(thread)) && self.nodes.is_scratch(id)).then_some(id)
+    }
+}

@@ -1,0 +1,116 @@
+//! The helper's side: what it can be asked to do, and the doing.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use serde::{Deserialize, Serialize};
+
+use super::{Frame, HEARTBEAT, receive, send};
+use crate::sqlite::{Database, Direct, Error, Mode, Row, Statement};
+use crate::system::disk;
+
+const ROWS_PER_FRAME: usize = 1024;
+
+#[derive(Serialize, Deserialize)]
+pub enum Errand {
+    Sql {
+        path: OsString,
+        /// The file that the path must lead to: a palace can be renamed, and another take its name, at any time.
+        inode: u64,
+        patience: Duration,
+        mode: Mode,
+        batch: Vec<Statement>,
+    },
+    /// Has the kernel hand over what was written to these scratch files, and then forget it.
+    Drain(Vec<OsString>),
+    /// Brings a file into the kernel's cache.
+    Preload(OsString),
+}
+
+impl Errand {
+    fn run(&self) -> Result<Vec<Vec<Row>>, Error> {
+        let outcome = match self {
+            Self::Sql { path, inode, patience, mode, batch } => {
+                let in_place = || match fs::metadata(path) {
+                    Ok(meta) if meta.ino() == *inode => Ok(()),
+                    _ => Err(Error::Failed("it was moved or replaced while in use".into())),
+                };
+                in_place()?;
+                let rows = Direct { path: path.into(), patience: *patience }.run(*mode, batch)?;
+                return in_place().map(|()| rows);
+            }
+            Self::Drain(paths) => paths.iter().try_for_each(|path| drain(path.as_ref())),
+            Self::Preload(path) => preload(path.as_ref()),
+        };
+        outcome.map(|()| Vec::new()).map_err(|error| Error::Failed(error.to_string()))
+    }
+}
+
+fn drain(path: &Path) -> io::Result<()> {
+    // Read-only, or the kernel might send the pages through this handle instead of the writer's.
+    File::open(path)?.sync_data()?;
+    nix::unistd::truncate(path, 0)?;
+    fs::remove_file(path)
+}
+
+fn preload(path: &Path) -> io::Result<()> {
+    let (file, mut sink) = (disk::options().open(path)?, File::options().write(true).open("/dev/null")?);
+    // Doubles the read-ahead.
+    posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_SEQUENTIAL)?;
+    // In pieces, since the heartbeat sees a read only when it has ended.
+    while io::copy(&mut (&file).take(16 << 20), &mut sink)? > 0 {}
+    Ok(())
+}
+
+/// Runs the errands that come over the socket on standard input, until the daemon closes it.
+pub fn serve() -> io::Result<()> {
+    crate::system::processes::take_own_name();
+    let stream = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let (mut input, mut output) = (BufReader::new(&stream), BufWriter::new(&stream));
+    while let Ok(errand) = receive::<Errand>(&mut input) {
+        let end = match with_heartbeat(&stream, || errand.run()) {
+            Ok(answers) => {
+                for (statement, rows) in answers.into_iter().enumerate() {
+                    let mut rows = rows.into_iter().peekable();
+                    while rows.peek().is_some() {
+                        send(&mut output, &Frame::Rows(statement, rows.by_ref().take(ROWS_PER_FRAME).collect()))?;
+                    }
+                }
+                Ok(())
+            }
+            Err(error) => Err(error),
+        };
+        send(&mut output, &Frame::End(end))?;
+    }
+    Ok(())
+}
+
+fn with_heartbeat<T>(mut stream: &UnixStream, work: impl FnOnce() -> T) -> T {
+    std::thread::scope(|scope| {
+        let (_working, finished) = channel::<()>();
+        scope.spawn(move || {
+            let mut seen = bytes_read();
+            while finished.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
+                let now = bytes_read();
+                // Reading the counter is itself a read of a few bytes; a page is progress.
+                if now.is_none_or(|now| now >= seen.unwrap_or(0) + 4096) && send(&mut stream, &Frame::Working).is_err() {
+                    return;
+                }
+                seen = now;
+            }
+        });
+        work()
+    })
+}
+
+fn bytes_read() -> Option<u64> {
+    fs::read_to_string("/proc/self/io").ok()?.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse().ok())
+}
