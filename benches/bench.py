@@ -48,6 +48,8 @@ class Bench:
         self.home, self.cleanup = home, cleanup
         self.env = {"HOME": str(home), "PATH": os.environ["PATH"], "ANONYMIZED_TELEMETRY": "False"}
         self.env |= {"MEMPALACE_EMBEDDING_MODEL": "minilm", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
+        # Or the threads that made the vectors go on spinning while Chroma is timed.
+        self.env["OPENBLAS_NUM_THREADS"] = "1"
         model = home / ".cache/chroma/onnx_models/all-MiniLM-L6-v2"
         model.mkdir(parents=True)
         (model / "onnx").symlink_to(Path(os.environ["PALACEFS_TEST_TOOLS"]) / "model")

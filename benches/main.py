@@ -13,13 +13,13 @@ PARTS = ["overhead", "backlog", "scale", "replay", "recall"]
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benches/run", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--drawers", nargs="+", type=int, default=[10_000, 100_000], help="for overhead and scale")
+    parser.add_argument("--drawers", nargs="+", type=int, default=[10_000, 100_000], help="for all but backlog")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     # So that the mounts are removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for part in arguments.only:
-        for count in arguments.drawers if part in ("overhead", "scale") else [20_000]:
+        for count in [20_000] if part == "backlog" else arguments.drawers:
             with scratch() as bench:
                 match part:
                     case "overhead":

@@ -27,6 +27,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::format::FmtSpan;
 
 use crate::system::processes::Busy;
 
@@ -146,6 +147,7 @@ fn start_tracing(command: &Command) {
     let filter = ["PALACEFS_LOG", "RUST_LOG"].iter().find_map(|name| EnvFilter::try_from_env(name).ok());
     let format = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
     format
+        .with_span_events(FmtSpan::CLOSE)
         .with_env_filter(filter.unwrap_or_else(|| EnvFilter::new(default)))
         .with_ansi(console::colors_enabled_stderr())
         .init();

@@ -23,12 +23,16 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::chroma::SegmentId;
 use crate::chroma::names::DATABASE;
 use crate::sqlite::{Database, Error, Mode, Row, Statement};
 use crate::system::processes::Pid;
 
 /// The hidden command that runs [`serve`].
 pub const COMMAND: &str = "helper";
+/// A second name for a segment's data file, for the helper alone. The kernel drops a file's cache with its last name, and
+/// each session takes the real one for its scratch file.
+pub const CACHED_DATA: &str = ".palacefs-cached";
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 static HELPERS: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
@@ -104,9 +108,9 @@ impl Remote<'_> {
         self.ask(|palace| Ok(Errand::Drain(aliases.iter().map(|name| palace.join(name).into()).collect()))).map(drop)
     }
 
-    /// Has the kernel read one of the palace's files, for a client that is about to.
-    pub fn preload(self, file: &Path) -> Result<(), Error> {
-        self.ask(|palace| Ok(Errand::Preload(palace.join(file).into()))).map(drop)
+    /// Has the kernel read a segment's data file, for a client that is about to.
+    pub fn preload(self, segment: SegmentId) -> Result<(), Error> {
+        self.ask(|palace| Ok(Errand::Preload(palace.join(segment.to_string()).join(CACHED_DATA).into()))).map(drop)
     }
 
     fn ask(self, errand: impl Fn(&Path) -> io::Result<Errand>) -> Result<Vec<Vec<Row>>, Error> {

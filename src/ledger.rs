@@ -8,7 +8,6 @@ mod record;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 pub use record::Record;
@@ -22,6 +21,7 @@ use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash};
 use crate::state::{Room, State};
 use crate::system::crash;
 use crate::system::disk::{self, Durability, Stamp, if_found};
+use crate::system::window::Window;
 
 const DROPPED: &str = ".dropped-";
 
@@ -104,6 +104,7 @@ impl Ledger {
         file.map_or(Ok(()), |file| Scanner::new(&file, self.collection, self.dimension).map(drop))
     }
 
+    #[tracing::instrument(level = "debug", skip_all)]
     pub fn read(&self) -> anyhow::Result<History> {
         let mut history = History { dimension: self.dimension, ..History::default() };
         let path = self.locate()?;
@@ -122,6 +123,7 @@ impl Ledger {
     }
 
     /// Appends durably at `end`, where the last whole record ends. After a failure the file is as it was.
+    #[tracing::instrument(level = "debug", skip_all)]
     pub fn append(&self, end: u64, records: impl Iterator<Item = io::Result<Record>>) -> io::Result<()> {
         self.state.enter(Room::Ledger)?;
         let path = self.path();
@@ -282,9 +284,12 @@ impl History {
     }
 
     pub fn vector(&self, place: Place) -> io::Result<Vector> {
-        let mut bytes = vec![0; self.dimension * 4];
-        self.file.as_ref().ok_or(io::ErrorKind::NotFound)?.read_exact_at(&mut bytes, place.0)?;
-        Ok(floats(&bytes).collect())
+        self.vector_through(&mut Window::default(), place)
+    }
+
+    pub fn vector_through(&self, window: &mut Window, place: Place) -> io::Result<Vector> {
+        let file = self.file.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        Ok(floats(window.read(file, place.0, self.dimension * 4)?).collect())
     }
 
     /// The earliest time at which a version was superseded, among those that outlast `cutoff`.

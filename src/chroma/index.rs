@@ -16,6 +16,7 @@ use super::pickle::{self, IdMap};
 use super::vector::{Stored, floats};
 use super::{Flaw, require};
 use crate::system::disk::{self, Stamp, if_found};
+use crate::system::window::Window;
 
 const READ_CHUNK: usize = 1 << 18;
 
@@ -154,6 +155,7 @@ impl Files {
     }
 
     /// Reads every byte that Chroma would. `dimension` is the collection's, where it is known.
+    #[tracing::instrument(level = "debug", skip_all)]
     pub fn validate(&self, dimension: Option<usize>) -> io::Result<Health> {
         match self.load(dimension) {
             Ok(None) => Ok(Health::Unflushed),
@@ -305,7 +307,12 @@ impl Index {
     }
 
     pub fn stored(&self, slot: Slot) -> io::Result<Stored> {
-        let values = self.outline.header.geometry.values(&self.record(slot)?);
+        self.stored_through(&mut Window::default(), slot)
+    }
+
+    pub fn stored_through(&self, window: &mut Window, slot: Slot) -> io::Result<Stored> {
+        let geometry = self.outline.header.geometry;
+        let values = geometry.values(window.read(&self.data, geometry.offset(slot), geometry.record_len())?);
         Ok(Stored { values, norm: self.outline.norms[slot as usize] })
     }
 }

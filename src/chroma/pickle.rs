@@ -35,6 +35,7 @@ pub enum Form {
 }
 
 impl IdMap {
+    #[tracing::instrument(level = "debug", skip_all)]
     pub fn parse(mut input: impl BufRead) -> Result<Self, Flaw> {
         let mut machine = Machine::default();
         let top = match machine.run(&mut input)? {

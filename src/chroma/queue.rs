@@ -56,6 +56,7 @@ pub struct Contents {
     pub changes: Vec<Change>,
 }
 
+#[tracing::instrument(level = "debug", skip_all)]
 pub fn contents(db: &mut dyn Database, mode: Mode, collection: &Collection) -> Result<Contents, Error> {
     let drawers = "SELECT e.embedding_id, e.seq_id, text_hash(m.string_value) FROM embeddings e NOT INDEXED
         LEFT JOIN embedding_metadata m ON m.id = e.id AND m.key = 'chroma:document' WHERE e.segment_id = ?";

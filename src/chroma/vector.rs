@@ -54,11 +54,13 @@ fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
 }
 
 /// Whether two vectors are the same but for rounding.
+#[multiversion::multiversion(targets("x86_64+avx2+fma", "aarch64+neon"))]
 pub fn same(a: &[f32], b: &[f32]) -> bool {
     // No early exit: nearly all comparisons succeed, and this form is vectorised.
     a.len() == b.len() && a.iter().zip(b).fold(true, |all, (&x, &y)| all & close(x, y))
 }
 
+#[inline(always)]
 fn close(x: f32, y: f32) -> bool {
     ((x - y).abs() <= ROUNDING * x.abs().min(y.abs()) + 1e-20) | (!x.is_finite() & !y.is_finite())
 }

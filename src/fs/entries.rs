@@ -24,7 +24,7 @@ pub const LONG: Duration = Duration::from_secs(3600);
 /// How long the kernel may remember what a name stands for, or that it stands for nothing.
 pub fn name_lifetime(name: &OsStr) -> Duration {
     let guard_changes_it = Part::named(name).is_some() || name.to_str().and_then(names::origin).is_some();
-    if guard_changes_it { Duration::ZERO } else { LONG }
+    if guard_changes_it || name == crate::helper::CACHED_DATA { Duration::ZERO } else { LONG }
 }
 
 /// The guard adds entries to directories, which changes their times.

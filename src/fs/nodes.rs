@@ -244,10 +244,7 @@ impl Nodes {
         let nature = if retired { Nature::Retired } else { Nature::Ordinary };
         let mut table = self.table.write();
         let real = (meta.dev() == self.device).then(|| meta.ino());
-        let id = table.insert(
-            real,
-            Node::holding(Arc::new(file), &meta, nature),
-        );
+        let id = table.insert(real, Node::holding(Arc::new(file), &meta, nature));
         table.by_key.insert(key(&meta), id);
         Ok((id, meta))
     }

@@ -16,6 +16,7 @@ use fuser::{FileAttr, INodeNo};
 use super::files::{Open, Target};
 use super::nodes::Link;
 use super::{Passthrough, attributes, errno};
+use crate::chroma::names::Part;
 use crate::guard::Private;
 use crate::helper;
 use crate::system::processes::Pid;
@@ -62,6 +63,9 @@ impl Passthrough {
         if let Some(id) = self.aliased(thread, link) {
             self.nodes.remember(id)?;
             return self.stat(id);
+        }
+        if link.1 == helper::CACHED_DATA && helper::is_helper(Pid(thread)) {
+            return self.look_up(&(link.0, Part::Data.name().into()));
         }
         let wanted = self.detours.get(&thread).filter(|detour| detour.since.elapsed() < RETRY_TIME);
         let wanted = wanted.and_then(|detour| detour.wanted.clone()).filter(|(name, _)| name == link);

@@ -39,6 +39,7 @@ impl Distance<f32> for NonNegative {
 }
 
 /// Builds an index of `ids`, which is not empty, and writes its records to `data`. `fetch(n)` is the vector of `ids[n]`.
+#[tracing::instrument(level = "debug", skip_all)]
 pub fn build(
     mut header: Header,
     space: Space,

@@ -20,6 +20,7 @@ use crate::chroma::vector::Space;
 
 const MAX_LEVEL: usize = 15;
 
+#[tracing::instrument(level = "debug", skip_all)]
 pub fn graft(base: &Index, space: Space, edits: &[Edit], progress: Progress<'_>) -> anyhow::Result<Revision> {
     let mut graft = Graft::new(base, space);
     // All vectors first: the ones being replaced may be rot, which would mislead the searches that link the others.

@@ -11,11 +11,11 @@ use super::board::User;
 use super::{Caller, Palace, errno};
 use crate::chroma::index::Health;
 use crate::chroma::{Flaw, SegmentId};
-use crate::{helper, sqlite};
 use crate::state::State;
 use crate::state::audit::Verdict;
 use crate::state::seal::Seal;
 use crate::system::processes::Pid;
+use crate::{helper, sqlite};
 
 /// How long a newcomer waits for a lock on the database before it is let in unchecked.
 const PATIENCE: Duration = Duration::from_secs(3);

@@ -80,6 +80,8 @@ pub struct Board {
     pub sessions: Vec<Weak<Session>>,
     /// A segment whose pickle is being read, and whose data will be next.
     pub preload_due: Option<SegmentId>,
+    /// A spare has fallen far behind.
+    pub level_due: bool,
     /// When the watcher should next copy the queue.
     pub capture_due: Option<Instant>,
     /// When it should next see whether the palace is idle enough for a fold.

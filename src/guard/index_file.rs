@@ -330,7 +330,7 @@ impl IndexFile {
             *written.lock() = Some(pickle);
             return Ok(());
         }
-                let caller = Caller { thread: Pid(thread), process: session.process };
+        let caller = Caller { thread: Pid(thread), process: session.process };
         if caller.thread.is_dying() {
             *session.stage.lock() = Stage::default();
             let reason = "torn: the process died in the middle of it; its records stay in the queue";

@@ -83,6 +83,7 @@ impl Keeper<'_> {
     }
 
     /// Makes every collection whole, or only reports it under `--no-heal`. `loading` is about to be read by Chroma.
+    #[tracing::instrument(level = "debug", skip_all)]
     pub fn admit(&mut self, by: Option<Pid>, loading: Option<SegmentId>) -> anyhow::Result<()> {
         self.finish_renames()?;
         self.read_catalogue()?;

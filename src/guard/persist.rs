@@ -29,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 /// The pickle that ends a persist. The rest is in its session's stage.
 pub struct Persist {
-        pub pickle: Vec<u8>,
+    pub pickle: Vec<u8>,
     pub ids: Result<IdMap, Flaw>,
 }
 
@@ -57,6 +57,7 @@ impl Palace {
 
 impl Keeper<'_> {
     /// Returns why the persist was absorbed, if it was.
+    #[tracing::instrument(level = "debug", skip_all)]
     fn commit(&mut self, session: &Session, offer: Option<Persist>) -> anyhow::Result<Option<String>> {
         let stage = self.collect(session);
         crash::point("persist-staged");
@@ -113,9 +114,10 @@ impl Keeper<'_> {
     }
 
     /// Everything that the session has written since its last persist.
+    #[tracing::instrument(level = "debug", skip_all)]
     fn collect(&self, session: &Session) -> Stage {
         let aliases = session.scratch.lock().clone();
-        let drained = self.remote.drain(&aliases);
+        let drained = if aliases.is_empty() { Ok(()) } else { self.remote.drain(&aliases) };
         let mut stage = std::mem::take(&mut *session.stage.lock());
         if let Err(error) = drained {
             stage.spoil(format!("its writes could not be collected: {error}"));
@@ -124,6 +126,7 @@ impl Keeper<'_> {
     }
 
     /// A true seal, the rows that the live index lacks, and that index. The rows are in the ledger by now.
+    #[tracing::instrument(level = "debug", skip_all)]
     fn standpoint(
         &mut self,
         collection: &Collection,

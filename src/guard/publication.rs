@@ -16,6 +16,9 @@ use crate::state::draft::{Draft, Lag, patch};
 use crate::state::seal::Seal;
 use crate::system::disk::Stamp;
 
+/// A spare that lacks this many slots gets them in the background, so that the next persist writes only its own.
+const LONG_LAG: usize = 500;
+
 /// An index that has just been published.
 pub struct Published {
     fingerprint: Fingerprint,
@@ -106,7 +109,19 @@ impl Keeper<'_> {
         Ok(Published { fingerprint: draft.publish(seal.index, self.site.writer)?, index })
     }
 
-    fn draft(&mut self, collection: &Collection) -> io::Result<Draft> {
+    pub fn level_spares(&mut self) -> io::Result<()> {
+        for collection in self.books.collections.clone() {
+            let Some(lag) = self.books.lags.remove(&collection.segment) else { continue };
+            let live = self.palace.files(collection.segment)?.fingerprint()?;
+            if let Some((_, index)) = self.books.indexes.get(&collection.segment).filter(|(files, _)| *files == live) {
+                let lag = if lag.slots.len() < LONG_LAG { lag } else { self.draft(&collection)?.level(index, &lag)? };
+                self.books.lags.insert(collection.segment, lag);
+            }
+        }
+        Ok(())
+    }
+
+    fn draft(&self, collection: &Collection) -> io::Result<Draft> {
         self.palace.board.lock().prune();
         Draft::at(
             self.site.state.enter(Room::Spare)?.join(collection.segment.to_string()),
@@ -129,11 +144,14 @@ impl Keeper<'_> {
             None => draft.create(Part::Data)?,
         };
         patch(&data, revision.outline.header.geometry, &revision.records)?;
-        draft.describe(&revision.outline, pickle)?;
+        // The disk takes the records while the rest is being written.
+        let (synced, described) = rayon::join(|| data.sync_data(), || draft.describe(&revision.outline, pickle));
+        synced.and(described)?;
         let stamp = |file: &std::fs::File| file.metadata().map(|meta| Stamp::of(&meta));
         let (live, spare) = (stamp(&data)?, base.map(|base| stamp(&base.data)).transpose()?);
         let fingerprint = draft.publish(seal.index, self.site.writer)?;
-        let slots = revision.records.into_keys().collect();
+        let slots: Vec<_> = revision.records.into_keys().collect();
+        self.palace.board.lock().level_due |= slots.len() >= LONG_LAG;
         self.books.lags.extend(spare.map(|spare| (collection.segment, Lag { live, spare, slots })));
         Ok(Published { fingerprint, index: Some(Index { outline: revision.outline, data: Arc::new(data) }) })
     }

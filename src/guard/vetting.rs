@@ -17,16 +17,14 @@ use crate::chroma::vector::{Space, Stored, Vector};
 use crate::chroma::{DrawerId, Flaw, require};
 use crate::graph::Revision;
 
+type Changes = FxHashMap<DrawerId, Option<Vector>>;
+type Records = BTreeMap<Slot, Vec<u8>>;
+
 impl Stage {
     /// The index that these writes and `ids` make of `base`, if it is valid and differs from `base` by exactly
     /// `changes`. Nothing is read but the records that were written.
-    pub fn vet(
-        self,
-        base: Option<&Index>,
-        ids: IdMap,
-        space: Space,
-        changes: &FxHashMap<DrawerId, Option<Vector>>,
-    ) -> anyhow::Result<Revision> {
+    #[tracing::instrument(level = "debug", skip_all)]
+    pub fn vet(self, base: Option<&Index>, ids: IdMap, space: Space, changes: &Changes) -> anyhow::Result<Revision> {
         require!(self.spoiled.is_none(), "{}", self.spoiled.as_deref().unwrap_or_default());
         let old = base.map(|base| &base.outline);
         let Some(header) = self.header.or(old.map(|old| old.header)) else { anyhow::bail!("it wrote no header") };
@@ -37,7 +35,8 @@ impl Stage {
         );
 
         let [_, data, length, links] = self.files;
-        let (records, rewritten) = records(&data, base, &header)?;
+        let (written, relabelled) = rayon::join(|| records(&data, base, &header), || relabelled(old, &ids, changes));
+        let (records, rewritten) = written?;
         let mut tags = old.map_or_else(Vec::new, |old| old.tags.clone());
         for (&slot, record) in &records {
             check_neighbours(&header, slot, record)?;
@@ -75,12 +74,7 @@ impl Stage {
             "it has {} drawers where there are {expected}",
             outline.ids.labels.len()
         );
-        for (id, label) in outline.ids.labels.iter().filter(|(id, _)| !changes.contains_key(*id)) {
-            require!(
-                old.is_some_and(|old| old.ids.labels.get(id) == Some(label)),
-                "it gives {id:?} another label for no reason"
-            );
-        }
+        require!(relabelled.is_none(), "it gives {:?} another label for no reason", relabelled.unwrap_or_default());
         for (slot, (before, after)) in (0..).zip(old.into_iter().flat_map(|old| old.tags.iter().zip(&outline.tags))) {
             let same_norm = || {
                 space != Space::Cosine
@@ -97,7 +91,11 @@ impl Stage {
     }
 }
 
-type Records = BTreeMap<Slot, Vec<u8>>;
+/// A drawer that did not change, and does not have the label that it had.
+fn relabelled(old: Option<&Outline>, ids: &IdMap, changes: &Changes) -> Option<DrawerId> {
+    let kept = |id, label| old.is_some_and(|old| old.ids.labels.get(id) == Some(label));
+    ids.labels.iter().find(|&(id, label)| !kept(id, label) && !changes.contains_key(id)).map(|(id, _)| id.clone())
+}
 
 /// The records that were written, and the old slots among them whose vector they change.
 fn records(data: &Sparse, base: Option<&Index>, header: &Header) -> anyhow::Result<(Records, FxHashSet<Slot>)> {

@@ -1,6 +1,5 @@
 //! A palace's background work. Its thread sleeps, with no timer running, while there is none.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,7 +7,6 @@ use super::Palace;
 use super::board::Board;
 use super::keeper::{Keeper, Rows};
 use crate::chroma::SegmentId;
-use crate::chroma::names::Part;
 use crate::heal::Licence;
 use crate::state::now;
 
@@ -23,6 +21,7 @@ const WORTH_PRELOADING: u64 = 2 << 20;
 
 enum Chore {
     Preload(SegmentId),
+    Level,
     Capture,
     Fold,
     Erase,
@@ -66,6 +65,7 @@ impl Palace {
         while let Some(chore) = self.next_chore() {
             let outcome = match chore {
                 Chore::Preload(segment) => self.preload(segment),
+                Chore::Level => self.keep(PATIENCE, &|_| {}, |keeper| Ok(keeper.level_spares()?)),
                 Chore::Capture => self.capture(),
                 Chore::Fold => self.fold(),
                 Chore::Erase => self.erase(),
@@ -92,6 +92,9 @@ impl Palace {
             if let Some(segment) = board.preload_due.take() {
                 return Some(Chore::Preload(segment));
             }
+            if std::mem::take(&mut board.level_due) {
+                return Some(Chore::Level);
+            }
             if board.capture_due.take_if(|due| *due <= instant).is_some() {
                 return Some(Chore::Capture);
             }
@@ -112,9 +115,9 @@ impl Palace {
         None
     }
 
+    #[tracing::instrument(level = "debug", skip_all)]
     fn preload(self: &Arc<Self>, segment: SegmentId) -> anyhow::Result<()> {
-        let data = Path::new(&segment.to_string()).join(Part::Data.name());
-        self.keep(PATIENCE, &|_| {}, |keeper| Ok(keeper.remote.preload(&data)?))
+        self.keep(PATIENCE, &|_| {}, |keeper| Ok(keeper.remote.preload(segment)?))
     }
 
     /// Copies every collection's new rows into its ledger.

@@ -176,6 +176,7 @@ fn unused_name(room: &Path, collection: &Collection) -> PathBuf {
 }
 
 /// Reads a draft back from disk, and compares it with the evidence vector by vector.
+#[tracing::instrument(level = "debug", skip_all)]
 fn verify(files: &Files, diagnosis: &Diagnosis) -> anyhow::Result<()> {
     let index = match files.validate(diagnosis.collection.dimension)? {
         Health::Sound(index) => index,

@@ -15,6 +15,7 @@ use crate::chroma::{DrawerId, Flaw, SeqId, vector};
 use crate::ledger::{Anchor, Content, History, Ledger};
 use crate::sqlite::Mode;
 use crate::state::draft::Overtaken;
+use crate::system::window::Window;
 
 /// What a new Chroma process would hold for a drawer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,18 +58,26 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
+    #[tracing::instrument(level = "debug", skip_all)]
     pub fn make(site: &mut Site<'_>, collection: &Collection, mode: Mode, supplied: &Supplied) -> anyhow::Result<Self> {
         let dir = site.segment_dir(collection.segment);
         let files = Files::open(&dir)?;
         let fingerprint = files.fingerprint()?;
-        let contents = queue::contents(site.db, mode, collection)?;
-        let health = match &collection.unknown {
-            Some(reason) => Health::Flawed(Flaw::Unknown(reason.clone())),
-            None if collection.dimension.is_none() && contents.drawers.is_empty() => Health::Unflushed,
-            None if collection.dimension.is_none() => {
-                Health::Flawed(Flaw::Unknown("it has drawers but no dimension".into()))
-            }
-            None => files.validate(collection.dimension)?,
+        let (contents, health, ledger) = std::thread::scope(|scope| {
+            let on_disk = scope.spawn(|| {
+                let judged = collection.dimension.filter(|_| collection.unknown.is_none());
+                judged.map(|dimension| files.validate(Some(dimension))).transpose()
+            });
+            let ledger = collection.dimension.map(|dimension| Ledger::new(&site.state, collection.id, dimension));
+            let ledger = scope.spawn(|| ledger.map_or_else(|| Ok(History::default()), |ledger| ledger.read()));
+            (queue::contents(site.db, mode, collection), joined(on_disk), joined(ledger))
+        });
+        let (contents, health, ledger) = (contents?, health?, ledger?);
+        let health = match (health, &collection.unknown) {
+            (Some(health), _) => health,
+            (None, Some(reason)) => Health::Flawed(Flaw::Unknown(reason.clone())),
+            (None, None) if contents.drawers.is_empty() => Health::Unflushed,
+            (None, None) => Health::Flawed(Flaw::Unknown("it has drawers but no dimension".into())),
         };
         let (live, flaw) = match health {
             Health::Sound(index) => (Live::Sound(index), None),
@@ -77,10 +86,6 @@ impl Diagnosis {
             Health::Flawed(damage) => {
                 (Live::Remains(Box::new(Salvage::read(files, collection.geometry())?)), Some(damage))
             }
-        };
-        let ledger = match collection.dimension {
-            Some(dimension) => Ledger::new(&site.state, collection.id, dimension).read()?,
-            None => History::default(),
         };
         let unbroken = ledger.anchor.is_some_and(|anchor| contents.changes.iter().any(|row| Anchor::of(row) == anchor));
         let mut diagnosis = Self {
@@ -105,6 +110,7 @@ impl Diagnosis {
         Ok(diagnosis)
     }
 
+    #[tracing::instrument(level = "debug", skip_all)]
     fn compare(&mut self, site: &Site<'_>, contents: &Contents, supplied: &Supplied) -> anyhow::Result<()> {
         let evidence = &self.evidence;
         let known = |id: &str| {
@@ -122,26 +128,31 @@ impl Diagnosis {
             contents.changes.iter().filter(|row| row.seq > from && row.operation == Operation::Unreadable).count();
 
         let ids: FxHashSet<&str> = wanted.iter().map(|drawer| &*drawer.id).collect();
+        let unwanted = |id: &&DrawerId| !ids.contains(&***id);
         let indexed = self.index().into_iter().flat_map(|index| index.outline.ids.labels.keys());
-        self.surplus = indexed.filter(|id| !ids.contains(&***id)).cloned().collect();
+        (self.surplus, self.departed) = rayon::join(
+            || indexed.filter(unwanted).cloned().collect(),
+            || self.evidence.ledger.live().filter(unwanted).cloned().collect(),
+        );
         self.ghosts = self.surplus.iter().filter(|id| !replayed.contains_key(*id)).count()
-            + replayed.iter().filter(|(id, vector)| vector.is_some() && !ids.contains(&***id)).count();
-        self.departed = self.evidence.ledger.live().filter(|id| !ids.contains(&***id)).cloned().collect();
+            + replayed.iter().filter(|(id, vector)| vector.is_some() && unwanted(id)).count();
         drop(ids);
 
-        let case = |(drawer, finding): (Wanted, Option<Finding>)| {
+        let case = |windows: &mut [Window; 2], (drawer, finding): (Wanted, Option<Finding>)| {
             let replayed = replayed.get(&drawer.id).map(Option::as_ref);
             // The metadata ignores a second add of a drawer, but an index that lacks the drawer takes its vector.
             let second_add =
                 || replayed.flatten().map(|vector| Finding { source: Source::Queue(vector.clone()), doubtful: true });
-            self.examine(drawer, finding.or_else(second_add), replayed)
+            self.examine(windows, drawer, finding.or_else(second_add), replayed)
         };
-        self.cases = wanted.into_par_iter().zip(findings).map(case).collect::<std::io::Result<_>>()?;
+        self.cases =
+            wanted.into_par_iter().zip(findings).map_init(Default::default, case).collect::<std::io::Result<_>>()?;
         Ok(())
     }
 
     fn examine(
         &self,
+        [on_ledger, on_index]: &mut [Window; 2],
         drawer: Wanted,
         finding: Option<Finding>,
         replayed: Option<Option<&vector::Vector>>,
@@ -150,9 +161,12 @@ impl Diagnosis {
         let slot = self.index().and_then(|index| Some((index, index.outline.slot(&drawer.id)?)));
         let source = finding.as_ref().map(|finding| &finding.source);
         let from_files = matches!(source, Some(Source::Index)) && replayed.is_none();
-        let right = source.filter(|_| !from_files).map(|source| evidence.vector(&drawer.id, source)).transpose()?;
+        let right = match source.filter(|_| !from_files) {
+            Some(Source::Ledger(place)) => Some(evidence.ledger.vector_through(on_ledger, *place)?),
+            source => source.map(|source| evidence.vector(&drawer.id, source)).transpose()?,
+        };
         let indexed = match (slot, &right) {
-            (Some((index, slot)), Some(right)) => evidence.space.holds(&index.stored(slot)?, right),
+            (Some((index, slot)), Some(right)) => evidence.space.holds(&index.stored_through(on_index, slot)?, right),
             (slot, _) => slot.is_some() && from_files,
         };
         let served = match replayed {
@@ -203,4 +217,8 @@ impl Diagnosis {
     pub fn removals(&self) -> impl Iterator<Item = &DrawerId> {
         self.surplus.iter().chain(self.lost().filter(|case| case.served == Served::Wrong).map(|case| &case.drawer.id))
     }
+}
+
+fn joined<T>(thread: std::thread::ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -112,6 +112,7 @@ pub struct Evidence {
 
 impl Evidence {
     /// A finding for each wanted drawer that has one.
+    #[tracing::instrument(level = "debug", skip_all)]
     pub fn gather(
         &mut self,
         site: &Site<'_>,

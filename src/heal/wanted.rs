@@ -23,6 +23,7 @@ pub fn texts_agree(a: Option<TextHash>, b: Option<TextHash>) -> bool {
 
 /// In the order of their last changes. `known` tells which drawers existed before the queue's first row, as far as
 /// there is evidence: Chroma ignores an add for those.
+#[tracing::instrument(level = "debug", skip_all)]
 pub fn wanted(contents: &Contents, numbering: &Numbering, known: impl Fn(&str) -> bool) -> Vec<Wanted> {
     let mut drawers: FxHashMap<&str, Wanted> =
         FxHashMap::with_capacity_and_hasher(contents.drawers.len(), Default::default());

@@ -101,7 +101,8 @@ fn with_heartbeat<T>(mut stream: &UnixStream, work: impl FnOnce() -> T) -> T {
             while finished.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
                 let now = bytes_read();
                 // Reading the counter is itself a read of a few bytes; a page is progress.
-                if now.is_none_or(|now| now >= seen.unwrap_or(0) + 4096) && send(&mut stream, &Frame::Working).is_err() {
+                if now.is_none_or(|now| now >= seen.unwrap_or(0) + 4096) && send(&mut stream, &Frame::Working).is_err()
+                {
                     return;
                 }
                 seen = now;

@@ -32,13 +32,13 @@ pub struct Lag {
     pub slots: Vec<Slot>,
 }
 
-/// Dropped unpublished, it is removed.
+/// Dropped unfinished, it is removed.
 pub struct Draft {
     dir: PathBuf,
     live: PathBuf,
     access: Access,
     written: Vec<File>,
-    published: bool,
+    kept: bool,
 }
 
 impl Draft {
@@ -64,7 +64,7 @@ impl Draft {
         dir_access.ensure_dir(&dir)?;
         dir_access.apply(&File::open(&dir)?)?;
         hand_over_strays(&dir, live);
-        Ok(Self { dir, live: live.to_owned(), access, written: Vec::new(), published: false })
+        Ok(Self { dir, live: live.to_owned(), access, written: Vec::new(), kept: false })
     }
 
     /// Makes it a segment with no index.
@@ -79,6 +79,7 @@ impl Draft {
     }
 
     /// A data file with the same records as `base`, by the least work that is sure to give one.
+    #[tracing::instrument(level = "debug", skip_all)]
     pub fn follow(&mut self, base: &Index, lag: Option<&Lag>) -> io::Result<File> {
         let header = &base.outline.header;
         let len = header.geometry.offset(header.count);
@@ -104,6 +105,15 @@ impl Draft {
         Ok(spare)
     }
 
+    /// Does ahead of time what [`Self::follow`] would have to, and leaves the spare where it is.
+    #[cfg(feature = "mount")]
+    pub fn level(mut self, base: &Index, lag: &Lag) -> io::Result<Lag> {
+        let data = self.follow(base, Some(lag))?;
+        data.sync_data()?;
+        self.kept = true;
+        Ok(Lag { live: lag.live, spare: Stamp::of(&data.metadata()?), slots: Vec::new() })
+    }
+
     /// The draft's data file, unless a backup links to it or a load, which takes a shared `flock`, is still reading it.
     fn unshared_data(&self) -> io::Result<Option<File>> {
         let Ok(file) = disk::options().write(true).open(self.dir.join(Part::Data.name())) else { return Ok(None) };
@@ -113,6 +123,7 @@ impl Draft {
     }
 
     /// Writes everything but the data file.
+    #[tracing::instrument(level = "debug", skip_all)]
     pub fn describe(&mut self, outline: &Outline, pickle: &[u8]) -> io::Result<()> {
         crash::point("draft-data-written");
         self.create(Part::Header)?.write_all(&outline.header.encode())?;
@@ -126,6 +137,7 @@ impl Draft {
     }
 
     /// Swaps the draft in, provided that the live files are still the `expected` ones. Those end up where the draft was.
+    #[tracing::instrument(level = "debug", skip_all)]
     pub fn publish(mut self, expected: Fingerprint, writer: &WriterLock) -> anyhow::Result<Fingerprint> {
         crash::point("draft-written");
         self.written.iter().try_for_each(File::sync_all)?;
@@ -140,7 +152,7 @@ impl Draft {
             Some(_) => disk::exchange(&self.dir, &self.live)?,
             None => fs::rename(&self.dir, &self.live)?,
         }
-        self.published = true;
+        self.kept = true;
         crash::point("swapped");
         hand_over_strays(&self.dir, &self.live);
         drop(turn);
@@ -153,13 +165,14 @@ impl Draft {
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        if !self.published {
+        if !self.kept {
             let _ = self.clear().and_then(|()| fs::remove_dir(&self.dir));
         }
     }
 }
 
 /// Writes changed records into a data file, neighbours in one call.
+#[tracing::instrument(level = "debug", skip_all)]
 pub fn patch(data: &File, geometry: Geometry, records: &BTreeMap<Slot, Vec<u8>>) -> io::Result<()> {
     let mut records = records.iter().peekable();
     while let Some((&first, record)) = records.next() {
