@@ -4,6 +4,7 @@ import argparse
 import signal
 
 import overhead
+import rebuild
 import scale
 from bench import scratch
 
@@ -29,9 +30,9 @@ def main() -> None:
                     case "scale":
                         scale.run(bench, count)
                     case "recall":
-                        scale.recall(bench, count)
+                        rebuild.recall(bench, count)
                     case _:
-                        scale.replay(bench, count)
+                        rebuild.replay(bench, count, arguments.rounds)
             print()
 
 

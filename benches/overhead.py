@@ -27,6 +27,11 @@ def copies(bench: Bench, template: Path, name: str) -> dict[str, Path]:
     return {place: base / place / "palace" for place in PLACES}
 
 
+def warm(palaces: dict[str, Path]) -> None:
+    """Bare disk starts with the database in the page cache, having just been written. This does that for all three."""
+    subprocess.run(["cat", *(palace / "chroma.sqlite3" for palace in palaces.values())], stdout=subprocess.DEVNULL)
+
+
 def compare(title: str, rounds: int, work: Callable[[str, int], list[float]]) -> dict[str, list[float]]:
     """Round 0 warms up. Returns the seconds of every other call."""
     calls: dict[str, list[list[float]]] = {place: [] for place in PLACES}
@@ -46,17 +51,25 @@ def run(bench: Bench, count: int, rounds: int) -> None:
     palaces = copies(bench, template, "healthy")
     row(f"{count:,} drawers", "bare, one call", "bindfs ÷ bare", "palacefs ÷ bare")
     row(*["---"] * 4)
+    warm(palaces)
     compare("cold open and first query", rounds, lambda place, _: [bench.cold_open(palaces[place])])
     chromas = {place: bench.chroma() for place in PLACES}
     for place in PLACES:
         chromas[place].do("open", palace=str(palaces[place]))
     compare("query", rounds, lambda place, n: chromas[place].do("query", start=n, calls=300, filtered=False))
     compare("filtered query", rounds, lambda place, n: chromas[place].do("query", start=n, calls=10, filtered=True))
+    warm(palaces)
     compare(
         "adds in batches of 100",
         rounds,
         lambda place, n: chromas[place].do("add", start=10**7 + n * 1000, calls=10, size=100),
     )
+
+    def open_after_persist(place: str, n: int) -> list[float]:
+        chromas[place].do("add", start=2 * 10**7 + n * 1000, calls=1, size=1000)
+        return [bench.cold_open(palaces[place])]
+
+    compare("cold open, first after a persist", rounds, open_after_persist)
     singles = compare(
         "single adds", rounds, lambda place, n: chromas[place].do("add", start=10**8 + n * 200, calls=200, size=1)
     )

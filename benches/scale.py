@@ -23,6 +23,10 @@ def daemon_state(pid: int) -> tuple[int, int]:
     return resident, sum(int(path.read_text().split()[2]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
 
 
+def peak_of(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+
+
 def run(bench: Bench, count: int) -> None:
     root = bench.home / "root"
     palace = root / "palace"
@@ -37,7 +41,8 @@ def run(bench: Bench, count: int) -> None:
     row("check", f"{check:.2f} s, {megabytes(peak)}", f"{check / cat:.1f} x `cat`")
 
     shutil.rmtree(palace / ".palacefs")
-    row("first mount", f"{bench.mount(root, '--snapshot-every=0s'):.2f} s", "")
+    first = bench.mount(root, "--snapshot-every=0s")
+    row("first mount", f"{first:.2f} s, {megabytes(peak_of(bench.ask('status', root)['pid']))}", "")
     bench.measure(BINARY, "unmount", root)
     start = time.perf_counter()
     bench.cold_open(palace)
@@ -91,41 +96,3 @@ def snapshots(bench: Bench, palace: Path, count: int) -> None:
     row("first snapshot", f"{seconds:.1f} s, {megabytes(peak)}", f"takes {megabytes(first)}")
     row("snapshot after 1% more", f"takes {second / 1e6:.1f} MB", f"{second / first:.1%} of the first")
     row("slowest add during a snapshot", f"{max(waits):.2f} s", "")
-
-
-def replay(bench: Bench, count: int) -> None:
-    """A rebuild beside Chroma's own replay of the same vectors."""
-    palace = bench.home / "replay/palace"
-    with contextlib.closing(bench.chroma()) as chroma:
-        chroma.do("open", palace=str(palace), threshold=10**6)
-        chroma.do("add", start=0, calls=count // 5000, size=5000)
-    ratios = []
-    for _ in range(3):
-        own = bench.cold_open(palace)
-        damaged = Path(shutil.copytree(palace, bench.home / "damaged/palace"))
-        next(damaged.glob("*/header.bin")).write_text("damage")
-        ratios.append(bench.measure(BINARY, "heal", damaged)[0] / own)
-        shutil.rmtree(damaged)
-    row(
-        f"heal of {count:,} ÷ Chroma's replay of them",
-        f"{statistics.median(ratios):.2f}",
-        f"{min(ratios):.2f} to {max(ratios):.2f}",
-    )
-
-
-def recall(bench: Bench, count: int) -> None:
-    """A rebuilt graph beside Chroma's own, on data that neither searches perfectly."""
-    for rank in (32, 256):
-        palace, recalls = bench.home / f"recall{rank}/palace", []
-        for own in (True, False):
-            if not own:
-                next(palace.glob("*/header.bin")).write_text("damage")
-                bench.measure(BINARY, "heal", palace)
-            with contextlib.closing(bench.chroma()) as chroma:
-                chroma.do("open", palace=str(palace))
-                recalls.append(statistics.mean(chroma.do("recall", count=count, rank=rank, fill=own)))
-        row(
-            f"recall@10 of {count:,}, {rank} intrinsic dimensions",
-            f"rebuilt {recalls[1]:.4f}",
-            f"Chroma's own {recalls[0]:.4f}",
-        )

@@ -2,7 +2,7 @@
 
 mod build;
 mod graft;
-mod order;
+mod linking;
 
 use std::collections::BTreeMap;
 
@@ -26,7 +26,7 @@ pub struct Revision {
 /// Told how many of how many vectors have been placed.
 pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
-/// Whether so much changes that building anew on all cores beats grafting on one.
+/// Whether so much changes that a new graph, with no deleted slots in it, is worth the little more that it costs.
 pub fn worth_rebuilding(drawers: usize, edits: usize) -> bool {
     edits > drawers / 2
 }

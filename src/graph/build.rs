@@ -1,4 +1,7 @@
-//! A whole graph, built by hnsw_rs on all cores.
+//! A whole graph, on all cores: hnsw_rs builds its core, and whatever does not fit there is grafted on.
+//!
+//! hnsw_rs trims a full list to the nearest neighbours, where hnswlib keeps diverse ones. In a large graph that cuts dense
+//! clusters off from each other, and searches end in the wrong one. `docs/performance.md` has the measurement.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -8,8 +11,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use hnsw_rs::prelude::{Distance, Hnsw};
 use rayon::prelude::*;
 
+use super::Progress;
 use super::graft::Graft;
-use super::{Progress, order};
 use crate::chroma::DrawerId;
 use crate::chroma::header::{Header, MAX_SLOTS, Slot, Tag};
 use crate::chroma::index::{Index, Outline};
@@ -23,7 +26,10 @@ const MAX_LAYERS: usize = 16;
 const MAX_CONNECTIONS: usize = 255;
 /// Inserted by one thread: while the graph is tiny, two threads can each miss the other's point.
 const SEEDS: usize = 256;
-const LARGE: usize = 20_000;
+/// The most vectors that hnsw_rs is given.
+const CORE: usize = 4000;
+
+type Fetch<'a> = &'a (dyn Fn(usize) -> std::io::Result<Stored> + Sync);
 
 /// hnsw_rs panics on a distance that is negative or NaN. Adding a constant keeps the order, which is all it needs.
 struct NonNegative {
@@ -41,10 +47,10 @@ impl Distance<f32> for NonNegative {
 /// Builds an index of `ids`, which is not empty, and writes its records to `data`. `fetch(n)` is the vector of `ids[n]`.
 #[tracing::instrument(level = "debug", skip_all)]
 pub fn build(
-    mut header: Header,
+    header: Header,
     space: Space,
     ids: &[DrawerId],
-    fetch: &(dyn Fn(usize) -> std::io::Result<Stored> + Sync),
+    fetch: Fetch<'_>,
     data: File,
     progress: Progress<'_>,
 ) -> anyhow::Result<Outline> {
@@ -53,6 +59,26 @@ pub fn build(
         "{} drawers are more than the {MAX_SLOTS} that palacefs indexes",
         ids.len()
     );
+    let size = ids.len().min(CORE);
+    let (core, stranded) = core(header, space, &ids[..size], fetch, data, &|done, _| progress(done, ids.len()))?;
+    let mut graft = Graft::new(&core, space);
+    graft.link(&stranded, &|_, _| {})?;
+    let rest = (size..ids.len()).map(|n| graft.put(&ids[n], fetch(n)?)).collect::<anyhow::Result<Vec<_>>>()?;
+    graft.link(&rest, &|done, _| progress(size + done, ids.len()))?;
+    let revision = graft.finish()?;
+    patch(&core.data, header.geometry, &revision.records)?;
+    Ok(revision.outline)
+}
+
+/// hnsw_rs's graph in Chroma's layout, and the slots that are [`stranded`] in it.
+fn core(
+    mut header: Header,
+    space: Space,
+    ids: &[DrawerId],
+    fetch: Fetch<'_>,
+    data: File,
+    progress: Progress<'_>,
+) -> anyhow::Result<(Index, Vec<Slot>)> {
     let geometry = header.geometry;
     let mut shift = 0f32;
     if space == Space::Ip {
@@ -61,7 +87,7 @@ pub fn build(
             shift = shift.max(dot(&values, &values));
         }
     }
-    let ef = breadth(&header, ids.len());
+    let ef = header.ef_construction.clamp(16, 10_000) as usize;
     let graph = Hnsw::new(geometry.m.min(MAX_CONNECTIONS), ids.len(), MAX_LAYERS, ef, NonNegative { space, shift });
     let done = AtomicUsize::new(0);
     let insert = |n| {
@@ -70,20 +96,9 @@ pub fn build(
         progress(done.fetch_add(1, Ordering::Relaxed) + 1, ids.len());
         std::io::Result::Ok(stored.norm)
     };
-    // A pool of its own: in the shared one, every other palace's validation would queue behind this.
-    let pool = rayon::ThreadPoolBuilder::new().build()?;
-    let order = pool.install(|| order::by_locality(ids.len(), fetch))?;
-    // What the diagnosis freed lies in arenas that the threads below do not use.
-    crate::system::release_memory();
-    let mut norms = vec![0.0; ids.len()];
-    let (seeds, rest) = order.split_at(ids.len().min(SEEDS));
-    let (skeleton, rest) = rest.split_at((ids.len() / order::SKELETON).saturating_sub(SEEDS));
-    let placed = [
-        seeds.iter().copied().map(insert).collect::<Result<Vec<_>, _>>()?,
-        pool.install(|| skeleton.par_iter().copied().map(insert).collect::<Result<_, _>>())?,
-        pool.install(|| rest.par_iter().copied().map(insert).collect::<Result<_, _>>())?,
-    ];
-    order.iter().zip(placed.into_iter().flatten()).for_each(|(&n, norm)| norms[n] = norm);
+    let seeds = ids.len().min(SEEDS);
+    let mut norms = (0..seeds).map(insert).collect::<Result<Vec<_>, _>>()?;
+    norms.extend((seeds..ids.len()).into_par_iter().map(insert).collect::<Result<Vec<_>, _>>()?);
 
     let mut points: Vec<_> = graph.get_point_indexation().into_iter().collect();
     points.sort_unstable_by_key(|point| point.get_origin_id());
@@ -107,31 +122,16 @@ pub fn build(
         header.entry = header.entry.filter(|(_, top)| *top >= own_level.into()).or(Some((slot, own_level.into())));
     }
     out.flush()?;
-    drop((out, points));
-    drop(graph);
-    crate::system::release_memory();
+    drop(out);
 
     header.set_count(ids.len() as u32);
     let labels = ids.iter().cloned().zip(1..).collect();
     let ids = IdMap { dimensionality: Some(geometry.dimension as u64), last_label: ids.len() as u64, labels };
     let index = Index { outline: Outline::new(header, ids, tags, norms, links)?, data: Arc::new(data) };
-    let mut graft = Graft::new(&index, space);
-    for slot in stranded(&ground, header.entry.map_or(0, |(slot, _)| slot)) {
-        graft.link(slot)?;
-    }
-    let revision = graft.finish()?;
-    patch(&index.data, geometry, &revision.records)?;
-    Ok(revision.outline)
+    Ok((index, stranded(&ground, header.entry.map_or(0, |(slot, _)| slot))))
 }
 
-/// How many candidates an insertion considers. hnsw_rs fills each list to the brim where hnswlib thins it out, so it visits
-/// more vectors for each candidate, and a large graph gets Chroma's recall from fewer of them.
-fn breadth(header: &Header, count: usize) -> usize {
-    let own = header.ef_construction.clamp(16, 10_000) as usize;
-    if count < LARGE { own } else { (own * 2 / 5).max(header.geometry.capacity(0)).min(own) }
-}
-
-/// The slots that no search can arrive at, or leave. hnsw_rs trims a full list to the nearest, which can cut off outliers.
+/// The slots that no search can arrive at, or leave.
 fn stranded(ground: &[Vec<Slot>], entry: Slot) -> Vec<Slot> {
     let mut reached = vec![false; ground.len()];
     reached[entry as usize] = true;
