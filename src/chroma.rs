@@ -10,6 +10,8 @@ pub mod links;
 pub mod names;
 pub mod pickle;
 pub mod queue;
+#[cfg(feature = "mount")]
+pub mod resend;
 pub mod salvage;
 pub mod vector;
 pub mod watermark;

@@ -16,6 +16,8 @@ mod keeper;
 mod palace;
 mod persist;
 mod publication;
+mod recent;
+mod redo;
 mod rename;
 mod sparse;
 mod stage;

@@ -273,3 +273,14 @@ def test_an_index_that_cannot_be_healed_yet_is_not_handed_to_chroma(rig, kind):
     disk.free()
     assert 7 in reader.call("search", n=7)
     rig.verdict()
+
+
+def test_searches_of_a_rebuilt_index_find_their_way_between_dense_clusters(rig):
+    rig.options = {"dim": 128, "m": 8, "clusters": 60, "texts": False}
+    writer = rig.client().put(0, 20_000, batch=5000)
+    own, _ = writer.call("recall", drawers=list(rig.live.items()), queries=1000)
+    writer.close()
+    (rig.segment() / "header.bin").write_text("damage")
+    rig.run("heal", rig.palace)
+    rebuilt, _ = rig.client().call("recall", drawers=list(rig.live.items()), queries=1000)
+    assert rebuilt > own - 0.02

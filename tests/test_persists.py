@@ -26,8 +26,8 @@ def writers(rig):
     }
 
 
-def written_by(pid):
-    return int(Path(f"/proc/{pid}/io").read_text().split()[3])
+def io_of(pid, counter):
+    return int(Path(f"/proc/{pid}/io").read_text().split(f"{counter}: ")[1].split()[0])
 
 
 def is_held_up(client):
@@ -227,9 +227,44 @@ def test_a_persist_writes_what_changed_and_not_the_whole_index(rig):
     rig.options = {"dim": 384, "sync": 2}
     rig.client().put(0, 3000, batch=3000).close()
     writer = rig.mount().client().put(3000, 3006, batch=2)
-    before = written_by(rig.daemon.pid)
+    before = io_of(rig.daemon.pid, "wchar")
     writer.put(3006, 3026, batch=2)
-    assert (written_by(rig.daemon.pid) - before) / 10 < (rig.segment() / "data_level0.bin").stat().st_size / 4
+    assert (io_of(rig.daemon.pid, "wchar") - before) / 10 < (rig.segment() / "data_level0.bin").stat().st_size / 4
+
+
+def test_a_persists_small_writes_reach_the_daemon_as_a_few_large_ones(rig):
+    writer = rig.seed(sync=3000).mount().client().put(250, 2999, batch=3000)
+    before = io_of(rig.daemon.pid, "syscw")
+    writer.put(2999, 3000)
+    # One answer for each of a slot's three writes would make 9,000.
+    assert io_of(rig.daemon.pid, "syscw") - before < 3000
+    assert rig.watermark() == 3000 and rig.entries("absorbed") == []
+
+
+def test_a_persist_is_whole_though_the_kernel_lets_go_of_its_pages_halfway(rig):
+    segment = rig.seed().mount().segment()
+    writer = rig.client().put(250, 290).inject(segment / "data_level0.bin", "delay_enter=60s:when=40")
+    with ThreadPoolExecutor() as pool:
+        persist = pool.submit(writer.put, 290, 300)
+        until(lambda: is_held_up(writer), "the writer to stall")
+        writer.evict("data_level0.bin")
+        writer.tracers[0].kill()
+        persist.result()
+    assert rig.watermark() == 300 and rig.entries("absorbed") == []
+    rig.verdict()
+
+
+def test_a_process_that_holds_the_index_leaves_its_files_looking_as_they_are(rig):
+    segment = rig.seed().segment()
+    rig.mount()
+    before, names = files(segment), sorted(os.listdir(rig.palace))
+    writer = rig.client().put(250, 260)
+    assert files(segment) == before
+    assert {path.name: path.stat().st_size for path in segment.iterdir()} == {
+        name: len(before[name]) for name in before
+    }
+    writer.put(260, 300)
+    assert sorted(os.listdir(rig.palace)) == names and not (segment / ".palacefs-cached").exists()
 
 
 def test_the_guard_outlives_its_helper(rig):

@@ -6,6 +6,7 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use super::board::Standing;
+use super::recent::Recent;
 use super::{Palace, fold};
 use crate::chroma::catalogue::{self, Collection, Schema};
 use crate::chroma::index::{Fingerprint, Index};
@@ -23,13 +24,14 @@ use crate::state::seal::Seal;
 use crate::state::{intent, now};
 use crate::system::processes::Pid;
 
-/// What the keeper remembers between turns. All of it can be read again from disk.
+/// What the keeper remembers between turns. All of it but `recent` can be read again from disk.
 #[derive(Default)]
 pub struct Books {
     pub collections: Vec<Collection>,
     pub seals: FxHashMap<CollectionId, Seal>,
     pub indexes: FxHashMap<SegmentId, (Fingerprint, Index)>,
     pub lags: FxHashMap<SegmentId, Lag>,
+    pub recent: FxHashMap<CollectionId, Recent>,
     /// The collection whose fold has begun, and goes on to the end of its queue.
     pub folding: Option<CollectionId>,
     /// The last complaint about each collection, so that the log has it once.
@@ -78,6 +80,7 @@ impl Keeper<'_> {
         let mut board = self.palace.board.lock();
         board.unknown_schema = !known;
         board.standings.retain(|segment, _| collections.iter().any(|live| live.segment == *segment));
+        self.books.recent.retain(|id, _| collections.iter().any(|live| live.id == *id));
         self.books.collections = collections;
         Ok(known)
     }
@@ -95,6 +98,7 @@ impl Keeper<'_> {
             if loading != Some(collection.segment) && self.palace.board.lock().is_being_written(collection.segment) {
                 continue;
             }
+            self.redo_undone(&collection, false);
             if let Err(error) = self.ensure(&collection, by, licence, Rows::Uncaptured) {
                 self.complain(
                     collection.id,
@@ -190,6 +194,7 @@ impl Keeper<'_> {
         by: Option<Pid>,
         licence: Licence,
     ) -> anyhow::Result<Option<Seal>> {
+        self.redo_undone(collection, false);
         if let Some(seal) = self.books.seals.remove(&collection.id) {
             // The generations go on counting from the one on disk.
             let _ = seal.store(&self.site.state, collection.id);

@@ -70,6 +70,7 @@ impl Keeper<'_> {
         }
         let Some(collection) = find(self) else { return Ok(Some("its collection has been dropped".into())) };
         let (seal, rows, base) = self.standpoint(&collection, session)?;
+        self.redo_undone(&collection, true);
         let changes =
             queue::replay(&rows, seal.covered, |id| base.as_ref().is_some_and(|base| base.outline.slot(id).is_some()));
         let head = rows.last().map_or(seal.covered, |last| last.seq.max(seal.covered));

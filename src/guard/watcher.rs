@@ -140,6 +140,7 @@ impl Keeper<'_> {
             self.palace.schedule_erasure();
         }
         for collection in self.books.collections.clone() {
+            self.redo_undone(&collection, false);
             let Some(seal) = self.seal(&collection) else { continue };
             let index = seal.index;
             if self.capture(&collection, seal, Rows::Uncaptured)?.is_some() {

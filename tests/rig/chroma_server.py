@@ -16,15 +16,19 @@ import numpy as np
 
 
 class Client:
-    def open(self, palace, name="mempalace_drawers", sync=100, space="cosine", dim=24, m=16, texts=True):
+    def open(self, palace, name="mempalace_drawers", sync=100, space="cosine", dim=24, m=16, texts=True, clusters=0):
         self.db = chromadb.PersistentClient(palace, chromadb.Settings(anonymized_telemetry=False))
         settings = {"hnsw:space": space, "hnsw:sync_threshold": sync, "hnsw:batch_size": min(sync, 100), "hnsw:M": m}
         self.col = self.db.get_or_create_collection(name, metadata=settings, embedding_function=None)
         self.space, self.texts = space, texts
         # Text embeddings have few intrinsic dimensions; pure noise would ruin any index's recall.
         self.basis = np.random.default_rng(0).normal(size=(16, dim)) / 20
+        self.centres = np.random.default_rng(1).normal(size=(clusters, dim))
 
     def vector(self, n, version):
+        if len(self.centres):
+            centre = self.centres[n % len(self.centres)]
+            return np.random.default_rng([n, version]).normal(centre).astype(np.float32)
         return (np.random.default_rng([n, version]).normal(size=16) @ self.basis).astype(np.float32)
 
     def vectors(self, drawers):

@@ -1,6 +1,7 @@
 """The test's end of a Chroma process."""
 
 import contextlib
+import ctypes
 import functools
 import json
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 
 TOOLS = Path(os.environ["PALACEFS_TEST_TOOLS"])
 PATIENCE = 90
+PIDFD_GETFD = 438
 
 
 class Refused(Exception):
@@ -81,6 +83,13 @@ class Client:
         self.tracers.append(tracer)
         assert b"attached" in tracer.stderr.readline()
         return self
+
+    def evict(self, name):
+        """Has the kernel write back and drop the pages of a file that this process has open."""
+        (number,) = (int(fd.name) for fd in Path(f"/proc/{self.pid}/fd").iterdir() if name in os.readlink(fd))
+        with open(ctypes.CDLL(None).syscall(PIDFD_GETFD, self.handle, number, 0), "rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def signal(self, number):
         with contextlib.suppress(ProcessLookupError):
