@@ -108,7 +108,7 @@ pub fn serve(
 }
 
 fn prepare_process(orders: Sender<Order>) -> anyhow::Result<()> {
-    crate::system::allocate_for_bursts();
+    crate::system::memory::expect_bursts();
     // The kernel has applied each client's own mask.
     nix::sys::stat::umask(nix::sys::stat::Mode::empty());
     std::env::set_current_dir("/")?;

@@ -11,6 +11,7 @@ mod entries;
 mod files;
 mod linger;
 mod nodes;
+mod opening;
 mod private;
 
 use std::ffi::{OsStr, OsString};

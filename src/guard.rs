@@ -13,6 +13,7 @@ mod erasure;
 mod fold;
 mod index_file;
 mod keeper;
+mod load;
 mod palace;
 mod persist;
 mod publication;
@@ -33,7 +34,8 @@ use std::time::{Duration, Instant};
 
 pub use admission::{DatabaseUse, Ticket};
 use dashmap::DashMap;
-pub use index_file::{IndexFile, Opening, Private};
+pub use index_file::{IndexFile, Opening};
+pub use load::Private;
 pub use palace::Palace;
 use parking_lot::{Condvar, Mutex};
 pub use rename::{End, rename};

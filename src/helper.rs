@@ -9,6 +9,7 @@ mod errand;
 use std::cell::Cell;
 use std::ffi::OsString;
 use std::io::{self, BufReader, Read, Write};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -108,9 +109,10 @@ impl Remote<'_> {
         self.ask(|palace| Ok(Errand::Drain(aliases.iter().map(|name| palace.join(name).into()).collect()))).map(drop)
     }
 
-    /// Has the kernel read a segment's data file, for a client that is about to.
-    pub fn preload(self, segment: SegmentId) -> Result<(), Error> {
-        self.ask(|palace| Ok(Errand::Preload(palace.join(segment.to_string()).join(CACHED_DATA).into()))).map(drop)
+    /// Has the kernel read a part of a segment's data file, for a client that is about to.
+    pub fn preload(self, segment: SegmentId, part: Range<u64>) -> Result<(), Error> {
+        let data = |palace: &Path| palace.join(segment.to_string()).join(CACHED_DATA).into();
+        self.ask(|palace| Ok(Errand::Preload(data(palace), part.clone()))).map(drop)
     }
 
     fn ask(self, errand: impl Fn(&Path) -> io::Result<Errand>) -> Result<Vec<Vec<Row>>, Error> {

@@ -110,6 +110,31 @@ def test_an_unknown_format_is_reported_and_passed_through(rig, make_strange):
     assert files(drift) == index
 
 
+def too_many_slots(rig):
+    slots, segment = (1 << 25) + 1, rig.segment()
+    (record,) = struct.unpack_from("<Q", (segment / "header.bin").read_bytes(), 28)
+    damage.poke(segment / "header.bin", 12, struct.pack("<QQ", slots, slots))
+    for name, size in [("data_level0.bin", record), ("length.bin", 4), ("link_lists.bin", 4)]:
+        os.truncate(segment / name, slots * size)
+
+
+@pytest.mark.parametrize(
+    ("exceed", "limit"),
+    [
+        (too_many_slots, "33554433 slots; palacefs handles 33554432"),
+        (lambda rig: rig.sql("UPDATE collections SET dimension = 65537"), "palacefs handles 1 to 65536"),
+        (lambda rig: rig.sql("UPDATE collections SET dimension = -1"), "palacefs handles 1 to 65536"),
+    ],
+    ids=["slots", "dimensions", "negative dimensions"],
+)
+def test_a_palace_beyond_a_limit_is_refused_by_name_and_left_alone(rig, exceed, limit):
+    exceed(rig.seed())
+    before = stamps(rig.segment())
+    for command in ("check", "heal"):
+        assert limit in rig.run(command, exit=2, preexec_fn=bounded).stdout
+    assert stamps(rig.segment()) == before
+
+
 @pytest.mark.parametrize("spoil", [lambda db: db.write_bytes(b"garbage" * 999), lambda db: os.truncate(db, 50_000)])
 def test_a_corrupt_database_is_named_and_stays_open_to_repair(rig, spoil):
     database, segment = rig.seed().palace / "chroma.sqlite3", rig.segment()

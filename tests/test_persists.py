@@ -267,6 +267,13 @@ def test_a_process_that_holds_the_index_leaves_its_files_looking_as_they_are(rig
     assert sorted(os.listdir(rig.palace)) == names and not (segment / ".palacefs-cached").exists()
 
 
+def test_a_program_that_looks_for_the_helpers_names_finds_none_and_disturbs_no_persist(rig):
+    writer = rig.seed().mount().client().put(250, 300)
+    assert not any((rig.palace / f".palacefs-scratch-{(1 << 62) + n}").exists() for n in range(200))
+    writer.put(300, 400)
+    assert rig.watermark() == 400 and rig.entries("absorbed") == []
+
+
 def test_the_guard_outlives_its_helper(rig):
     writer = rig.seed().mount().client().put(250, 300)
     for children in Path(f"/proc/{rig.daemon.pid}/task").glob("*/children"):

@@ -62,7 +62,7 @@ def test_a_change_that_a_slow_reader_undoes_is_made_again(rig, wal, change):
         writer.put(300, 500)
     writer.put(500, 510)
     rig.audit()
-    assert any('such as "drawer_7", are back in the queue' in entry["reason"] for entry in rig.entries("healed"))
+    assert any('undid the last changes to ["drawer_7"]' in entry["reason"] for entry in rig.entries("healed"))
     rig.verdict()
 
 

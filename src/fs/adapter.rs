@@ -15,8 +15,9 @@ use nix::sys::stat::{Mode, SFlag, mkdirat, mknodat};
 
 use super::attributes::{Changes, drop_privileges};
 use super::entries::{LONG, Miss, attribute_lifetime, name_lifetime};
-use super::files::{Handle, Open, Opened, Target};
+use super::files::Handle;
 use super::nodes::Link;
+use super::opening::{Open, Opened, Target};
 use super::{Guarded, Linger, Passthrough, errno, link};
 use crate::guard::{self, Caller, Guard};
 use crate::system::disk::path_of;

@@ -12,6 +12,7 @@ use nix::fcntl::{AT_FDCWD, AtFlags, RenameFlags, renameat2};
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 
 use super::nodes::{Link, blank, child};
+use super::private::is_alias;
 use super::{Guarded, Passthrough, attributes, visible};
 use crate::chroma::SegmentId;
 use crate::chroma::names::{self, DATABASE, Directory, Part};
@@ -24,7 +25,7 @@ pub const LONG: Duration = Duration::from_secs(3600);
 /// How long the kernel may remember what a name stands for, or that it stands for nothing.
 pub fn name_lifetime(name: &OsStr) -> Duration {
     let guard_changes_it = Part::named(name).is_some() || name.to_str().and_then(names::origin).is_some();
-    if guard_changes_it || name == crate::helper::CACHED_DATA { Duration::ZERO } else { LONG }
+    if guard_changes_it || is_alias(name) { Duration::ZERO } else { LONG }
 }
 
 /// The guard adds entries to directories, which changes their times.

@@ -7,14 +7,14 @@
 //! writes, and hands over a few whole pages where Chroma made thousands of small writes. The helper reaches it by a name
 //! that exists for the helper alone.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::time::{Duration, Instant};
 
 use fuser::{FileAttr, INodeNo};
 
-use super::files::{Open, Target};
 use super::nodes::Link;
+use super::opening::{Open, Target};
 use super::{Passthrough, attributes, errno};
 use crate::chroma::names::Part;
 use crate::guard::Private;
@@ -37,21 +37,47 @@ pub fn alias(id: INodeNo) -> OsString {
     format!("{ALIAS}{}", id.0).into()
 }
 
+/// Which of the kernel's attempts at an open this is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Attempt {
+    First,
+    Second,
+    /// The second, on the node that was made for it.
+    Private,
+}
+
+/// Whether a name is one of those that exist for the helper alone.
+pub fn is_alias(name: &OsStr) -> bool {
+    name == helper::CACHED_DATA || name.as_encoded_bytes().starts_with(ALIAS.as_bytes())
+}
+
 impl Passthrough {
+    /// Ends the thread's detour, if it was on one.
+    pub(super) fn arrive(&self, open: &Open) -> Attempt {
+        match (self.detours.remove(&open.thread), &open.target) {
+            (None, _) => Attempt::First,
+            (Some((_, detour)), Target::Existing(id)) if detour.given == Some(*id) => Attempt::Private,
+            _ => Attempt::Second,
+        }
+    }
+
     /// Fails with `ESTALE` if the open wants a node of its own, or if the kernel has the size of a file that has been
-    /// swapped out. Otherwise tells whether the node is the open's own.
-    pub(super) fn insist_on_node(&self, open: &Open, wanted: Option<(Link, Private)>) -> io::Result<bool> {
-        let detour = self.detours.remove(&open.thread).map(|(_, detour)| detour);
-        let Target::Existing(id) = open.target else { return Ok(false) };
-        let is_own = detour.as_ref().is_some_and(|detour| detour.given == Some(id));
-        if !is_own && self.nodes.is_scratch(id) {
+    /// swapped out.
+    pub(super) fn insist_on_node(
+        &self,
+        open: &Open,
+        attempt: Attempt,
+        wanted: Option<(Link, Private)>,
+    ) -> io::Result<()> {
+        let Target::Existing(id) = open.target else { return Ok(()) };
+        if attempt != Attempt::Private && self.nodes.is_scratch(id) {
             // Reopened through /proc. The kernel would write the session's pages through this handle too.
             return Err(errno(libc::EACCES));
         }
         // 0 stands for every thread in a namespace that cannot be seen from here.
         let wanted = wanted.filter(|_| open.thread != 0);
-        if detour.is_some() || (wanted.is_none() && self.nodes.is_current(id)) {
-            return Ok(is_own);
+        if attempt != Attempt::First || (wanted.is_none() && self.nodes.is_current(id)) {
+            return Ok(());
         }
         self.detours.retain(|_, detour| detour.since.elapsed() < RETRY_TIME);
         self.detours.insert(open.thread, Detour { since: Instant::now(), wanted, given: None });

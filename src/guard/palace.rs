@@ -146,7 +146,7 @@ impl Palace {
         turn.1.indexes.clear();
         drop(turn);
         self.board.lock().prune();
-        crate::system::release_memory();
+        crate::system::memory::release();
     }
 
     /// Runs `work` while the guard itself has nothing open in this palace.

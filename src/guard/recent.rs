@@ -208,7 +208,7 @@ mod tests {
 
     #[test]
     fn only_the_latest_drawers_are_kept() {
-        let row = |seq| Head { id: (seq / 2).to_string().into(), ..head(seq, Verb::Upsert, None) };
+        let row = |seq: u64| Head { id: (seq / 2).to_string().into(), ..head(seq, Verb::Upsert, None) };
         let recent = following(&Vec::from_iter((0..10_000).map(row)));
         let oldest = recent.rewritten().iter().map(|id| id.parse::<usize>().unwrap()).min().unwrap();
         assert_eq!((oldest, recent.rewritten().len()), (3332, 1668));

@@ -14,6 +14,8 @@ use crate::chroma::resend;
 use crate::sqlite::{Error, Mode};
 use crate::state::audit::Verdict;
 
+const IDS_PER_ENTRY: usize = 20;
+
 impl Keeper<'_> {
     /// `purge_ahead` is for a persist. Nothing here may fail one, so errors only cost the chance to redo.
     pub fn redo_undone(&mut self, collection: &Collection, purge_ahead: bool) {
@@ -55,11 +57,8 @@ impl Keeper<'_> {
         let appended = self.site.db.run(Mode::Write, &statements)?;
         let redone: Vec<_> = ids.iter().zip(appended).filter(|(_, rows)| !rows.is_empty()).map(|(id, _)| id).collect();
         redone.iter().for_each(|id| recent.count_attempt(id));
-        if let [first, ..] = redone[..] {
-            let reason = format!(
-                "a slow process applied old changes over newer ones; those to {} drawers, such as {first:?}, are back in the queue",
-                redone.len()
-            );
+        for ids in redone.chunks(IDS_PER_ENTRY) {
+            let reason = format!("a slow process undid the last changes to {ids:?}; they are back in the queue");
             self.palace.log(None, format!("heal {}", collection.name), Verdict::Healed, reason);
         }
         Ok(true)

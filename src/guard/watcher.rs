@@ -7,6 +7,7 @@ use super::Palace;
 use super::board::Board;
 use super::keeper::{Keeper, Rows};
 use crate::chroma::SegmentId;
+use crate::chroma::names::Part;
 use crate::heal::Licence;
 use crate::state::now;
 
@@ -18,6 +19,8 @@ const RETRY: Duration = Duration::from_secs(5);
 
 /// A smaller data file is read as fast as the helper can be asked to.
 const WORTH_PRELOADING: u64 = 2 << 20;
+/// How much is preloaded before anyone else who wants the keeper has a turn.
+const PRELOAD_TURN: u64 = 16 << 20;
 
 enum Chore {
     Preload(SegmentId),
@@ -117,7 +120,10 @@ impl Palace {
 
     #[tracing::instrument(level = "debug", skip_all)]
     fn preload(self: &Arc<Self>, segment: SegmentId) -> anyhow::Result<()> {
-        self.keep(PATIENCE, &|_| {}, |keeper| Ok(keeper.remote.preload(segment)?))
+        let len = self.files(segment)?.len(Part::Data);
+        (0..len).step_by(PRELOAD_TURN as usize).try_for_each(|at| {
+            self.keep(PATIENCE, &|_| {}, |keeper| Ok(keeper.remote.preload(segment, at..at + PRELOAD_TURN)?))
+        })
     }
 
     /// Copies every collection's new rows into its ledger.

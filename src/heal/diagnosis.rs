@@ -1,5 +1,7 @@
 //! What Chroma would make of a collection, compared with what it should. Making one changes nothing.
 
+use std::thread;
+
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
@@ -63,16 +65,15 @@ impl Diagnosis {
         let dir = site.segment_dir(collection.segment);
         let files = Files::open(&dir)?;
         let fingerprint = files.fingerprint()?;
-        let (contents, health, ledger) = std::thread::scope(|scope| {
-            let on_disk = scope.spawn(|| {
-                let judged = collection.dimension.filter(|_| collection.unknown.is_none());
-                judged.map(|dimension| files.validate(Some(dimension))).transpose()
-            });
-            let ledger = collection.dimension.map(|dimension| Ledger::new(&site.state, collection.id, dimension));
-            let ledger = scope.spawn(|| ledger.map_or_else(|| Ok(History::default()), |ledger| ledger.read()));
-            (queue::contents(site.db, mode, collection), joined(on_disk), joined(ledger))
-        });
-        let (contents, health, ledger) = (contents?, health?, ledger?);
+        let judged = collection.dimension.filter(|_| collection.unknown.is_none());
+        let ledger = judged.map(|dimension| Ledger::new(&site.state, collection.id, dimension));
+        let (contents, health, ledger) = thread::scope(|scope| {
+            let validate = || judged.map(|dimension| files.validate(Some(dimension))).transpose();
+            let read = || ledger.map_or_else(|| Ok(History::default()), |ledger| ledger.read());
+            let health = thread::Builder::new().spawn_scoped(scope, validate)?;
+            let ledger = thread::Builder::new().spawn_scoped(scope, read)?;
+            anyhow::Ok((queue::contents(site.db, mode, collection)?, joined(health)?, joined(ledger)?))
+        })?;
         let health = match (health, &collection.unknown) {
             (Some(health), _) => health,
             (None, Some(reason)) => Health::Flawed(Flaw::Unknown(reason.clone())),
@@ -219,6 +220,6 @@ impl Diagnosis {
     }
 }
 
-fn joined<T>(thread: std::thread::ScopedJoinHandle<'_, T>) -> T {
+fn joined<T>(thread: thread::ScopedJoinHandle<'_, T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

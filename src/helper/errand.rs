@@ -2,7 +2,8 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Read};
+use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -31,8 +32,8 @@ pub enum Errand {
     },
     /// Has the kernel hand over what was written to these scratch files, and then forget it.
     Drain(Vec<OsString>),
-    /// Brings a file into the kernel's cache.
-    Preload(OsString),
+    /// Brings a part of a file into the kernel's cache.
+    Preload(OsString, Range<u64>),
 }
 
 impl Errand {
@@ -48,7 +49,7 @@ impl Errand {
                 return in_place().map(|()| rows);
             }
             Self::Drain(paths) => paths.iter().try_for_each(|path| drain(path.as_ref())),
-            Self::Preload(path) => preload(path.as_ref()),
+            Self::Preload(path, part) => preload(path.as_ref(), part),
         };
         outcome.map(|()| Vec::new()).map_err(|error| Error::Failed(error.to_string()))
     }
@@ -61,13 +62,12 @@ fn drain(path: &Path) -> io::Result<()> {
     fs::remove_file(path)
 }
 
-fn preload(path: &Path) -> io::Result<()> {
-    let (file, mut sink) = (disk::options().open(path)?, File::options().write(true).open("/dev/null")?);
+fn preload(path: &Path, part: &Range<u64>) -> io::Result<()> {
+    let (mut file, mut sink) = (disk::options().open(path)?, File::options().write(true).open("/dev/null")?);
     // Doubles the read-ahead.
     posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_SEQUENTIAL)?;
-    // In pieces, since the heartbeat sees a read only when it has ended.
-    while io::copy(&mut (&file).take(16 << 20), &mut sink)? > 0 {}
-    Ok(())
+    file.seek(SeekFrom::Start(part.start))?;
+    io::copy(&mut file.take(part.end - part.start), &mut sink).map(drop)
 }
 
 /// Runs the errands that come over the socket on standard input, until the daemon closes it.
