@@ -96,6 +96,8 @@ pub fn treat(
             report
         });
         if licence == Licence::Inspect || !diagnosis.is_treatable() {
+            // Freeing it takes a tenth as long as making it.
+            rayon::spawn(move || drop(diagnosis));
             return Ok(Outcome { report, seal: None });
         }
         // These move the rows that the later steps refer to, so the diagnosis is made again after them.

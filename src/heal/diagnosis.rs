@@ -1,9 +1,10 @@
 //! What Chroma would make of a collection, compared with what it should. Making one changes nothing.
 
+use std::cell::LazyCell;
 use std::thread;
 
 use rayon::prelude::*;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Site;
 use super::evidence::{Evidence, Finding, Live, Source, Supplied};
@@ -128,17 +129,6 @@ impl Diagnosis {
         self.unreadable =
             contents.changes.iter().filter(|row| row.seq > from && row.operation == Operation::Unreadable).count();
 
-        let ids: FxHashSet<&str> = wanted.iter().map(|drawer| &*drawer.id).collect();
-        let unwanted = |id: &&DrawerId| !ids.contains(&***id);
-        let indexed = self.index().into_iter().flat_map(|index| index.outline.ids.labels.keys());
-        (self.surplus, self.departed) = rayon::join(
-            || indexed.filter(unwanted).cloned().collect(),
-            || self.evidence.ledger.live().filter(unwanted).cloned().collect(),
-        );
-        self.ghosts = self.surplus.iter().filter(|id| !replayed.contains_key(*id)).count()
-            + replayed.iter().filter(|(id, vector)| vector.is_some() && unwanted(id)).count();
-        drop(ids);
-
         let case = |windows: &mut [Window; 2], (drawer, finding): (Wanted, Option<Finding>)| {
             let replayed = replayed.get(&drawer.id).map(Option::as_ref);
             // The metadata ignores a second add of a drawer, but an index that lacks the drawer takes its vector.
@@ -148,7 +138,27 @@ impl Diagnosis {
         };
         self.cases =
             wanted.into_par_iter().zip(findings).map_init(Default::default, case).collect::<std::io::Result<_>>()?;
+        self.find_leftovers(&replayed);
         Ok(())
+    }
+
+    /// Drawers that no longer exist. There are none where the cases account for all that the index or the ledger holds.
+    fn find_leftovers(&mut self, replayed: &FxHashMap<DrawerId, Option<vector::Vector>>) {
+        let ids = LazyCell::new(|| self.cases.iter().map(|case| &*case.drawer.id).collect::<FxHashSet<_>>());
+        let beyond = |held: Vec<&DrawerId>, accounts: fn(&Case) -> bool| {
+            if held.len() == self.cases.iter().filter(|case| accounts(case)).count() {
+                return Vec::new();
+            }
+            held.into_iter().filter(|id| !ids.contains(&***id)).cloned().collect()
+        };
+        let indexed = self.index().into_iter().flat_map(|index| index.outline.ids.labels.keys());
+        let queued = replayed.iter().filter(|(_, vector)| vector.is_some()).map(|(id, _)| id);
+        let surplus: Vec<_> = beyond(indexed.collect(), |case| case.indexed);
+        let departed = beyond(self.evidence.ledger.live().collect(), |case| case.recorded);
+        let ghosts = surplus.iter().filter(|id| !replayed.contains_key(*id)).count()
+            + beyond(queued.collect(), |case| case.served == Served::FromQueue).len();
+        drop(ids);
+        (self.surplus, self.departed, self.ghosts) = (surplus, departed, ghosts);
     }
 
     fn examine(

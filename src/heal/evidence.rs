@@ -1,10 +1,11 @@
 //! Where a drawer's vector can be had, best evidence first. A vector that is known to be outdated is never offered.
 
-use std::cell::OnceCell;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -121,11 +122,11 @@ impl Evidence {
         supplied: &Supplied,
     ) -> anyhow::Result<Vec<Option<Finding>>> {
         // An index that has every drawer was being kept up to date; one that lacks some may be an old one put back.
-        let complete = OnceCell::new();
+        let complete = OnceLock::new();
         let is_complete =
             || *complete.get_or_init(|| wanted.iter().all(|d| d.queued.is_some() || self.live.has(&d.id)));
         let mut findings =
-            wanted.iter().map(|drawer| self.at_hand(drawer, &is_complete)).collect::<io::Result<Vec<_>>>()?;
+            wanted.par_iter().map(|drawer| self.at_hand(drawer, &is_complete)).collect::<io::Result<Vec<_>>>()?;
         if findings.iter().any(Option::is_none) {
             for dir in earlier_copies(site, collection)? {
                 // One unreadable copy must not hide the others.

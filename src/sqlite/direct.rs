@@ -49,7 +49,10 @@ impl Direct {
     pub(super) fn connect(&self, path: &Path, mode: Mode) -> rusqlite::Result<Connection> {
         let access =
             if mode == Mode::Inspect { OpenFlags::SQLITE_OPEN_READ_ONLY } else { OpenFlags::SQLITE_OPEN_READ_WRITE };
-        let mut db = Connection::open_with_flags(uri(path, ""), access | OpenFlags::SQLITE_OPEN_URI)?;
+        let mut db = Connection::open_with_flags(
+            uri(path, ""),
+            access | OpenFlags::SQLITE_OPEN_URI | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+        )?;
         // SQLite's own handler backs off to 100 ms, and then misses the gaps between busy writers.
         let (patience, mut since) = (self.patience, Instant::now());
         db.busy_handler(Some(move |attempt| {
