@@ -115,7 +115,7 @@ fn dialect(migrations: &[Row]) -> Result<Dialect, String> {
 }
 
 fn collection(row: &Row, settings: &[Row], dialect: Dialect) -> Option<Collection> {
-    let dimension = row[2].integer().map(|number| number as usize);
+    let dimension = row[2].integer().map(|number| number.clamp(0, u32::MAX.into()) as usize);
     let parameters = parameters(row, settings);
     let unknown = match parameters {
         _ if row[4].text() != Some(HNSW) => Some(format!("its vector segment is of type {:?}", row[4].text()?)),
