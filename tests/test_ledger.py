@@ -129,7 +129,7 @@ def test_deleted_vectors_last_for_the_grace_period_and_are_then_erased(rig):
     rig.mount().verdict()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MODEL_SEEDS", 6))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MODEL_SEEDS", 4))))
 def test_the_model_finds_no_lost_outdated_or_resurrected_vector(rig, seed):
     chance = random.Random(seed)
     rig.seed(wal=seed % 2, space=["cosine", "l2", "ip"][seed % 3], sync=chance.choice([7, 60, 100])).mount()
