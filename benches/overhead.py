@@ -90,7 +90,7 @@ def backlog(bench: Bench, count: int, rounds: int) -> None:
         chroma.do("open", palace=str(template), threshold=50_000)
         chroma.do("add", start=0, calls=count // 5000, size=5000)
     palaces, start = copies(bench, template, "backlog"), time.perf_counter()
-    while bench.ask("check", palaces["palacefs"])["palaces"][0]["collections"][0]["in_queue"]:
+    while bench.ask("check", "--quick", palaces["palacefs"])["palaces"][0]["collections"][0]["in_queue"]:
         time.sleep(5)
     title = f"cold open, {count:,} never persisted, after {time.perf_counter() - start:.0f} s idle"
     compare(title, rounds, lambda place, _: [bench.cold_open(palaces[place])])

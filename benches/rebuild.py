@@ -22,9 +22,9 @@ def replay(bench: Bench, count: int, rounds: int) -> None:
     for _ in range(rounds):
         own = bench.cold_open(palace)
         damaged = damaged_copy(palace, bench.home / "damaged/palace")
-        whole.append(bench.measure(BINARY, "heal", damaged)[0] / own)
+        whole.append(bench.measure(BINARY, "heal", "--quick", damaged)[0] / own)
         shutil.copytree(segment, damaged / segment.name, dirs_exist_ok=True)
-        grafted.append(bench.measure(BINARY, "heal", damaged)[0] / own)
+        grafted.append(bench.measure(BINARY, "heal", "--quick", damaged)[0] / own)
         shutil.rmtree(damaged)
     row(f"heal of {count:,} ÷ Chroma's replay", f"rebuilt {spread(whole)}", f"a tenth grafted {spread(grafted)}")
 
@@ -42,7 +42,7 @@ def recall(bench: Bench, count: int) -> None:
         for own in (True, False):
             if not own:
                 next(palace.glob("*/header.bin")).write_text("damage")
-                bench.measure(BINARY, "heal", palace)
+                bench.measure(BINARY, "heal", "--quick", palace)
             with contextlib.closing(bench.chroma()) as chroma:
                 chroma.do("open", palace=str(palace))
                 recalls.append(statistics.mean(chroma.do("recall", count=count, rank=rank, fill=own)))

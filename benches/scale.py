@@ -37,8 +37,8 @@ def run(bench: Bench, count: int) -> None:
 
     files = [palace / "chroma.sqlite3", *segment.iterdir(), *palace.glob(".palacefs/ledger/*")]
     cat = min(bench.measure("cat", *files)[0] for _ in range(3))
-    check, peak = min(bench.measure(BINARY, "check", palace) for _ in range(3))
-    row("check", f"{check:.2f} s, {megabytes(peak)}", f"{check / cat:.1f} x `cat`")
+    check, peak = min(bench.measure(BINARY, "check", "--quick", palace) for _ in range(3))
+    row("check --quick", f"{check:.2f} s, {megabytes(peak)}", f"{check / cat:.1f} x `cat`")
 
     shutil.rmtree(palace / ".palacefs")
     first = bench.mount(root, "--snapshot-every=0s")
@@ -65,7 +65,7 @@ def run(bench: Bench, count: int) -> None:
 
 
 def heal(bench: Bench, palace: Path, segment: Path, count: int) -> None:
-    seconds, peak = bench.measure(BINARY, "heal", palace)
+    seconds, peak = bench.measure(BINARY, "heal", "--quick", palace)
     size = sum(file.stat().st_size for file in segment.iterdir())
     with contextlib.closing(bench.chroma()) as chroma:
         embedding = chroma.do("embed", count=SAMPLE)[0] / SAMPLE * count

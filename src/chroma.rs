@@ -6,8 +6,10 @@
 pub mod catalogue;
 pub mod header;
 pub mod index;
+pub mod integrity;
 pub mod links;
 pub mod names;
+pub mod parameters;
 pub mod pickle;
 pub mod queue;
 #[cfg(feature = "mount")]

@@ -14,6 +14,8 @@ mod quarantine;
 mod run;
 #[cfg(feature = "mount")]
 mod service;
+#[cfg(feature = "mount")]
+mod settings;
 mod snapshot;
 #[cfg(feature = "mount")]
 mod status;

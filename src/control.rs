@@ -43,6 +43,10 @@ pub enum Request {
         palace: OsString,
         segment: SegmentId,
     },
+    Gc {
+        palace: OsString,
+        dry_run: bool,
+    },
     /// An entry for the audit log.
     Record {
         palace: String,
@@ -70,6 +74,12 @@ pub struct DaemonStatus {
     pub heal: bool,
     pub palaces: Vec<PalaceStatus>,
     pub interventions: Counts,
+    /// What has failed that is no one palace's.
+    #[serde(default)]
+    pub problems: Vec<String>,
+    /// Its settings, each as a flag of `mount`.
+    #[serde(default)]
+    pub flags: Vec<String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -78,6 +88,9 @@ pub struct PalaceStatus {
     pub in_use: bool,
     /// Whoever opens the database now waits for a check, a heal or a rename to end.
     pub gated: bool,
+    /// What is not protected, and why.
+    #[serde(default)]
+    pub problems: Vec<String>,
     /// The processes that have the database open for writing.
     pub users: Vec<Process>,
     pub writers: Vec<Writer>,

@@ -4,6 +4,7 @@ pub mod background;
 pub mod preflight;
 pub mod rounds;
 mod server;
+pub mod supervisor;
 
 use std::fs::File;
 use std::os::unix::net::UnixListener;
@@ -22,11 +23,15 @@ use crate::control;
 use crate::fs::{Adapter, Linger};
 use crate::guard::{Guard, Options, Palace};
 use crate::helper;
+use crate::state::audit::Verdict;
+use crate::system::holders;
 use crate::system::mounts::SUBTYPE;
-use crate::system::processes::{self, Busy};
+use crate::system::processes::Busy;
 
 /// Enough that a few slow `fsync` calls leave threads for everyone else.
 const THREADS: usize = 8;
+/// How often a daemon that was told to stop tries again to unmount.
+const STOP_RETRY: Duration = Duration::from_millis(250);
 
 /// What the main thread waits for.
 enum Order {
@@ -38,21 +43,29 @@ enum Order {
 }
 
 /// Mounts over `root`, of which `covered` is the locked descriptor, and serves until unmounted.
-/// `schedule` has the flags for its rounds. `ready` is called once the mount is up and its palaces have been checked.
+/// `predecessor` is how the daemon before it ended, if that one died. `schedule` has the flags for its rounds.
+/// `ready` is called once the mount is up and its palaces have been checked.
 pub fn serve(
     root: &Path,
     covered: File,
     allow_other: bool,
     options: Options,
     schedule: Vec<String>,
+    predecessor: Option<String>,
     ready: impl FnOnce(),
 ) -> anyhow::Result<()> {
     let (orders, inbox) = channel();
-    processes::take_own_name();
     prepare_process(orders.clone())?;
     let guard = Arc::new(Guard::new(root.to_owned(), covered, options)?);
     let palaces = guard.palaces();
-    preflight::require_known_formats(&palaces)?;
+    report_panics(guard.clone());
+    preflight::require_usable_state(&guard, &palaces)?;
+    preflight::require_memory(&palaces)?;
+    let databases = preflight::fence(&guard, &palaces)?;
+    if let Some(end) = predecessor {
+        let reason = format!("the daemon before this one died ({end}); restart the programs that had the palace open");
+        guard.mount.log(root.to_string_lossy().into_owned(), None, "mount again".into(), Verdict::Reported, reason);
+    }
     palaces.iter().for_each(|palace| palace.expect_opening());
 
     let source = format!("{SUBTYPE}@{:032x}", fastrand::u128(..));
@@ -60,17 +73,18 @@ pub fn serve(
     // fuser leaves its own `Subtype` out when root mounts without fusermount3.
     let subtype = MountOption::CUSTOM(format!("subtype={SUBTYPE}"));
     let mut config = Config::default();
-    config.mount_options = vec![MountOption::FSName(source), subtype, MountOption::DefaultPermissions];
+    config.mount_options = vec![MountOption::FSName(source.clone()), subtype, MountOption::DefaultPermissions];
     (config.acl, config.n_threads) = (if allow_other { SessionACL::All } else { SessionACL::Owner }, Some(THREADS));
     let linger = Arc::new(Linger::default());
     let session = Session::new(Adapter::new(guard.clone(), linger.clone())?, root, &config)
         .map_err(|error| preflight::explain(error, root, allow_other))?;
     linger.watch(&session)?;
+    guard.mount.attached(&source)?;
     let ended = orders.clone();
     std::thread::spawn(move || ended.send(Order::Ended(session.run())));
 
     // Someone may have opened a file between the first look and the mount.
-    if let Err(error) = preflight::require_no_bypass(root, &palaces) {
+    if let Err(error) = preflight::require_no_bypass(root, &palaces, &databases) {
         detach(root, Manner::Lazy)?;
         return Err(error);
     }
@@ -83,28 +97,46 @@ pub fn serve(
     let unmount = |guard| rounds.without(|| unmount(guard));
 
     // Those who asked for the unmount see their connection close when this process ends.
-    let mut askers = Vec::new();
-    for order in inbox {
+    let (mut askers, mut stopping) = (Vec::new(), false);
+    loop {
+        let Ok(order) = inbox.recv_timeout(if stopping { STOP_RETRY } else { Duration::MAX }) else {
+            // The work after the end sees to whatever was written meanwhile.
+            stopping =
+                !guard.mount.is_detached() && undisturbed(&guard.palaces(), &|| detach(root, Manner::Orderly)).is_err();
+            continue;
+        };
         match order {
-            Order::Signal => unmount(&guard).unwrap_or_else(|error| tracing::error!("still mounted: {error:#}")),
+            Order::Signal => {
+                let outcome = unmount(&guard)
+                    .inspect_err(|error| tracing::error!("it will be unmounted once it is free: {error:#}"));
+                stopping = outcome.is_err();
+            }
             Order::Unmount(asker) => match unmount(&guard) {
                 Ok(()) => askers.push(asker),
                 failure => server::answer(&asker, failure),
             },
             Order::Ended(outcome) => {
-                // Whatever slipped in after the last look. The same paths now lead to the bare files.
-                in_parallel(&guard.palaces(), |palace| {
-                    if palace.is_pending() {
-                        settle(palace);
-                    }
-                });
+                // Whatever slipped in after the last look, or was left by an unmount that the daemon had no part in.
+                guard.mount.end();
+                rounds.without(|| in_parallel(&guard.palaces(), settle));
                 askers.iter().for_each(|asker| server::answer(asker, Ok(())));
                 std::mem::forget(askers);
                 return outcome.context("the connection to the kernel failed");
             }
         }
     }
-    Ok(())
+}
+
+/// A thread that has died leaves some work undone for good, which `status` must say.
+fn report_panics(guard: Arc<Guard>) {
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        print(panic);
+        let problem = format!("a thread of the daemon has failed ({panic}); unmount and mount again");
+        if let Some(mut problems) = guard.mount.problems.try_lock_for(Duration::from_secs(1)) {
+            problems.insert("panic", vec![problem]);
+        }
+    }));
 }
 
 fn prepare_process(orders: Sender<Order>) -> anyhow::Result<()> {
@@ -141,7 +173,7 @@ fn settle(palace: &Arc<Palace>) {
 /// Never lazily: a client of a detached mount and one of the bare files would not see each other's locks.
 fn unmount(guard: &Guard) -> anyhow::Result<()> {
     let root = &guard.mount.root;
-    if crate::system::mounts::guarding(root).is_none() {
+    if guard.mount.is_detached() {
         return Ok(());
     }
     let palaces = guard.palaces();
@@ -155,14 +187,14 @@ fn unmount(guard: &Guard) -> anyhow::Result<()> {
             return outcome;
         }
     }
-    let mut holders = processes::holders(root)?;
+    let mut holders = holders::holders(root, &[])?;
     holders.retain(|holder| !helper::is_helper(holder.process.pid));
     outcome.map_err(|error| match &holders[..] {
         [] => Busy(format!("cannot unmount {}: {error:#}", root.display())).into(),
         _ => Busy(format!(
             "{} is in use; stop these processes and try again:{}",
             root.display(),
-            processes::describe(&holders)
+            holders::describe(&holders)
         ))
         .into(),
     })

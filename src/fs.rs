@@ -29,7 +29,7 @@ use self::files::Handle;
 use self::nodes::{Link, Nodes};
 use self::private::Detour;
 use crate::chroma::SegmentId;
-use crate::chroma::names::Part;
+use crate::chroma::names::{DATABASE, Part};
 use crate::guard::{Guard, Palace};
 use crate::state;
 
@@ -54,7 +54,7 @@ struct Guarded {
 
 impl Passthrough {
     fn new(guard: Arc<Guard>) -> io::Result<Self> {
-        let nodes = Nodes::new(guard.covered.clone())?;
+        let nodes = Nodes::new(guard.mount.covered.clone())?;
         Ok(Self { guard, nodes, handles: DashMap::new(), next_handle: AtomicU64::new(1), detours: DashMap::new() })
     }
 
@@ -70,6 +70,14 @@ impl Passthrough {
 
     fn palace(&self, dir: INodeNo) -> Option<Arc<Palace>> {
         self.guard.palace(&*self.nodes.locate(dir).ok()?)
+    }
+
+    /// Tells a palace that the file of this name is no longer the database that it knew, if that is the name.
+    fn note_replacement(&self, link: &Link) {
+        let dir = (link.1 == DATABASE).then(|| self.nodes.locate(link.0).ok()?.metadata().ok()).flatten();
+        if let Some(palace) = dir.and_then(|dir| self.guard.known(&dir)) {
+            palace.database_replaced();
+        }
     }
 
     fn guarded(&self, link: &Link) -> Option<Guarded> {

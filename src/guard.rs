@@ -9,7 +9,9 @@
 
 mod admission;
 mod board;
+mod database;
 mod erasure;
+mod fence;
 mod fold;
 mod index_file;
 mod keeper;
@@ -22,6 +24,7 @@ mod redo;
 mod rename;
 mod sparse;
 mod stage;
+mod uncommitted;
 mod vetting;
 mod watcher;
 
@@ -29,7 +32,8 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 pub use admission::{DatabaseUse, Ticket};
@@ -45,8 +49,10 @@ use crate::chroma::names::{self, DATABASE};
 use crate::heal::Event;
 use crate::state::State;
 use crate::state::audit::{Audit, Entry, Verdict};
-use crate::system::disk;
+use crate::system::mounts::Presence;
 use crate::system::processes::{Pid, Process};
+use crate::system::removal::{self, Requested};
+use crate::system::{Answer, disk};
 
 pub struct Options {
     /// Whether damage is mended at mount and at admission, or only reported.
@@ -55,6 +61,8 @@ pub struct Options {
     pub grace: Duration,
     /// The palace that MemPalace is set to use, or that the user named.
     pub configured: Option<PathBuf>,
+    /// All the settings, each as a flag of `mount`.
+    pub flags: Vec<String>,
     pub events: Box<dyn Fn(Event) + Send + Sync>,
 }
 
@@ -64,9 +72,37 @@ pub struct Mount {
     pub options: Options,
     pub audit: Mutex<Audit>,
     pub stir: Stir,
+    /// The directory that the mount covers.
+    pub covered: Arc<File>,
+    pub fences: fence::Fences,
+    /// What has failed that is no one palace's, by its subject.
+    pub problems: Mutex<std::collections::BTreeMap<&'static str, Vec<String>>>,
+    presence: OnceLock<Mutex<Presence>>,
+    /// The log has an entry about commits that failed since it was detached.
+    told_detached: AtomicBool,
+    ended: AtomicBool,
 }
 
 impl Mount {
+    /// The mount has appeared, under this name in the mount table.
+    pub fn attached(&self, source: &str) -> io::Result<()> {
+        let _ = self.presence.set(Mutex::new(Presence::of(&self.root, source)?));
+        Ok(())
+    }
+
+    /// Whether its path may no longer lead into it, as after a lazy unmount.
+    pub fn is_detached(&self) -> bool {
+        self.presence.get().is_some_and(|presence| presence.lock().is_mounted() != Answer::Yes)
+    }
+
+    /// The kernel has ended the connection, so no client is left.
+    pub fn end(&self) {
+        self.ended.store(true, Ordering::Relaxed);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(Ordering::Relaxed)
+    }
     pub fn log(&self, palace: String, by: Option<Pid>, action: String, verdict: Verdict, reason: String) {
         tracing::info!(?palace, ?action, ?verdict, ?reason, pid = by.map(|pid| pid.0));
         let (time, process) = (jiff::Timestamp::now(), by.map(Process::of));
@@ -97,8 +133,6 @@ impl Stir {
 }
 
 pub struct Guard {
-    /// The directory that the mount covers.
-    pub covered: Arc<File>,
     pub mount: Arc<Mount>,
     /// By device and inode, so that a palace stays the same one when it is renamed.
     palaces: DashMap<(u64, u64), Arc<Palace>>,
@@ -107,11 +141,19 @@ pub struct Guard {
 impl Guard {
     pub fn new(root: PathBuf, covered: File, options: Options) -> anyhow::Result<Self> {
         let audit = Mutex::new(Audit::open(State::of(&disk::path_of(&covered))?)?);
-        Ok(Self {
-            covered: Arc::new(covered),
-            mount: Arc::new(Mount { root, options, audit, stir: Stir::default() }),
-            palaces: DashMap::new(),
-        })
+        let (stir, fences, problems, presence, told_detached, ended) = Default::default();
+        let covered = Arc::new(covered);
+        let mount = Mount { root, options, audit, stir, covered, fences, problems, presence, told_detached, ended };
+        Ok(Self { mount: Arc::new(mount), palaces: DashMap::new() })
+    }
+
+    /// The palaces of other backends than Chroma, backups aside, by their paths through the mount.
+    pub fn other_palaces(&self) -> Vec<PathBuf> {
+        let covered = disk::path_of(&self.mount.covered);
+        let found = names::find_any_palaces(&covered).into_iter().filter(|dir| !names::is_palace(dir));
+        let found = found.filter_map(|dir| Some(self.mount.root.join(dir.strip_prefix(&covered).ok()?)));
+        let is_copy = |palace: &Path| names::looks_like_backup(palace.strip_prefix(&self.mount.root).unwrap_or(palace));
+        found.filter(|palace| !is_copy(palace) || self.mount.options.configured.as_ref() == Some(palace)).collect()
     }
 
     /// The palace that a directory is, if it is one.
@@ -124,7 +166,7 @@ impl Guard {
 
     /// The palace at a path in the mount, found without going through the mount.
     pub fn palace_at(&self, path: &Path) -> anyhow::Result<Arc<Palace>> {
-        let dir = File::open(disk::path_of(&self.covered).join(path.strip_prefix(&self.mount.root)?))?;
+        let dir = File::open(disk::path_of(&self.mount.covered).join(path.strip_prefix(&self.mount.root)?))?;
         self.palace(&dir).ok_or_else(|| anyhow::anyhow!("it holds no {DATABASE}"))
     }
 
@@ -140,7 +182,7 @@ impl Guard {
 
     /// Every palace that has been used, or that a search of the mount finds.
     pub fn palaces(&self) -> Vec<Arc<Palace>> {
-        let found = names::find_palaces(&disk::path_of(&self.covered));
+        let found = names::find_palaces(&disk::path_of(&self.mount.covered));
         for dir in found.iter().filter_map(|path| File::open(path).ok()) {
             self.palace(&dir);
         }
@@ -167,7 +209,7 @@ impl Guard {
                 break;
             }
             std::thread::sleep(Duration::from_millis(attempt));
-            let _ = disk::remove(&path.join(crate::state::DIR));
+            let _ = removal::remove_below(&path, crate::state::DIR.as_ref(), &Requested);
             outcome = remove();
         }
         outcome?;
@@ -187,7 +229,12 @@ pub struct Caller {
 
 impl Caller {
     pub fn of(thread: u32) -> Self {
-        Self { thread: Pid(thread), process: Pid::of_thread(thread) }
+        let process = if crate::helper::is_helper(Pid(thread)) { Some(Pid(thread)) } else { Pid::of_thread(thread) };
+        Self { thread: Pid(thread), process: process.unwrap_or(Pid::UNKNOWN) }
+    }
+
+    pub fn is_identified(self) -> bool {
+        self.process != Pid::UNKNOWN
     }
 
     /// Runs `work` and waits for it, unless the caller is killed meanwhile: the kernel would not let it die unanswered.
@@ -199,7 +246,7 @@ impl Caller {
         loop {
             match outcome.recv_timeout(Duration::from_millis(100)) {
                 Ok(outcome) => return outcome,
-                Err(RecvTimeoutError::Timeout) if !self.thread.is_dying() => {}
+                Err(RecvTimeoutError::Timeout) if self.thread.is_dying() != Answer::Yes => {}
                 Err(_) => return Err(io::Error::from_raw_os_error(libc::EIO)),
             }
         }

@@ -4,14 +4,17 @@
 //! palace no worse than it found it, so a heal can be killed anywhere and run again.
 
 pub mod apply;
+pub mod database;
 pub mod diagnosis;
 pub mod embed;
 pub mod evidence;
 pub mod gc;
+pub mod inventory;
 mod numbering;
 pub mod plan;
 pub mod quarantine;
 pub mod report;
+mod vector_set;
 mod wanted;
 
 use std::path::{Path, PathBuf};
@@ -24,6 +27,7 @@ use self::plan::Step;
 use self::report::{CollectionReport, PalaceReport};
 use crate::chroma::SegmentId;
 use crate::chroma::catalogue::{self, Collection, Schema};
+use crate::chroma::integrity::Damage;
 use crate::sqlite::{Database, Mode};
 use crate::state::State;
 use crate::state::draft::{Overtaken, WriterLock};
@@ -61,10 +65,24 @@ impl Site<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Licence {
     Inspect,
+    /// Only note how things stand, since the disk has no room for more.
+    #[cfg(feature = "mount")]
+    Observe,
     /// Bring the ledger up to date, and leave the palace's own files alone.
     #[cfg(feature = "mount")]
     Record,
     Heal,
+}
+
+impl Licence {
+    fn permits(self, step: &Step) -> bool {
+        match self {
+            Self::Heal => true,
+            #[cfg(feature = "mount")]
+            Self::Record => step.is_bookkeeping(),
+            _ => false,
+        }
+    }
 }
 
 pub struct Outcome {
@@ -100,15 +118,16 @@ pub fn treat(
             rayon::spawn(move || drop(diagnosis));
             return Ok(Outcome { report, seal: None });
         }
+        if let Some(failure) = diagnosis.obstacle() {
+            anyhow::bail!("{failure}");
+        }
         // These move the rows that the later steps refer to, so the diagnosis is made again after them.
         let renumbering: Vec<_> = steps.iter().filter(|step| step.is_renumbering()).cloned().collect();
         if licence == Licence::Heal && !renumbering.is_empty() {
             apply::edit_database(site, collection, &renumbering)?;
         } else {
-            let permitted: Vec<Step> =
-                steps.iter().filter(|step| licence == Licence::Heal || step.is_bookkeeping()).cloned().collect();
-            let unhealed = permitted.len() < steps.len();
-            match apply::apply(site, &diagnosis, &permitted, unhealed) {
+            let (permitted, left): (Vec<Step>, Vec<Step>) = steps.into_iter().partition(|step| licence.permits(step));
+            match apply::apply(site, &diagnosis, &permitted, &left, report.fault_after(&left)) {
                 Err(error) if error.is::<Overtaken>() => {}
                 seal => return Ok(Outcome { report, seal: Some(seal?) }),
             }
@@ -127,7 +146,11 @@ pub fn visit(site: &mut Site<'_>, licence: Licence, supplied: &Supplied) -> Pala
             Schema::Known(collections) => collections,
             Schema::Unknown(reason) => anyhow::bail!("unknown format: {reason}"),
         };
+        for defect in database::defects(site.db, mode, site.dir)? {
+            report.note_damage(&Damage::Tables(defect));
+        }
         if licence == Licence::Heal {
+            site.state.require_usable()?;
             quarantine::finish_renames(site).context("cannot finish an interrupted rename")?;
         }
         for collection in &collections {
@@ -136,8 +159,10 @@ pub fn visit(site: &mut Site<'_>, licence: Licence, supplied: &Supplied) -> Pala
                 .collections
                 .push(outcome.map_or_else(|error| CollectionReport::failed(collection, &error), |done| done.report));
         }
-        report.list_directories(site.dir, &collections)
+        report.directories = report::directories(site.dir)?;
+        report.directories.retain(|dir| collections.iter().all(|live| live.segment.to_string() != dir.name));
+        Ok(())
     };
-    let outcome = run();
+    let outcome = run().and(report.list_conflicts(site.dir).map_err(Into::into));
     report.conclude(outcome.err())
 }

@@ -34,6 +34,8 @@ pub const COMMAND: &str = "helper";
 /// A second name for a segment's data file, for the helper alone. The kernel drops a file's cache with its last name, and
 /// each session takes the real one for its scratch file.
 pub const CACHED_DATA: &str = ".palacefs-cached";
+/// The mount shows each file's real inode number unless that is taken, and then one from here on.
+pub const INVENTED_INODES: u64 = 1 << 62;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 static HELPERS: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
@@ -71,7 +73,7 @@ impl Helper {
     fn ask(&mut self, errand: &Errand, patience: Duration) -> io::Result<Result<Vec<Vec<Row>>, Error>> {
         self.stream.get_ref().set_read_timeout(Some(patience + 3 * HEARTBEAT))?;
         send(self.stream.get_mut(), errand)?;
-        let mut answers = vec![Vec::new(); if let Errand::Sql { batch, .. } = errand { batch.len() } else { 0 }];
+        let mut answers = vec![Vec::new(); if let Errand::Sql { batch, .. } = errand { batch.len() } else { 1 }];
         loop {
             match receive(&mut self.stream)? {
                 Frame::Working => {}
@@ -115,6 +117,11 @@ impl Remote<'_> {
         self.ask(|palace| Ok(Errand::Preload(data(palace), part.clone()))).map(drop)
     }
 
+    /// Whether a client of the mount is in a write transaction.
+    pub fn is_being_written(self) -> Result<bool, Error> {
+        Ok(self.ask(|palace| Ok(Errand::FindWriter(palace.join(DATABASE).into())))?.iter().any(|rows| !rows.is_empty()))
+    }
+
     fn ask(self, errand: impl Fn(&Path) -> io::Result<Errand>) -> Result<Vec<Vec<Row>>, Error> {
         let attempt = || {
             let errand = errand(&self.dir.read_link()?)?;
@@ -135,10 +142,16 @@ impl Remote<'_> {
 
 impl Database for Remote<'_> {
     fn run(&mut self, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
-        self.ask(|palace| {
-            let (path, inode) = (palace.join(DATABASE).into(), self.dir.join(DATABASE).metadata()?.ino());
-            Ok(Errand::Sql { path, inode, patience: self.patience, mode, batch: batch.to_vec() })
-        })
+        // A palace can be renamed, and another take its name, at any time.
+        let place = || io::Result::Ok((self.dir.read_link()?, self.dir.join(DATABASE).metadata()?.ino()));
+        let (palace, inode) = place().map_err(|error| Error::Failed(error.to_string()))?;
+        let (path, patience) = (OsString::from(palace.join(DATABASE)), self.patience);
+        let rows =
+            self.ask(|_| Ok(Errand::Sql { path: path.clone(), inode, patience, mode, batch: batch.to_vec() }))?;
+        match place() {
+            Ok(now) if now == (palace, inode) => Ok(rows),
+            _ => Err(Error::Failed("it was moved or replaced while in use".into())),
+        }
     }
 }
 

@@ -5,25 +5,41 @@
 //! authority: the database says which drawers exist, and which version of each is wanted.
 
 mod record;
+pub mod retirement;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
 pub use record::Record;
-use record::{Found, Kind, Scanner};
+use record::{Found, Kind, Scanner, VANISHED};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::chroma::queue::Change;
 use crate::chroma::vector::{Vector, floats};
 use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash};
-use crate::state::{Room, State};
+use crate::state::{Room, State, TooNew, now};
 use crate::system::crash;
 use crate::system::disk::{self, Durability, Stamp, if_found};
 use crate::system::window::Window;
 
 const DROPPED: &str = ".dropped-";
+const DAMAGED: &str = ".damaged-";
+
+/// What may be erased. Both times are in seconds since 1970.
+#[derive(Clone, Copy, Debug)]
+pub struct Retention {
+    /// What was superseded by then has outlived the grace period.
+    pub cutoff: u64,
+    /// The owner has accepted whatever had gone missing by then.
+    pub acknowledged: u64,
+}
+
+impl Retention {
+    /// Nothing is old enough yet.
+    pub const KEEP_ALL: Self = Self { cutoff: 0, acknowledged: u64::MAX };
+}
 
 /// A queue row that the ledger has. While the queue still has it too, none after it was purged unseen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,7 +55,7 @@ impl Anchor {
 }
 
 /// Where in the file a vector lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place(u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +64,12 @@ pub enum Content {
     /// The drawer exists, and its vector is not known.
     Hole,
     Deleted,
+}
+
+impl Content {
+    pub fn place(self) -> Option<Place> {
+        if let Self::Vector(place) = self { Some(place) } else { None }
+    }
 }
 
 /// A drawer as one change left it.
@@ -60,6 +82,13 @@ pub struct Version {
     time: u64,
     /// How many damaged stretches came before it. A later one may have swallowed its successor.
     era: u32,
+}
+
+impl Version {
+    /// Whether the drawer was found missing, among so many that it may be an accident.
+    pub fn has_vanished(&self) -> bool {
+        self.content == Content::Deleted && self.text == Some(VANISHED)
+    }
 }
 
 /// A collection's ledger file.
@@ -83,7 +112,8 @@ impl Ledger {
     fn locate(&self) -> io::Result<PathBuf> {
         let (room, prefix) = (self.state.path(Room::Ledger), format!("{}{DROPPED}", self.collection));
         let dropped = disk::names(&room)?.into_iter().rfind(|name| name.starts_with(&prefix));
-        Ok(dropped.filter(|_| !self.path().exists()).map_or_else(|| self.path(), |name| room.join(name)))
+        let has_own = self.stamp()?.is_some();
+        Ok(dropped.filter(|_| !has_own).map_or_else(|| self.path(), |name| room.join(name)))
     }
 
     /// Takes back a ledger that was set aside, since its collection has returned with an earlier database.
@@ -104,22 +134,44 @@ impl Ledger {
         file.map_or(Ok(()), |file| Scanner::new(&file, self.collection, self.dimension).map(drop))
     }
 
+    /// A file that fails to be read twice counts as damaged from there on.
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn read(&self) -> anyhow::Result<History> {
-        let mut history = History { dimension: self.dimension, ..History::default() };
+        let attempt = || {
+            let mut history = History { dimension: self.dimension, ..History::default() };
+            match self.read_into(&mut history) {
+                Err(error) if error.is::<TooNew>() => return Err(error),
+                Err(error) => {
+                    history.failure = Some(format!("the ledger cannot be read: {error}"));
+                    (history.damaged, history.anchor) = (history.damaged + 1, None);
+                }
+                Ok(()) => {}
+            }
+            Ok(history)
+        };
+        attempt().and_then(|history| if history.failure.is_some() { attempt() } else { Ok(history) })
+    }
+
+    fn read_into(&self, history: &mut History) -> anyhow::Result<()> {
         let path = self.locate()?;
-        let Some(meta) = if_found(fs::symlink_metadata(&path))? else { return Ok(history) };
+        let Some(meta) = if_found(fs::symlink_metadata(&path))? else { return Ok(()) };
         if !meta.is_file() {
             history.damaged = 1;
-            return Ok(history);
+            return Ok(());
         }
         let file = disk::options().open(&path)?;
+        history.file = Some(file.try_clone()?);
         let mut scanner = Scanner::new(&file, self.collection, self.dimension)?;
+        history.stated_dimension = scanner.stated_dimension;
+        if scanner.stated_dimension.is_some_and(|stated| stated != self.dimension) {
+            history.damaged = 1;
+            return Ok(());
+        }
         while let Some(found) = scanner.next()? {
             history.absorb(found);
         }
-        (history.end, history.file) = (scanner.end(), Some(file));
-        Ok(history)
+        history.end = scanner.end();
+        Ok(())
     }
 
     /// Appends durably at `end`, where the last whole record ends. After a failure the file is as it was.
@@ -156,10 +208,36 @@ impl Ledger {
         out.flush()
     }
 
-    /// Writes the file anew, without damage and without the versions that were superseded at or before `cutoff`.
-    pub fn rewrite(&self, history: &History, cutoff: Option<u64>) -> io::Result<()> {
+    /// Writes a damaged file anew, with what could be read of it and then `records`. The damaged file is kept beside it.
+    pub fn rebuild(&self, history: &History, records: impl Iterator<Item = io::Result<Record>>) -> io::Result<()> {
+        let (path, room) = (self.path(), self.state.enter(Room::Ledger)?);
+        let mut names = (now()..).map(|time| room.join(format!("{}{DAMAGED}{time}", self.collection)));
+        let kept = names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
+        match if_found(fs::symlink_metadata(&path))? {
+            Some(meta) if meta.is_file() => {
+                fs::hard_link(&path, &kept).or_else(|_| fs::copy(&path, &kept).map(drop))?
+            }
+            Some(_) => fs::rename(&path, &kept)?,
+            None => {}
+        }
+        self.rewrite(history, Retention::KEEP_ALL, records)
+    }
+
+    /// Writes the file anew, without the versions that have expired.
+    #[cfg(any(test, feature = "mount"))]
+    pub fn compact(&self, history: &History, retention: Retention) -> io::Result<()> {
+        self.state.enter(Room::Ledger)?;
+        self.rewrite(history, retention, history.anchor.map(Record::anchor).into_iter().map(Ok))
+    }
+
+    fn rewrite(
+        &self,
+        history: &History,
+        retention: Retention,
+        further: impl Iterator<Item = io::Result<Record>>,
+    ) -> io::Result<()> {
         // In the order of the old file, so that it is read from start to end.
-        let mut drawers: Vec<_> = history.drawers.iter().map(|(id, all)| (id, kept(all, cutoff))).collect();
+        let mut drawers: Vec<_> = history.drawers.iter().map(|(id, all)| (id, kept(all, retention))).collect();
         drawers.sort_unstable_by_key(|(_, versions)| versions.first().map(|version| version.seq));
         let records = drawers.into_iter().flat_map(|(id, versions)| {
             versions.iter().enumerate().map(move |(n, version)| {
@@ -171,12 +249,12 @@ impl Ledger {
                         Record::put(id, version.seq, version.text, history.vector(place)?).doubted(version.doubtful)
                     }
                     Content::Hole => Record::hole(id, version.seq, version.text),
-                    Content::Deleted => Record::delete(id, version.seq),
+                    Content::Deleted => Record::delete(id, version.seq).vanished(version.has_vanished()),
                 };
                 Ok(record.dated(version.time))
             })
         });
-        let records = records.chain(history.anchor.map(Record::anchor).map(Ok));
+        let records = records.chain(further);
         self.state.files().replace_with(&self.path(), Durability::Synced, |file| {
             self.write(file, 0, records)?;
             crash::point("ledger-rewritten");
@@ -185,31 +263,19 @@ impl Ledger {
     }
 }
 
-/// Sets aside the ledgers of collections that are gone, and erases those set aside at or before `cutoff`.
-/// Returns the time at which the oldest one left was set aside.
-#[cfg(feature = "mount")]
-pub fn retire(state: &State, live: &[CollectionId], cutoff: u64) -> io::Result<Option<u64>> {
-    let room = state.path(Room::Ledger);
-    let mut waiting = Vec::new();
-    for name in disk::names(&room)? {
-        let Some(collection) = name.get(..36).and_then(CollectionId::parse).filter(|id| !live.contains(id)) else {
-            continue;
-        };
-        let since =
-            name[36..].strip_prefix(DROPPED).and_then(|time| time.parse().ok()).unwrap_or_else(crate::state::now);
-        if since <= cutoff || name.ends_with(".new") {
-            disk::remove(&room.join(name))?;
-        } else {
-            fs::rename(room.join(name), room.join(format!("{collection}{DROPPED}{since}")))?;
-            waiting.push(since);
-        }
-    }
-    Ok(waiting.into_iter().min())
+/// Whether a drawer's earlier versions may be all that is left of it, however old they are.
+fn is_held(versions: &[Version], retention: Retention) -> bool {
+    versions.last().is_some_and(|last| {
+        last.doubtful || last.content == Content::Hole || (last.has_vanished() && last.time > retention.acknowledged)
+    })
 }
 
-/// A drawer's versions, less those superseded at or before `cutoff`.
-fn kept(versions: &[Version], cutoff: Option<u64>) -> &[Version] {
-    let expired = versions.windows(2).take_while(|pair| Some(pair[1].time) <= cutoff).count();
+/// A drawer's versions, less those that have expired.
+fn kept(versions: &[Version], retention: Retention) -> &[Version] {
+    if is_held(versions, retention) {
+        return versions;
+    }
+    let expired = versions.windows(2).take_while(|pair| pair[1].time <= retention.cutoff).count();
     match &versions[expired..] {
         [Version { content: Content::Deleted, .. }] => &[],
         rest => rest,
@@ -227,6 +293,10 @@ pub struct History {
     pub end: u64,
     /// The stretches that failed their checksum. A record cut short by a crash, at the very end, is not one.
     pub damaged: u32,
+    /// Why the file could not be read to its end.
+    pub failure: Option<String>,
+    /// The dimension in the file's heading, if that is whole.
+    pub stated_dimension: Option<usize>,
 }
 
 impl History {
@@ -283,6 +353,22 @@ impl History {
         self.drawers.iter().filter(move |(_, versions)| exists(versions)).map(|(id, _)| id)
     }
 
+    /// Every drawer that it has ever known, with its versions.
+    pub fn all(&self) -> impl Iterator<Item = (&DrawerId, &[Version])> {
+        self.drawers.iter().map(|(id, versions)| (id, versions.as_slice()))
+    }
+
+    /// When a drawer last changed.
+    pub fn changed(&self) -> u64 {
+        self.drawers.values().filter_map(|versions| versions.last()).map(|last| last.time).max().unwrap_or(0)
+    }
+
+    /// How many drawers have vanished after `time`.
+    pub fn vanished_since(&self, time: u64) -> usize {
+        let lasts = self.drawers.values().filter_map(|versions| versions.last());
+        lasts.filter(|last| last.has_vanished() && last.time > time).count()
+    }
+
     pub fn vector(&self, place: Place) -> io::Result<Vector> {
         self.vector_through(&mut Window::default(), place)
     }
@@ -292,9 +378,10 @@ impl History {
         Ok(floats(window.read(file, place.0, self.dimension * 4)?).collect())
     }
 
-    /// The earliest time at which a version was superseded, among those that outlast `cutoff`.
-    pub fn superseded_since(&self, cutoff: Option<u64>) -> Option<u64> {
-        self.drawers.values().filter_map(|versions| kept(versions, cutoff).get(1)).map(|successor| successor.time).min()
+    /// The earliest time at which a version was superseded, among those that have yet to expire and one day will.
+    pub fn superseded_since(&self, retention: Retention) -> Option<u64> {
+        let expiring = self.drawers.values().filter(|versions| !is_held(versions, retention));
+        expiring.filter_map(|versions| kept(versions, retention).get(1)).map(|successor| successor.time).min()
     }
 }
 

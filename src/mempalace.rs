@@ -22,20 +22,62 @@ pub fn config_dirs() -> anyhow::Result<Vec<PathBuf>> {
     if let Some(dir) = variable("MEMPALACE_CONFIG_DIR") {
         return Ok(vec![expand(dir.as_ref())]);
     }
-    let home = std::env::home_dir().context("there is no home directory; set HOME, or name the palace")?;
+    let first = first_home()?;
     let xdg = variable("XDG_CONFIG_HOME").map(|dir| expand(dir.as_ref())).filter(|dir| dir.is_absolute());
-    Ok(vec![home.join(".mempalace"), xdg.unwrap_or_else(|| home.join(".config")).join("mempalace")])
+    let second = xdg.unwrap_or_else(|| first.with_file_name(".config")).join("mempalace");
+    Ok(vec![first, second])
+}
+
+fn is_install(dir: &&PathBuf) -> bool {
+    ["config.json", "people_map.json"].iter().any(|marker| dir.join(marker).is_file())
+        || names::is_palace(&dir.join("palace"))
+}
+
+fn named_palace() -> std::io::Result<Option<PathBuf>> {
+    let named = PALACE_VARIABLES.into_iter().find_map(variable);
+    named.map(|path| Ok(collapse(&std::path::absolute(expand(path.as_ref()))?))).transpose()
+}
+
+fn first_home() -> anyhow::Result<PathBuf> {
+    Ok(std::env::home_dir().context("there is no home directory; set HOME, or name the palace")?.join(".mempalace"))
+}
+
+/// Whether the MemPalace that is installed with this command is one of those, like 3.3.5, that know only `~/.mempalace`.
+/// `None` if none is found there.
+fn knows_one_home(command: &OsStr) -> Option<bool> {
+    let command = crate::system::processes::find_program(command)?;
+    let prefixes = [Some(command.clone()), command.canonicalize().ok()].into_iter().flatten();
+    let pythons =
+        prefixes.filter_map(|command| command.parent()?.with_file_name("lib").read_dir().ok()).flatten().flatten();
+    let sources =
+        pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|packages| python.path().join(packages)));
+    let source =
+        sources.filter_map(|packages| std::fs::read_to_string(packages.join("mempalace/config.py")).ok()).next()?;
+    Some(!source.contains("XDG_CONFIG_HOME"))
+}
+
+/// The palaces that a command may use. There are two if nothing is installed yet and its MemPalace's version is unknown.
+#[cfg(feature = "mount")]
+pub fn palaces_of(command: &OsStr) -> anyhow::Result<Vec<PathBuf>> {
+    if let Some(path) = named_palace()? {
+        return Ok(vec![path]);
+    }
+    let dirs = config_dirs()?;
+    let mut chosen = match (knows_one_home(command), dirs.iter().find(is_install)) {
+        (Some(true), _) => vec![first_home()?],
+        (_, Some(install)) => vec![install.clone()],
+        (Some(false), None) => Vec::from_iter(dirs.last().cloned()),
+        (None, None) => dirs,
+    };
+    chosen.dedup();
+    chosen.iter().map(|dir| palace_in(dir)).collect()
 }
 
 /// The palace that MemPalace would use in this environment. It need not exist yet.
 pub fn palace() -> anyhow::Result<PathBuf> {
-    if let Some(path) = PALACE_VARIABLES.into_iter().find_map(variable) {
-        return Ok(collapse(&std::path::absolute(expand(path.as_ref()))?));
+    if let Some(path) = named_palace()? {
+        return Ok(path);
     }
-    let is_install = |dir: &&PathBuf| {
-        ["config.json", "people_map.json"].iter().any(|marker| dir.join(marker).is_file())
-            || names::is_palace(&dir.join("palace"))
-    };
     // One that palacefs guards stays the one, though its palace be removed or hidden by a dead mount.
     let is_guarded = |dir: &&PathBuf| {
         let is_mounted = |dir: PathBuf| mounts::guarding(&dir).is_some_and(|mount| mount.point == dir);
@@ -43,7 +85,12 @@ pub fn palace() -> anyhow::Result<PathBuf> {
     };
     let dirs = config_dirs()?;
     let dir = dirs.iter().find(is_install).or_else(|| dirs.iter().find(is_guarded));
-    let dir = dir.or(dirs.last()).context("MemPalace has no directory")?;
+    let dir =
+        dir.or_else(|| if knows_one_home("mempalace".as_ref()) == Some(true) { dirs.first() } else { dirs.last() });
+    palace_in(dir.context("MemPalace has no directory")?)
+}
+
+fn palace_in(dir: &Path) -> anyhow::Result<PathBuf> {
     let config = dir.join("config.json");
     let setting = palace_setting(&config).with_context(|| format!("cannot use {}", config.display()))?;
     Ok(setting.map_or_else(|| dir.join("palace"), |path| expand(path.as_ref())))

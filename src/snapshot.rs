@@ -10,6 +10,7 @@ pub mod manifest;
 pub mod restore;
 #[cfg(feature = "mount")]
 pub mod retention;
+mod soundness;
 
 use std::fs::File;
 use std::io;
@@ -22,6 +23,7 @@ use rustc_hash::FxHashSet;
 use self::blocks::Blocks;
 use self::manifest::{Manifest, Summary};
 use crate::state::{self, Room, State, TooNew};
+use crate::system::removal::{self, Proof, Scratch};
 use crate::system::{crash, disk};
 
 /// How far above an unmounted palace its vault is looked for.
@@ -44,14 +46,19 @@ pub struct VaultLock {
 impl Vault {
     /// The vault of an unmounted palace: the nearest above it, or else a new one in its parent.
     pub fn above(palace: &Path) -> anyhow::Result<Self> {
-        let has_vault = |dir: &&Path| dir.join(state::DIR).join(Room::Snapshots.name()).is_dir();
-        let root = palace
-            .ancestors()
-            .skip(1)
-            .take(SEARCH_HEIGHT)
-            .find(has_vault)
-            .or(palace.parent())
-            .context("a palace cannot be the root directory")?;
+        let mut root = palace.parent().context("a palace cannot be the root directory")?;
+        for dir in palace.ancestors().skip(1).take(SEARCH_HEIGHT) {
+            match disk::if_found(dir.join(state::DIR).join(Room::Snapshots.name()).metadata()) {
+                // Another user's.
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+                Ok(None) => {}
+                found => {
+                    found.with_context(|| format!("cannot look for snapshots in {}", dir.display()))?;
+                    root = dir;
+                    break;
+                }
+            }
+        }
         let state = State::of(root).with_context(|| format!("cannot use {}", root.display()))?;
         Ok(Self { root: root.to_owned(), covered: root.to_owned(), _handle: None, state })
     }
@@ -71,6 +78,11 @@ impl Vault {
         palace.strip_prefix(&self.root).unwrap_or(palace).to_string_lossy().into_owned()
     }
 
+    /// The palace that a key stands for, unless the key leads out of the root.
+    pub fn palace_of(&self, key: &str) -> Option<PathBuf> {
+        (!key.is_empty() && manifest::stays_inside(key.as_ref())).then(|| self.root.join(key))
+    }
+
     /// The way to a path below the root that leads under any mount.
     pub fn uncover(&self, path: &Path) -> PathBuf {
         self.covered.join(path.strip_prefix(&self.root).unwrap_or(path))
@@ -86,7 +98,11 @@ impl Vault {
 
     /// Waits for other commands. `waiting` is called if there is one.
     pub fn lock(&self, waiting: impl FnOnce()) -> anyhow::Result<VaultLock> {
-        let enter = || self.state.enter(Room::Blocks).and_then(|_| File::open(self.state.enter(Room::Snapshots)?));
+        let enter = || {
+            self.state.require_usable()?;
+            self.state.enter(Room::Blocks)?;
+            anyhow::Ok(File::open(self.state.enter(Room::Snapshots)?)?)
+        };
         let dir = enter().with_context(|| format!("cannot keep snapshots in {}", self.root.display()))?;
         if dir.try_lock().is_err() {
             waiting();
@@ -104,10 +120,11 @@ impl Vault {
     pub fn list(&self) -> anyhow::Result<Vec<Summary>> {
         let mut all = Vec::new();
         for id in self.ids()? {
-            match Summary::read(&self.manifest_path(&id)) {
+            let read = || Summary::read(&self.manifest_path(&id));
+            match read().or_else(|_| read()) {
                 Ok(summary) => all.push(Summary { id, ..summary }),
                 Err(error) if error.is::<TooNew>() => return Err(error),
-                Err(_) if !self.manifest_path(&id).exists() => {}
+                Err(_) if !self.manifest_path(&id).try_exists()? => {}
                 Err(_) => all.push(Summary::damaged(id)),
             }
         }
@@ -128,27 +145,39 @@ impl Vault {
             .with_context(|| format!("snapshot {:?} cannot be read", summary.name))
     }
 
-    /// Reads back every byte of a snapshot, and compares it with its hash.
+    /// Reads back every byte of a snapshot, compares it with its hash, and has SQLite check the databases.
     pub fn verify(&self, _: &VaultLock, summary: &Summary) -> anyhow::Result<()> {
-        let blocks = self.blocks();
-        self.load(summary)?.entries.iter().try_for_each(|entry| {
+        let (blocks, manifest) = (self.blocks(), self.load(summary)?);
+        manifest.entries.iter().try_for_each(|entry| {
             let read = entry.blocks().par_iter().try_for_each(|block| blocks.read(&block.hash).map(drop));
             read.with_context(|| format!("{} is damaged", entry.path.as_path().display()))
-        })
+        })?;
+        // Its databases were looked at when it was taken, and have the same bytes now.
+        let flaw = match manifest.summary.checked {
+            true => manifest.summary.flaw.clone(),
+            false => self.stored_flaw(&manifest).context("its databases cannot be checked")?,
+        };
+        flaw.map_or(Ok(()), |flaw| anyhow::bail!("it is a true copy of a damaged palace: {flaw}"))
     }
 
     /// Removes snapshots, and the blocks that only they needed. Returns the bytes freed.
-    pub fn delete(&self, lock: &VaultLock, doomed: &[Summary]) -> anyhow::Result<u64> {
+    pub fn delete(&self, lock: &VaultLock, doomed: &[Summary], proof: &impl Proof) -> anyhow::Result<u64> {
         let before = self.usage();
-        doomed.iter().try_for_each(|summary| disk::remove(&self.manifest_path(&summary.id)))?;
+        doomed
+            .iter()
+            .try_for_each(|summary| self.state.remove(Room::Snapshots, &format!("{}.snapshot", summary.id), proof))?;
         disk::sync_dir(&self.state.path(Room::Snapshots))?;
         crash::point("snapshot-deleted");
-        self.sweep(lock)?;
+        self.sweep(lock).context("its blocks stay until the next snapshot is deleted")?;
         Ok(before.saturating_sub(self.usage()))
     }
 
+    fn clear_scratch(&self) -> io::Result<()> {
+        removal::remove_below(&self.covered, &Path::new(state::DIR).join(Room::Scratch.name()), &Scratch)
+    }
+
     fn sweep(&self, _: &VaultLock) -> anyhow::Result<()> {
-        disk::remove(&self.state.path(Room::Scratch))?;
+        self.clear_scratch()?;
         let mut needed = FxHashSet::default();
         for id in self.ids()? {
             // What an unreadable manifest needs is unknown, so nothing goes until that one is deleted.

@@ -4,8 +4,11 @@
 pub mod copy;
 mod direct;
 mod glimpse;
+pub mod rebuild;
 
 pub use direct::Direct;
+#[cfg(feature = "mount")]
+pub use glimpse::Exclusive;
 pub use glimpse::Glimpse;
 use serde::{Deserialize, Serialize};
 
@@ -55,6 +58,8 @@ pub enum Mode {
     Inspect,
     /// Reads as any client would, which includes SQLite's own recovery.
     Read,
+    /// Reads what is committed, also if a writer has locked readers out. That writer must be standing still.
+    PastWriter,
     Write,
 }
 
@@ -66,6 +71,8 @@ pub enum Error {
     Corrupt(String),
     #[error("the disk that holds the database is full")]
     Full,
+    #[error("the database could not be read in the time allowed")]
+    TimeUp,
     #[error("the database cannot be used: {0}")]
     Failed(String),
 }

@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 
 use crate::chroma::names::DATABASE;
 use crate::system::disk::{self, Access, Durability, if_found};
+use crate::system::removal::{self, Proof};
 
 pub const DIR: &str = ".palacefs";
 /// The version of the directory's layout and of the small files in it.
@@ -46,6 +47,10 @@ pub enum Room {
 }
 
 impl Room {
+    const ALL: [Self; 10] = {
+        use Room::*;
+        [Intents, Ledger, Replaced, Seals, Spare, Alarms, Audit, Blocks, Scratch, Snapshots]
+    };
     pub fn name(self) -> &'static str {
         match self {
             Self::Intents => "intents",
@@ -64,6 +69,8 @@ impl Room {
 
 #[derive(Clone, Debug)]
 pub struct State {
+    /// The palace or the root.
+    home: PathBuf,
     dir: PathBuf,
     owner: Access,
 }
@@ -72,8 +79,8 @@ impl State {
     /// The state of a palace, or of a mount's root.
     pub fn of(dir: &Path) -> anyhow::Result<Self> {
         let owner = Access::of(&fs::metadata(dir.join(DATABASE)).or_else(|_| fs::metadata(dir))?);
-        let state = Self { dir: dir.join(DIR), owner };
-        match read_json(&state.dir.join("format")) {
+        let state = Self { home: dir.to_owned(), dir: dir.join(DIR), owner };
+        match read_json(&state.dir.join("format"))? {
             Some(found) if found > FORMAT => {
                 Err(TooNew { what: format!("its {DIR} directory"), found, known: FORMAT }.into())
             }
@@ -83,6 +90,30 @@ impl State {
 
     pub fn path(&self, room: Room) -> PathBuf {
         self.dir.join(room.name())
+    }
+
+    /// Fails unless palacefs can write here. It follows no link in its own directory, since it removes things there, and
+    /// it moves indexes in and out by renaming them.
+    pub fn require_usable(&self) -> anyhow::Result<()> {
+        use std::os::unix::fs::MetadataExt;
+        let device = fs::metadata(&self.home)?.dev();
+        let rooms =
+            Room::ALL.map(|room| (Path::new(DIR).join(room.name()), matches!(room, Room::Replaced | Room::Spare)));
+        for (name, holds_indexes) in [(DIR.into(), true)].into_iter().chain(rooms) {
+            let Some(meta) = if_found(fs::symlink_metadata(self.home.join(&name)))? else { continue };
+            let (name, kind) = (name.display(), if meta.is_symlink() { "a symlink" } else { "not a directory" });
+            anyhow::ensure!(meta.is_dir(), "its {name} is {kind}; put the real directory in its place");
+            anyhow::ensure!(
+                !holds_indexes || meta.dev() == device,
+                "its {name} is on another filesystem; move it back to the palace's own"
+            );
+        }
+        Ok(())
+    }
+
+    /// Removes something from a room, following no link on the way.
+    pub fn remove(&self, room: Room, name: &str, proof: &impl Proof) -> io::Result<()> {
+        removal::remove_below(&self.home, &Path::new(DIR).join(room.name()).join(name), proof)
     }
 
     /// The path of a room, made if need be.
@@ -108,11 +139,15 @@ impl State {
     }
 }
 
-/// A small JSON file, or `None` if it is missing or is anything else.
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
+/// A small JSON file, or `None` if it is missing or is anything else. One that cannot be read is an error.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     let mut bytes = Vec::new();
-    disk::options().open(path).ok()?.take(1 << 20).read_to_end(&mut bytes).ok()?;
-    serde_json::from_slice(&bytes).ok()
+    if if_found(fs::symlink_metadata(path))?.is_some_and(|meta| meta.is_file())
+        && let Some(file) = if_found(disk::options().open(path))?
+    {
+        file.take(64 << 20).read_to_end(&mut bytes)?;
+    }
+    Ok(serde_json::from_slice(&bytes).ok())
 }
 
 /// Seconds since 1970, the unit of every time that the state records.

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from rig import BINARY, TOOLS
+from rig import BINARY, TOOLS, mounts_below
 
 NOTES = {
     "garden": "The tomatoes in the greenhouse need watering every morning, and the roses were pruned in March.",
@@ -16,18 +16,22 @@ NOTES = {
 
 
 class MemPalace:
-    def __init__(self, rig, stack):
+    def __init__(self, rig, stack, fresh=False):
         self.rig, self.bin = rig, TOOLS / stack / "bin"
         model = rig.home / ".cache/chroma/onnx_models/all-MiniLM-L6-v2"
         model.mkdir(parents=True)
         (model / "onnx").symlink_to(TOOLS / "model")
-        (rig.root / "config.json").write_text("{}")
+        self.prefix = [BINARY, "run", "--"] if fresh else []
+        if fresh:
+            rig.root.rmdir()
+        else:
+            (rig.root / "config.json").write_text("{}")
         rig.env |= {"PATH": f"{self.bin}:{rig.env['PATH']}", "MEMPALACE_EMBEDDING_MODEL": "minilm"}
         rig.env |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 
     def __call__(self, *arguments):
         done = subprocess.run(
-            [self.bin / "mempalace", *arguments],
+            [*self.prefix, self.bin / "mempalace", *arguments],
             env=self.rig.env,
             cwd=self.rig.home,
             stdin=subprocess.DEVNULL,
@@ -42,7 +46,7 @@ class MemPalace:
         directory.mkdir()
         for name, text in notes.items():
             (directory / f"{name}.md").write_text(f"# {name}\n\n{text}\n")
-        self("init", directory, "--yes", "--no-llm")
+        self("init", directory, "--yes", *["--no-llm"] * ("legacy" not in self.bin.parts))
         self("mine", directory)
 
     def serve(self):
@@ -98,6 +102,21 @@ def test_mempalace_works_through_the_mount(rig, stack):
     assert rig.entries("failed") == []
     rig.run("unmount")
     assert "Miso" in mempalace("search", "what is the cat called")
+
+
+@pytest.mark.parametrize(
+    ("stack", "home"), [("legacy", ".mempalace"), ("old", ".mempalace"), ("new", ".config/mempalace")]
+)
+def test_each_mempalace_is_guarded_from_its_first_start(rig, stack, home):
+    mempalace = MemPalace(rig, stack, fresh=True)
+    rig.root, rig.palace = rig.home / home, rig.home / home / "palace"
+    mempalace.mine("notes", NOTES)
+    assert mounts_below(rig.home) == [rig.root]
+    assert "PostgreSQL" in mempalace("search", "which database for billing")
+    assert mempalace.drawers() == 3 and ": guarded" in rig.run("status").stdout
+    rig.run("unmount")
+    (found,) = (one for one in rig.json("check")["palaces"][0]["collections"] if one["name"] == "mempalace_drawers")
+    assert found["in_ledger"] == 3
 
 
 def test_a_server_that_writes_after_a_mine_has_persisted_loses_nothing(rig):

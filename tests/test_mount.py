@@ -187,7 +187,8 @@ def test_processes_in_the_way_are_named(rig):
     rig.daemon.terminate()
     until(lambda: f"(pid {holder.pid})" in (rig.home / "daemon.log").read_text(), "the daemon to name the holder")
     holder.communicate()
-    rig.verdict()
+    assert rig.daemon.wait(60) == 0 and mounts_below(rig.home) == []
+    rig.audit()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

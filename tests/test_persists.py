@@ -235,7 +235,7 @@ def test_a_persist_writes_what_changed_and_not_the_whole_index(rig):
 
 
 def test_a_persists_small_writes_reach_the_daemon_as_a_few_large_ones(rig):
-    writer = rig.seed(sync=3000).mount().client().put(250, 2999, batch=3000)
+    writer = rig.seed(sync=3000).mount().client().put(250, 251).put(251, 2999, batch=3000)
     before = io_of(rig.daemon.pid, "syscw")
     writer.put(2999, 3000)
     # One answer for each of a slot's three writes would make 9,000.

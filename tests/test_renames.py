@@ -111,7 +111,7 @@ def test_a_palace_that_is_held_up_holds_up_no_other_and_its_waiters_can_be_kille
     holder.execute("BEGIN EXCLUSIVE")
     segment.rename(f"{segment}.drift-1")
     waiters = [rig.spawn("cat", rig.palace / "chroma.sqlite3", stdout=subprocess.DEVNULL) for _ in range(20)]
-    assert rig.json("status")["palaces"][0]["gated"]
+    assert rig.json("status", exit=1)["palaces"][0]["gated"]
     other = {}
     rig.client(palace=str(rig.root / "other"), live=other).put(0, 250).close()
     rig.audit(other, palace=str(rig.root / "other"))

@@ -1,6 +1,7 @@
 """Snapshots, their schedule, and the shrink alarm."""
 
 import contextlib
+import json
 import os
 import shlex
 import shutil
@@ -8,9 +9,10 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import blake3
 import pytest
 
-from rig import WITHOUT_MOUNT, damage, files, until
+from rig import WITHOUT_MOUNT, damage, failing, files, until
 from rig.disks import FragileDisk, SmallDisk
 
 
@@ -255,3 +257,94 @@ def test_a_full_disk_during_a_restore_or_a_snapshot_loses_nothing(rig):
     disk.free()
     assert room > 500 << 10
     rig.audit(early)
+
+
+def test_a_read_error_while_deleting_a_snapshot_harms_no_other(rig):
+    rig.seed(dim=384).run("snapshot", "create", "--name", "first")
+    before = set(rig.root.glob(".palacefs/blocks/*"))
+    rig.client().put(250, 260).close()
+    rig.run("snapshot", "create", "--name", "second")
+    blocks = set(rig.root.glob(".palacefs/blocks/*")) - before
+    assert (
+        "its blocks stay" in rig.run("snapshot", "delete", "first", exit=2, under=failing("read", "EIO", blocks)).stderr
+    )
+    rig.run("snapshot", "restore", "second")
+    rig.verdict()
+
+
+@pytest.mark.parametrize("limit", ["--snapshot-keep=1", "--snapshot-budget=1KB"])
+def test_snapshots_of_a_malformed_database_are_marked_and_push_out_no_sound_one(rig, limit):
+    rig.seed().mount("--snapshot-every=100ms", limit)
+    (sound,) = until(lambda: listed(rig), "a snapshot")
+    rig.sql("DELETE FROM embedding_fulltext_search_data WHERE id > 10")
+    for n in range(3):
+        last = listed(rig)[-1]
+        rig.sql(f"PRAGMA user_version = {n + 1}")
+        until(lambda: listed(rig)[-1] != last and len(listed(rig)) == 2, "the next, and the pruning")  # noqa: B023
+    verified = rig.json("snapshot", "verify", exit=1)["snapshots"]
+    assert verified[0] == {"name": sound["name"], "intact": True, "error": None}
+    assert "true copy of a damaged palace" in verified[-1]["error"]
+
+
+def edit_manifest(rig, edit):
+    """With a true hash, as a manifest from elsewhere would have."""
+    (manifest,) = rig.root.glob(".palacefs/snapshots/*")
+    summary, body = map(json.loads, manifest.read_text().splitlines()[:2])
+    edit(summary, body["entries"])
+    lines = f"{json.dumps(summary)}\n{json.dumps(body)}\n"
+    manifest.write_text(f"{lines}{blake3.blake3(lines.encode()).hexdigest()}\n")
+
+
+def test_verify_looks_into_a_snapshot_that_was_stored_unchecked(rig):
+    rig.seed().sql("DELETE FROM embedding_fulltext_search_data WHERE id > 10")
+    rig.run("snapshot", "create")
+    edit_manifest(rig, lambda summary, _: (summary.pop("checked"), summary.pop("flaw")))
+    assert "full-text table is damaged" in rig.run("snapshot", "verify", exit=1).stdout
+
+
+@pytest.mark.parametrize("place", ["../victim", "{home}/victim", "documents", "link", "new"])
+def test_a_manifest_does_not_choose_where_it_is_restored(rig, place):
+    rig.seed().run("snapshot", "create", "--name", "good")
+    for directory in (rig.home / "victim", rig.root / "documents"):
+        directory.mkdir()
+        (directory / "thesis").write_text("mine")
+    shutil.copy(rig.palace / "chroma.sqlite3", rig.home / "victim")
+    (rig.root / "link").symlink_to(rig.home / "victim")
+    edit_manifest(rig, lambda summary, _: summary.update(palace=place.format(home=rig.home)))
+    before = files(rig.home)
+    assert "name the palace" in rig.run("snapshot", "restore", "good", exit=2).stderr
+    assert files(rig.home) == before
+
+
+def test_nothing_is_restored_through_a_symlink_in_a_manifest(rig):
+    rig.seed().run("snapshot", "create", "--name", "good")
+    links = [("out", str(rig.home)), ("out/planted", "anything")]
+    edit_manifest(rig, lambda _, all: all.extend(all[0] | {"path": p, "content": {"symlink": to}} for p, to in links))
+    assert "outside the palace" in rig.run("snapshot", "restore", "good", exit=2).stderr
+    assert not (rig.home / "planted").is_symlink()
+
+
+@pytest.mark.parametrize("accident", ["deletion", "truncation"])
+def test_an_alarm_after_a_restore_recommends_the_snapshot_that_has_the_drawers(seeded, accident):
+    rig = seeded
+    rig.run("snapshot", "create", "--name", "good")
+    if accident == "deletion":
+        rig.client(live={}).delete(0, 130).close()
+    else:
+        os.truncate(rig.palace / "chroma.sqlite3", 50_000)
+    rig.run("snapshot", "restore", "good")
+    shutil.rmtree(rig.palace)
+    (alarm,) = alarms(rig, True)
+    assert (alarm["snapshot"], alarm["before"]) == ("good", 250)
+
+
+def test_a_renamed_collection_raises_no_alarm_and_is_still_watched(seeded):
+    rig = seeded
+    rig.run("snapshot", "create", "--name", "good")
+    alarms(rig, False)
+    client = rig.client()
+    client.call("modify", name="renamed")
+    alarms(rig, False)
+    client.delete(0, 200)
+    (alarm,) = alarms(rig, True)
+    assert (alarm["collection"], alarm["before"], alarm["now"], alarm["snapshot"]) == ("renamed", 250, 50, "good")

@@ -7,7 +7,9 @@ import socket
 import subprocess
 from pathlib import Path
 
-from rig import BINARY, mounts_below
+import pytest
+
+from rig import BINARY, mounts_below, until
 
 SCRIPTS = Path(__file__).parent.parent / "mount-scripts"
 
@@ -68,7 +70,9 @@ def test_the_daemon_tells_systemd_when_it_serves_and_a_standby_fails_with_it(rig
 def test_the_fstab_helper_mounts_with_its_options(rig):
     helper = [SCRIPTS / "mount.palacefs", "palacefs", rig.seed().root, "-n", "-o"]
     assert subprocess.run([*helper, "rw,frobnicate"], env=rig.env).returncode == 1
-    subprocess.run([*helper, f"rw,nofail,no_heal,snapshot_keep=3,binary={BINARY}"], env=rig.env, check=True)
+    subprocess.run(
+        [*helper, f"rw,nofail,noatime,relatime,no_heal,snapshot_keep=3,binary={BINARY}"], env=rig.env, check=True
+    )
     assert rig.json("status")["heal"] is False
     subprocess.run(["umount", rig.root], check=True)
     rig.verdict()
@@ -92,3 +96,50 @@ def test_completions_and_the_manual_know_the_commands(rig):
     assert "palacefs\\-heal" in rig.run("man").stdout
     rig.run("man", rig.home / "man1")
     assert "grace" in (rig.home / "man1/palacefs-mount.1").read_text()
+
+
+def test_a_daemon_that_dies_in_the_background_is_replaced_and_logged(rig):
+    rig.seed().run("run", "--", "true")
+    first = rig.json("status")["pid"]
+    os.kill(first, signal.SIGKILL)
+    until(
+        lambda: (
+            f'"pid":{first}' not in (said := rig.run("status", "--json", exit=None).stdout) and '"mounted":true' in said
+        ),
+        "another",
+    )
+    (entry,) = rig.entries("reported")
+    assert "died (signal: 9" in entry["reason"]
+    rig.audit()
+    rig.run("unmount")
+    assert mounts_below(rig.home) == []
+
+
+def test_a_daemon_that_dies_before_it_serves_leaves_no_dead_mount(rig):
+    done = rig.seed().run("mount", exit=2, env={"PALACEFS_CRASH_AT": "ledger-written"})
+    assert "ended before it served" in done.stderr and mounts_below(rig.home) == []
+
+
+def test_run_guards_a_symlinked_palace_where_it_is(rig):
+    (rig.home / "data").mkdir()
+    rig.palace.symlink_to(rig.seed().palace.rename(rig.home / "data/real"))
+    rig.run("run", "--", "true")
+    assert mounts_below(rig.home) == [rig.home / "data"]
+    with pytest.raises(PermissionError):
+        rig.segment().rename(rig.palace / "aside")
+
+
+def test_run_guards_both_places_of_a_fresh_home_for_a_command_that_it_does_not_know(rig):
+    rig.run("run", "--", "true")
+    assert mounts_below(rig.home) == [rig.root, rig.home / ".config/mempalace"]
+
+
+def test_new_flags_for_a_live_mount_are_never_ignored_in_silence(rig):
+    rig.seed().mount("--grace=2days")
+    rig.run("mount", "--grace=48h")
+    assert "already mounted without --no-heal" in rig.run("mount", "--no-heal", exit=2).stderr
+    assert "already mounted without --grace=1h" in rig.run("run", "--grace=1h", "--", "true").stderr
+
+
+def test_a_unit_that_is_not_running_is_no_success(rig):
+    assert "it is not running" in rig.seed().run("service", "install", exit=1).stderr

@@ -121,8 +121,9 @@ class Torture:
             n: (rig.live.get(n), versions) for n, versions in self.possible.items() if rig.live.get(n) not in versions
         }
         assert not wrong and set(rig.live) <= set(self.possible)
-        # Standard streams, /dev/fuse twice, the control socket, the root, the palace, its helper and its index.
-        until(lambda: len(self.descriptors() or range(99)) <= 10, f"descriptors to be closed: {self.descriptors()}")
+        # Standard streams, /dev/fuse twice, the control socket, the mount table, the root, the palace, its locked
+        # database, its helper and its index.
+        until(lambda: len(self.descriptors() or range(99)) <= 12, f"descriptors to be closed: {self.descriptors()}")
         self.counts["absorbed persists"] = rig.json("status", rig.root, exit=None)["interventions"]["absorbed"]
         self.counts["drawers"] = len(rig.live)
         rig.verdict()

@@ -2,10 +2,10 @@
 
 use serde_json::Value as Json;
 
-use super::header::{Geometry, MAX_DIMENSION, MAX_M};
-use super::vector::Space;
+use super::header::{Geometry, MAX_DIMENSION};
+use super::parameters::{self, DEFAULTS, Parameters, Statements};
 use super::{CollectionId, SegmentId};
-use crate::sqlite::{self, Database, Mode, Row, Statement, Value, query};
+use crate::sqlite::{self, Database, Mode, Row, Statement, query};
 
 /// The newest migration of each family that palacefs has been run against.
 const KNOWN_MIGRATIONS: [(&str, i64); 3] = [("sysdb", 10), ("metadb", 6), ("embeddings_queue", 2)];
@@ -29,19 +29,12 @@ pub enum Dialect {
 }
 
 impl Dialect {
+    /// The `metadb` migration that gave the full-text table its present form.
+    pub const TRIGRAMS: i64 = 3;
     pub fn at(metadb_migration: i64) -> Self {
         if metadb_migration >= INTEGER_WATERMARKS { Self::Rust } else { Self::Python }
     }
 }
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Parameters {
-    pub space: Space,
-    pub m: usize,
-    pub ef_construction: u64,
-}
-
-const DEFAULTS: Parameters = Parameters { space: Space::L2, m: 16, ef_construction: 100 };
 
 #[derive(Clone, Debug)]
 pub struct Collection {
@@ -116,7 +109,7 @@ fn dialect(migrations: &[Row]) -> Result<Dialect, String> {
 
 fn collection(row: &Row, settings: &[Row], dialect: Dialect) -> Option<Collection> {
     let dimension = row[2].integer().map(|number| number.clamp(0, u32::MAX.into()) as usize);
-    let parameters = parameters(row, settings);
+    let parameters = parameters(row, settings, dialect);
     let unknown = match parameters {
         _ if row[4].text() != Some(HNSW) => Some(format!("its vector segment is of type {:?}", row[4].text()?)),
         _ if dimension.is_some_and(|d| !(1..=MAX_DIMENSION).contains(&d)) => {
@@ -137,31 +130,38 @@ fn collection(row: &Row, settings: &[Row], dialect: Dialect) -> Option<Collectio
     })
 }
 
-/// As in Chroma: the schema, else the configuration, else the segment's `hnsw:*` settings, the first that is not the
-/// default. The `hnsw_configuration` that 0.6 wrote is left out, since it claims l2 for cosine collections.
-fn parameters(row: &Row, settings: &[Row]) -> Option<Parameters> {
-    let documents: Vec<Json> = row[8..].iter().filter_map(|value| serde_json::from_str(value.text()?).ok()).collect();
-    let find = |pointer| documents.iter().find_map(|document| document.pointer(pointer)).unwrap_or(&Json::Null);
-    let schema = find("/keys/#embedding/float_list/vector_index/config");
-    let configuration = find("/vector_index/hnsw");
-    let setting = |key| settings.iter().find(|setting| setting[0] == row[3] && setting[1].text() == Some(key));
-    let number = |key| setting(key).and_then(|setting| setting[3].integer()).map(i64::cast_unsigned);
-    let from_json = |space: &'_ Json, hnsw: &Json| {
-        (space["space"].as_str().map(Value::from), hnsw["max_neighbors"].as_u64(), hnsw["ef_construction"].as_u64())
-    };
-    for (space, m, ef_construction) in [
-        from_json(schema, &schema["hnsw"]),
-        from_json(configuration, configuration),
-        (setting("hnsw:space").map(|setting| setting[2].clone()), number("hnsw:M"), number("hnsw:construction_ef")),
-    ] {
-        let parameters = Parameters {
-            space: space.map_or(Some(DEFAULTS.space), |name| Space::named(name.text()?))?,
-            m: Some(m.map_or(DEFAULTS.m, |m| m as usize)).filter(|m| (2..=MAX_M).contains(m))?,
-            ef_construction: Some(ef_construction.unwrap_or(DEFAULTS.ef_construction)).filter(|ef| *ef < 1 << 31)?,
-        };
-        if parameters != DEFAULTS {
-            return Some(parameters);
-        }
-    }
-    Some(DEFAULTS)
+fn parameters(row: &Row, settings: &[Row], dialect: Dialect) -> Option<Parameters> {
+    let document = |column: usize| row.get(column).and_then(|value| serde_json::from_str(value.text()?).ok());
+    let [configuration, schema]: [Json; 2] = [10, 11].map(|column| document(column).unwrap_or_default());
+    let setting =
+        |row: &Row| Some((row[1].text()?.to_owned(), row[2].text().map_or(row[3].integer().into(), Json::from)));
+    let settings = Json::Object(settings.iter().filter(|setting| setting[0] == row[3]).filter_map(setting).collect());
+    parameters::read(&Statements { schema: &schema, configuration: &configuration, settings: &settings }, dialect)
+}
+
+/// What is wrong with the catalogue's own rows. [`read`] leaves out the collections that they are about.
+pub fn defects(db: &mut dyn Database, mode: Mode) -> Result<Vec<String>, sqlite::Error> {
+    let sql = "WITH scopes (scope) AS (VALUES ('VECTOR'), ('METADATA'))
+        SELECT printf('collection %s has %d %s segments, and needs one', name, n, lower(scope)) FROM
+            (SELECT name, scope, (SELECT count(*) FROM segments s WHERE s.collection = c.id AND s.scope = scopes.scope) AS n
+            FROM collections c, scopes) WHERE n != 1
+        UNION ALL SELECT printf('segment %s belongs to no collection', id) FROM segments
+            WHERE scope = 'VECTOR' AND collection NOT IN (SELECT id FROM collections)";
+    let [rows] = query(db, mode, [bare(sql)])?;
+    Ok(rows.iter().filter_map(|row| Some(row[0].text()?.to_owned())).collect())
+}
+
+/// Whether Chroma has made its catalogue in this database.
+pub fn exists(db: &mut dyn Database, mode: Mode) -> Result<bool, sqlite::Error> {
+    let sql = "SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = 'segments'";
+    query(db, mode, [bare(sql)]).map(|[rows]| !rows.is_empty())
+}
+
+/// Whether any row of a collection is left. Chroma removes them all when it drops one.
+#[cfg(feature = "mount")]
+pub fn has_traces(db: &mut dyn Database, collection: &Collection) -> Result<bool, sqlite::Error> {
+    let sql = "SELECT 1 FROM collections WHERE id = ?1 UNION ALL SELECT 1 FROM segments WHERE collection = ?1
+        UNION ALL SELECT 1 FROM embeddings WHERE segment_id = ?2 LIMIT 1";
+    let ids = [sqlite::Value::Text(collection.id.to_string()), collection.metadata_segment.into()];
+    query(db, Mode::Read, [Statement::new(sql, ids)]).map(|[rows]| !rows.is_empty())
 }

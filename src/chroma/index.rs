@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -49,11 +49,20 @@ pub struct Files {
     stamps: [Option<Stamp>; 5],
     /// Something there is not the kind of file that its name says.
     misfit: Option<Flaw>,
+    /// The first open or read that failed. To a parser that looks like a file that ends early.
+    failure: OnceLock<String>,
 }
 
 impl Files {
     pub fn open(dir: &Path) -> io::Result<Self> {
-        let mut files = Self { parts: Default::default(), stamps: Default::default(), misfit: None };
+        let files = Self::open_readable(dir)?;
+        files.failure().map(|failure| io::Error::other(failure.to_owned())).map_or(Ok(files), Err)
+    }
+
+    /// Leaves out a file that cannot be opened, and says so in [`Self::failure`].
+    pub fn open_readable(dir: &Path) -> io::Result<Self> {
+        let (parts, stamps, misfit, failure) = Default::default();
+        let mut files = Self { parts, stamps, misfit, failure };
         let symlink =
             |name: &str| Some(Flaw::Unknown(format!("{name} is a symlink, which leads out of the guard's sight")));
         if let Some(meta) = if_found(fs::symlink_metadata(dir))?.filter(|meta| !meta.is_dir()) {
@@ -69,13 +78,22 @@ impl Files {
                 files.misfit = symlink(part.name());
             } else if !meta.is_file() {
                 files.misfit.get_or_insert(Flaw::Damaged(format!("{} is not a regular file", part.name())));
-            } else if let Some(file) = if_found(disk::options().open(&path))? {
+            } else if let Ok(Some(file)) = files.note(part, if_found(disk::options().open(&path))) {
                 meta = file.metadata()?;
                 files.parts[part as usize] = Some(Arc::new(file));
             }
             files.stamps[part as usize] = Some(Stamp::of(&meta));
         }
         Ok(files)
+    }
+
+    /// Why some of the files could not be read, if that has happened.
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.get().map(String::as_str)
+    }
+
+    fn note<T>(&self, part: Part, outcome: io::Result<T>) -> io::Result<T> {
+        outcome.inspect_err(|error| drop(self.failure.set(format!("{} cannot be read: {error}", part.name()))))
     }
 
     pub fn get(&self, part: Part) -> Option<&Arc<File>> {
@@ -89,12 +107,12 @@ impl Files {
     /// Up to `limit` bytes from the start of a file. A missing file is empty.
     pub fn read(&self, part: Part, limit: u64) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(self.len(part).min(limit) as usize);
-        Cursor { file: self.get(part), at: 0 }.take(limit).read_to_end(&mut bytes)?;
+        Cursor { files: self, part, at: 0 }.take(limit).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 
     pub fn stream(&self, part: Part) -> impl io::BufRead {
-        BufReader::with_capacity(READ_CHUNK, Cursor { file: self.get(part), at: 0 })
+        BufReader::with_capacity(READ_CHUNK, Cursor { files: self, part, at: 0 })
     }
 
     pub fn header(&self) -> io::Result<Result<Header, Flaw>> {
@@ -103,7 +121,7 @@ impl Files {
 
     pub fn fingerprint(&self) -> io::Result<Fingerprint> {
         let blank = self.misfit.is_none()
-            && self.get(Part::Pickle).is_none()
+            && self.stamps[Part::Pickle as usize].is_none()
             && self.len(Part::Links) == 0
             && match self.header()? {
                 Ok(header) => header.count == 0 && self.len(Part::Data) <= header.capacity * header.geometry.offset(1),
@@ -143,7 +161,7 @@ impl Files {
             );
         }
         let mut tail = Vec::new();
-        Cursor { file: self.get(Part::Pickle), at: self.len(Part::Pickle).saturating_sub(2) }
+        Cursor { files: self, part: Part::Pickle, at: self.len(Part::Pickle).saturating_sub(2) }
             .take(2)
             .read_to_end(&mut tail)?;
         require!(pickle::starts_whole(&self.read(Part::Pickle, 1)?), "the pickle does not start like one");
@@ -157,7 +175,11 @@ impl Files {
     /// Reads every byte that Chroma would. `dimension` is the collection's, where it is known.
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn validate(&self, dimension: Option<usize>) -> io::Result<Health> {
-        match self.load(dimension) {
+        let loaded = self.load(dimension);
+        if let Some(failure) = self.failure() {
+            return Err(io::Error::other(failure.to_owned()));
+        }
+        match loaded {
             Ok(None) => Ok(Health::Unflushed),
             Ok(Some(index)) => Ok(Health::Sound(Box::new(index))),
             Err(error) => match error.downcast::<Flaw>() {
@@ -210,7 +232,7 @@ impl Files {
         let mut chunk = Vec::new();
         for first in (0..count).step_by(per_chunk) {
             chunk.resize(per_chunk.min((count - first) as usize) * geometry.record_len(), 0);
-            data.read_exact_at(&mut chunk, geometry.offset(first))?;
+            self.note(Part::Data, data.read_exact_at(&mut chunk, geometry.offset(first)))?;
             for (slot, record) in (first..).zip(chunk.chunks(geometry.record_len())) {
                 if !visit(slot, record)? {
                     return Ok(());
@@ -234,13 +256,15 @@ pub fn check_neighbours(header: &Header, slot: Slot, record: &[u8]) -> Result<us
 
 /// Reads from a shared file without moving its offset.
 struct Cursor<'a> {
-    file: Option<&'a Arc<File>>,
+    files: &'a Files,
+    part: Part,
     at: u64,
 }
 
 impl Read for Cursor<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.file.map_or(Ok(0), |file| file.read_at(buffer, self.at))?;
+        let read = self.files.get(self.part).map_or(Ok(0), |file| file.read_at(buffer, self.at));
+        let read = self.files.note(self.part, read)?;
         self.at += read as u64;
         Ok(read)
     }

@@ -18,6 +18,45 @@ pub fn is_palace(dir: &Path) -> bool {
     dir.join(DATABASE).is_file()
 }
 
+/// The MemPalace backend other than Chroma that has its files in `dir`, if one has.
+pub fn other_backend(dir: &Path) -> Option<&'static str> {
+    let markers = [
+        ("sqlite_exact", "sqlite_exact.sqlite3"),
+        ("milvus", "milvus.db"),
+        ("milvus", "milvus_backend.json"),
+        ("pgvector", "pgvector_backend.json"),
+        ("qdrant", "qdrant_backend.json"),
+    ];
+    markers.into_iter().find(|(_, file)| dir.join(file).exists()).map(|(backend, _)| backend)
+}
+
+/// Whether `dir` is a palace of any backend.
+pub fn is_any_palace(dir: &Path) -> bool {
+    is_palace(dir) || other_backend(dir).is_some()
+}
+
+/// Whether a file is named like a SQLite database.
+pub fn is_database(name: &Path) -> bool {
+    name.extension().is_some_and(|end| ["sqlite3", "sqlite", "db"].iter().any(|known| end == *known))
+}
+
+/// The SQLite databases directly in `dir`.
+pub fn databases(dir: &Path) -> Vec<PathBuf> {
+    let files = dir
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()));
+    files.map(|entry| entry.path()).filter(|path| is_database(path)).collect()
+}
+
+/// Whether a program that syncs folders made this name for the loser of two machines' changes to one file.
+pub fn is_sync_conflict(name: &str) -> bool {
+    let name = name.to_lowercase();
+    [".sync-conflict-", "conflicted copy", "(conflict", "_conflict-"].iter().any(|mark| name.contains(mark))
+}
+
 /// Whether a relative path has one of the words by which MemPalace and people mark a copy.
 pub fn looks_like_backup(path: &Path) -> bool {
     let path = path.to_string_lossy().to_lowercase();
@@ -26,6 +65,16 @@ pub fn looks_like_backup(path: &Path) -> bool {
 
 /// The palaces at or below `dir`, near enough to be found quickly. Symlinks and dot-directories are not entered.
 pub fn find_palaces(dir: &Path) -> Vec<PathBuf> {
+    find(dir, is_palace)
+}
+
+/// The same for palaces of any backend.
+#[cfg(feature = "mount")]
+pub fn find_any_palaces(dir: &Path) -> Vec<PathBuf> {
+    find(dir, is_any_palace)
+}
+
+fn find(dir: &Path, is_palace: fn(&Path) -> bool) -> Vec<PathBuf> {
     const DEPTH: usize = 3;
     const BREADTH: usize = 10_000;
     let (mut palaces, mut level) = (Vec::new(), vec![dir.to_owned()]);

@@ -24,6 +24,8 @@ pub struct IdMap {
     /// The highest label ever given out. The next drawer gets the one after it.
     pub last_label: Label,
     pub labels: FxHashMap<DrawerId, Label>,
+    /// The number of each drawer's last change. Only Chroma 0.6 and earlier write these.
+    pub seqs: Option<FxHashMap<DrawerId, SeqId>>,
 }
 
 /// The two shapes of the file. Chroma 1.x reads both; 0.6 reads only its own.
@@ -38,9 +40,9 @@ impl IdMap {
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn parse(mut input: impl BufRead) -> Result<Self, Flaw> {
         let mut machine = Machine::default();
-        let top = match machine.run(&mut input)? {
-            Item::Dict(top) => top,
-            Item::Instance(class, top) if &*class == CLASS => top,
+        let (top, is_instance) = match machine.run(&mut input)? {
+            Item::Dict(top) => (top, false),
+            Item::Instance(class, top) if &*class == CLASS => (top, true),
             _ => return Err(Flaw::Damaged("the pickle holds something other than an index's ids".into())),
         };
         let mut fields: [Option<Item>; 6] = Default::default();
@@ -58,7 +60,7 @@ impl IdMap {
             _,
             Some(Item::Dict(forward)),
             Some(Item::Dict(backward)),
-            Some(Item::Dict(_)),
+            Some(Item::Dict(seqs)),
         ] = fields
         else {
             return Err(Flaw::Damaged("the pickle lacks a field that Chroma needs".into()));
@@ -83,7 +85,9 @@ impl IdMap {
             labels.len() == count && backward.len() == count && backward.iter().all(agrees),
             "the pickle's two maps between ids and labels disagree"
         );
-        Ok(Self { dimensionality, last_label: last_label as u64, labels })
+        let seqs = std::mem::take(&mut machine.dicts[seqs]).into_iter().filter_map(|(id, seq)| pair(id, seq));
+        let seqs = is_instance.then(|| seqs.map(|(id, seq)| (id, SeqId(seq))).collect());
+        Ok(Self { dimensionality, last_label: last_label as u64, labels, seqs })
     }
 
     pub fn encode(&self, form: Form) -> Vec<u8> {
@@ -100,7 +104,11 @@ impl IdMap {
         put_str(&mut out, KEYS[1]);
         put_int(&mut out, self.last_label);
         put_str(&mut out, KEYS[2]);
-        out.push(b'N');
+        match form {
+            Form::Dict => out.push(b'N'),
+            // 0.6 takes this for the watermark if the database has none.
+            Form::Instance(_) => put_int(&mut out, 0),
+        }
         self.put_dict(&mut out, KEYS[3], |out, id, label| {
             put_str(out, id);
             put_int(out, label);
@@ -156,6 +164,11 @@ fn pair(id: Item, label: Item) -> Option<(DrawerId, Label)> {
         (Item::Str(id), Item::Int(label @ 0..)) => Some((id, label as u64)),
         _ => None,
     }
+}
+
+/// What is wrong with the beginning of a whole pickle.
+pub fn cut_short() -> Flaw {
+    Flaw::Damaged("the pickle is cut short".into())
 }
 
 /// The envelope: whether these can be the first and last bytes of a whole pickle.
@@ -259,7 +272,7 @@ mod tests {
         (prop::collection::btree_set(".{1,12}", 0..30), prop::option::of(1..4096u64)).prop_map(
             |(ids, dimensionality)| {
                 let labels: FxHashMap<_, _> = ids.into_iter().map(DrawerId::from).zip(1..).collect();
-                IdMap { dimensionality, last_label: labels.len() as u64 + 3, labels }
+                IdMap { dimensionality, last_label: labels.len() as u64 + 3, labels, seqs: None }
             },
         )
     }
@@ -272,6 +285,7 @@ mod tests {
         IdMap {
             dimensionality: None,
             last_label: count,
+            seqs: None,
             labels: (1..=count).map(|n| (format!("d{n}").into(), n)).collect(),
         }
     }
@@ -314,7 +328,8 @@ mod tests {
         fn ids_read_back_as_written(map in id_map(), form in form()) {
             let bytes = map.encode(form);
             prop_assert!(starts_whole(&bytes) && ends_whole(&bytes));
-            prop_assert_eq!(IdMap::parse(&bytes[..]), Ok(map));
+            let seqs = matches!(form, Form::Instance(_)).then(|| map.labels.keys().map(|id| (id.clone(), SeqId(7))).collect());
+            prop_assert_eq!(IdMap::parse(&bytes[..]), Ok(IdMap { seqs, ..map }));
         }
 
         #[test]

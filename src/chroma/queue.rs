@@ -29,6 +29,10 @@ pub struct Change {
     pub id: DrawerId,
     pub operation: Operation,
     pub text: Option<TextHash>,
+    /// Its metadata is no JSON object, so Chroma fails whenever it reads the row.
+    pub torn: bool,
+    /// The length of its vector, whether or not that is the collection's.
+    pub dimension: Option<usize>,
     /// Tells this row from another that got the same number after a restore.
     pub digest: u64,
 }
@@ -80,14 +84,15 @@ pub fn contents(db: &mut dyn Database, mode: Mode, collection: &Collection) -> R
 pub struct Tail {
     pub marks: Marks,
     pub changes: Vec<Change>,
-    /// The rows in the range that was asked to be counted.
+    /// The rows in the range that was asked to be counted, but for the torn ones.
     pub counted: u64,
 }
 
 /// The rows from `from` on, and the number of those above `count.0` and up to `count.1`.
 #[cfg(feature = "mount")]
 pub fn tail(db: &mut dyn Database, collection: &Collection, from: SeqId, count: (SeqId, SeqId)) -> Result<Tail, Error> {
-    let counted = "SELECT count(*) FROM embeddings_queue WHERE seq_id > ? AND seq_id <= ? AND substr(topic, -36) = ?";
+    let counted = "SELECT count(*) FROM embeddings_queue WHERE seq_id > ? AND seq_id <= ? AND substr(topic, -36) = ?
+        AND NOT is_torn(metadata)";
     let counted = Statement::new(counted, [count.0.into(), count.1.into(), Value::Text(collection.id.to_string())]);
     let [marks, changes, counted] =
         query(db, Mode::Read, [select_marks(collection), select_changes(collection, from), counted])?;
@@ -133,6 +138,12 @@ pub fn every_nth(db: &mut dyn Database, mode: Mode, collection: &Collection, n: 
     Ok(rows.iter().filter_map(|row| Some(row[0].text()?.into())).collect())
 }
 
+/// Empties the metadata of the torn rows up to `applied`. The tables have what those said, and the index needs none of it.
+pub fn mend_torn(collection: &Collection, applied: SeqId) -> Statement {
+    let sql = "UPDATE embeddings_queue SET metadata = NULL WHERE seq_id <= ? AND substr(topic, -36) = ? AND is_torn(metadata)";
+    Statement::new(sql, [applied.into(), Value::Text(collection.id.to_string())])
+}
+
 fn number(rows: &[Row]) -> u64 {
     rows.first().and_then(|row| row[0].integer()).unwrap_or(0).cast_unsigned()
 }
@@ -160,7 +171,7 @@ fn decode_marks(rows: &[Row]) -> Marks {
 
 fn select_changes(collection: &Collection, from: SeqId) -> Statement {
     let sql = r#"SELECT seq_id, id, operation, vector, encoding, created_at,
-        text_hash(CASE WHEN json_valid(metadata) THEN json_extract(metadata, '$."chroma:document"') END)
+        text_hash(CASE WHEN json_valid(metadata) THEN json_extract(metadata, '$."chroma:document"') END), is_torn(metadata)
         FROM embeddings_queue WHERE seq_id >= ? AND substr(topic, -36) = ? ORDER BY seq_id"#;
     Statement::new(sql, [from.into(), Value::Text(collection.id.to_string())])
 }
@@ -187,6 +198,8 @@ fn decode_change(row: &Row, collection: &Collection) -> Change {
         id: id.into(),
         operation,
         text: row[6].integer().map(|hash| TextHash(hash.cast_unsigned())),
+        torn: row[7].integer() == Some(1),
+        dimension: (!bytes.is_empty()).then_some(bytes.len() / 4),
         digest: digest.digest(),
     }
 }

@@ -3,6 +3,7 @@
 
 use std::collections::hash_map::Entry;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 
 use rustc_hash::FxHashMap;
 
@@ -36,7 +37,10 @@ impl Salvage {
         }
         let files = &salvage.files;
         let slots = (files.len(Part::Data) / geometry.offset(1)).min(MAX_SLOTS);
-        let ids = pickle::salvage(&files.read(Part::Pickle, ((16 << 20) + 1024 * slots).min(1 << 30))?);
+        // A sparse file can claim any length, so only what it really occupies counts beyond the usual size.
+        let occupied = files.get(Part::Pickle).map(|file| file.metadata()).transpose()?.map_or(0, |meta| meta.blocks());
+        let limit = ((16 << 20) + 1024 * slots).max(occupied * 512).min(1 << 30);
+        let ids = pickle::salvage(&files.read(Part::Pickle, limit)?);
 
         // Past the header's count lies the stub's uninitialised memory, which can spell any label. So a slot that the
         // header counts beats one that merely looks real, which beats the rest. A tie leaves the label with no slot.
@@ -67,6 +71,10 @@ impl Salvage {
     /// Each drawer that has a slot here, with its label. Labels rise in the order in which drawers were added.
     pub fn labels(&self) -> impl Iterator<Item = (&DrawerId, Label)> {
         self.found.iter().map(|(id, (label, _))| (id, *label))
+    }
+
+    pub fn files(&self) -> &Files {
+        &self.files
     }
 
     pub fn has(&self, id: &str) -> bool {

@@ -8,19 +8,22 @@ use indicatif::HumanBytes;
 use super::output::{self, clean, say};
 use super::venue::{self, Venue};
 use super::{Exit, vaults};
-use crate::heal::Licence;
 use crate::heal::report::{CollectionReport, PalaceReport, Status};
+use crate::heal::{Licence, database};
 use serde_json::json;
 
 /// Tell whether every drawer has its vector. Changes nothing.
 ///
-/// Reads the whole index, compares it with the database and the ledger, and says what `heal` would recover. Works
-/// mounted or not, and on palaces that crash Chroma.
+/// Reads the whole database and the whole index, compares them with each other and with the ledger, and says what `heal`
+/// would recover. Works mounted or not, and on palaces that crash Chroma.
 #[derive(clap::Args)]
 #[command(after_help = "Exit codes: 0 healthy, 1 damaged or incomplete, 2 could not check.")]
 pub struct Check {
     /// A palace, or a directory with palaces below it [default: MemPalace's palace]
     path: Option<PathBuf>,
+    /// Read only the tables that list the drawers, and leave out SQLite's indexes and the full-text table
+    #[arg(long)]
+    quick: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -39,10 +42,7 @@ impl Check {
                 vaults::print(&alarms);
             }
         })?;
-        let mut palaces: Vec<_> = found
-            .iter()
-            .map(|palace| Venue::reading(palace).visit(Licence::Inspect, &Default::default(), &|_| {}))
-            .collect();
+        let mut palaces: Vec<_> = found.iter().map(|palace| self.check(Venue::reading(palace))).collect();
         palaces.iter_mut().flat_map(|palace| &mut palace.collections).for_each(|collection| collection.samples.clear());
         let status = palaces.iter().map(|palace| palace.status).max().unwrap_or(Status::Unknown);
         if self.json {
@@ -52,6 +52,13 @@ impl Check {
             vaults::print(&alarms);
         }
         Ok(exit(status))
+    }
+
+    fn check(&self, mut venue: Venue) -> PalaceReport {
+        let mut report = venue.visit(Licence::Inspect, &Default::default(), &|_| {});
+        let damage = if self.quick { Ok(None) } else { database::inspect(&mut venue.database()) };
+        damage.iter().flatten().for_each(|damage| report.note_damage(damage));
+        report.conclude(damage.err().map(Into::into))
     }
 }
 
@@ -68,6 +75,12 @@ fn print(palace: &PalaceReport) {
     if let Some(error) = &palace.error {
         say(format_args!("  could not check: {}", clean(error)));
     }
+    for reason in &palace.reasons {
+        let mendable = !palace.unmendable.contains(reason);
+        let cure = if mendable { "`palacefs heal` would mend this" } else { "`palacefs heal` cannot mend this" };
+        say(format_args!("  {}; {cure}", clean(reason)));
+    }
+    print_conflicts(palace);
     let row = |c: &CollectionReport| {
         let (name, state) = (clean(&c.name), output::word(c.segment_state));
         let counts = [c.drawers, c.with_vector, c.in_index, c.in_queue]
@@ -85,7 +98,8 @@ fn print(palace: &PalaceReport) {
         }
         if !collection.recoverable.is_empty() {
             say(format_args!("  {name}: `palacefs heal` would recover {}", sources(collection)));
-        } else if collection.status == Status::Damaged {
+        } else if collection.status == Status::Damaged && collection.unmendable.is_empty() && collection.lost.is_empty()
+        {
             say(format_args!("  {name}: `palacefs heal` would mend this"));
         }
         if !collection.doubtful.is_empty() {
@@ -106,6 +120,15 @@ fn print(palace: &PalaceReport) {
         "directory\tkind\tsize",
         directories.map(|dir| format!("{}\t{}\t{}", clean(&dir.name), output::word(dir.kind), HumanBytes(dir.bytes))),
     );
+}
+
+pub fn print_conflicts(palace: &PalaceReport) {
+    palace.conflicts.iter().for_each(|name| say(format_args!("  {} is a sync conflict", clean(name))));
+    if !palace.conflicts.is_empty() {
+        say(
+            "  two machines share this palace, and a conflict may hold drawers that it lacks; stop syncing it, and move those files out",
+        );
+    }
 }
 
 /// What comes from where.

@@ -7,16 +7,19 @@ use console::style;
 
 use super::output::{self, Meter, clean, say};
 use super::venue::{self, Venue};
-use super::{Exit, check};
+use super::{Exit, check, vaults};
 use crate::chroma::catalogue::{self, Schema};
+use crate::chroma::integrity::Damage;
 use crate::heal::evidence::Supplied;
 use crate::heal::report::{CollectionReport, PalaceReport, Status};
-use crate::heal::{Event, Licence, embed};
+use crate::heal::{Event, Licence, database, embed};
 use crate::sqlite::Mode;
+use crate::state::audit::Verdict;
 
 /// Recover lost vectors and mend the index, without re-embedding.
 ///
-/// Takes vectors from the queue, the ledger, the damaged index and quarantined directories, and keeps what it replaces.
+/// Takes vectors from the queue, the ledger, the damaged index and quarantined directories, makes SQLite's own indexes and
+/// the full-text table again if they are damaged, and keeps what it replaces.
 /// Works mounted or not; unmounted, it refuses while another process has the palace open. It can be interrupted and run
 /// again.
 #[derive(clap::Args)]
@@ -30,6 +33,9 @@ pub struct Heal {
     /// Print the plan and change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Leave out SQLite's indexes and the full-text table, as `check --quick` does
+    #[arg(long)]
+    quick: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -70,8 +76,15 @@ impl Heal {
         if !self.json {
             say(style(clean(palace.display())).bold());
         }
+        let damage = if self.quick { Ok(None) } else { database::inspect(&mut venue.database()) };
+        let mended = match &damage {
+            Ok(Some(damage @ Damage::Derived(_))) => self.mend_database(&venue, damage),
+            _ => Ok(()),
+        };
         let mut report =
             venue.visit(if self.dry_run { Licence::Inspect } else { Licence::Heal }, &Supplied::default(), &events);
+        damage.iter().flatten().for_each(|damage| report.note_damage(damage));
+        let mut report = report.conclude(damage.map_err(Into::into).and(mended).err());
         if let Some(command) = self.embed_with.as_ref().filter(|_| !self.dry_run && report.error.is_none()) {
             let supplied = embed_lost(command, &venue, &mut report)?;
             if !supplied.is_empty() {
@@ -81,6 +94,7 @@ impl Heal {
         }
         report.collections.iter_mut().for_each(|collection| collection.samples.clear());
         let after = |collection: &CollectionReport| match collection.status {
+            _ if !collection.unmendable.is_empty() => Status::Damaged,
             _ if !collection.lost.is_empty() => Status::Incomplete,
             Status::Unknown => Status::Unknown,
             _ => Status::Healthy,
@@ -89,14 +103,28 @@ impl Heal {
             .collections
             .iter()
             .map(after)
-            .fold(if failed(&report) { Status::Unknown } else { Status::Healthy }, Status::max);
+            .chain(failed(&report).then_some(Status::Unknown))
+            .fold(report.own_status(&report.unmendable), Status::max);
         if !self.json {
             self.print(&report);
         }
         Ok(report)
     }
 
+    fn mend_database(&self, venue: &Venue, damage: &Damage) -> anyhow::Result<()> {
+        let tell = |line: String| (!self.json).then(|| say(format_args!("  {}", clean(line))));
+        tell(format!("{damage}; plan: make SQLite's indexes and the full-text table again"));
+        if !self.dry_run {
+            let done = format!("made them again; the damaged file is kept as {}", database::mend(&venue.database())?);
+            vaults::record(&venue.palace, "heal the database".into(), Verdict::Healed, format!("{damage}; {done}"));
+            tell(done);
+        }
+        Ok(())
+    }
+
     fn print(&self, report: &PalaceReport) {
+        report.unmendable.iter().for_each(|reason| say(format_args!("  not mended: {}", clean(reason))));
+        check::print_conflicts(report);
         if let Some(error) = &report.error {
             output::complain(&anyhow::anyhow!("cannot heal {}: {error}", report.path));
         }
@@ -107,12 +135,16 @@ impl Heal {
             if let Some(error) = &collection.error {
                 output::complain(&anyhow::anyhow!("cannot heal {} in {}: {error}", collection.name, report.path));
             }
+            collection.unmendable.iter().for_each(|reason| line(format!("not mended: {reason}")));
             match collection.status {
+                _ if collection.error.is_some() => {}
                 Status::Healthy => line(format!("healthy, with all {} vectors", collection.drawers)),
                 Status::Unknown => collection.reasons.iter().cloned().for_each(line),
                 _ if !collection.recoverable.is_empty() => line(format!("{recovered} {}", check::sources(collection))),
-                Status::Damaged => line(format!("{mended}: {}", collection.reasons.join("; "))),
-                Status::Incomplete => {}
+                Status::Damaged if collection.unmendable.is_empty() && collection.lost.is_empty() => {
+                    line(format!("{mended}: {}", collection.reasons.join("; ")))
+                }
+                Status::Damaged | Status::Incomplete => {}
             }
             for (ids, what) in [
                 (

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 
 use super::output::{Meter, clean, note, say};
+use super::settings::Settings;
 use super::{Exit, venue};
-use crate::control::{self, Client, Request};
-use crate::daemon::{self, background, preflight};
+use crate::control::{self, Client, DaemonStatus, Request};
+use crate::daemon::{self, background, preflight, supervisor};
 use crate::guard::Options;
 use crate::heal::Event;
 use crate::mempalace;
@@ -17,8 +18,8 @@ use crate::system::{disk, mounts};
 
 /// Guard a palace, by mounting over the directory that holds it.
 ///
-/// No data moves, and MemPalace goes on using the same paths. Damage is healed at once. Mounting twice is harmless, and
-/// a mount left by a killed daemon is replaced.
+/// No data moves, and MemPalace goes on using the same paths. Damage is healed at once. Mounting twice is harmless, but
+/// changes no setting. A daemon that dies in the background is replaced, and so is a mount that one has left behind.
 #[derive(clap::Args)]
 #[command(after_help = "Exit codes: 0 it is serving, 1 other processes have files open, 2 could not mount.")]
 pub struct Mount {
@@ -29,56 +30,50 @@ pub struct Mount {
     foreground: bool,
     #[command(flatten)]
     settings: Settings,
-    /// This is the process that a background mount has started.
+    /// This is the process that a background mount has started, and it supervises the daemon.
     #[arg(long, hide = true)]
     detached: bool,
-}
-
-/// How a mount behaves.
-#[derive(clap::Args)]
-pub struct Settings {
-    /// Let other users, root included, use the mount as the files' permissions allow
-    #[arg(long)]
-    allow_other: bool,
-    /// Only report damage at mount and when a process arrives; leave it for `palacefs heal`
-    #[arg(long)]
-    no_heal: bool,
-    /// How long deleted and superseded vectors stay recoverable before they are erased
-    #[arg(long, value_name = "DURATION", default_value = "7days", env = "PALACEFS_GRACE")]
-    grace: humantime::Duration,
-    #[command(flatten)]
-    schedule: super::tend::Schedule,
-}
-
-impl Settings {
-    /// The flags that give another palacefs the same settings.
-    pub fn flags(&self) -> Vec<OsString> {
-        let switches = [(self.allow_other, "--allow-other"), (self.no_heal, "--no-heal")];
-        let switches = switches.into_iter().filter(|(on, _)| *on).map(|(_, flag)| flag.to_owned());
-        switches.chain([format!("--grace={}", self.grace)]).chain(self.schedule.flags()).map(OsString::from).collect()
-    }
+    /// This is that daemon. DIR is the directory to mount, and this the palace in it, if it is known.
+    #[arg(long, hide = true)]
+    supervised: bool,
+    #[arg(long, hide = true)]
+    configured: Option<PathBuf>,
+    /// How the daemon before this one ended.
+    #[arg(long = supervisor::AFTER, hide = true)]
+    after: Option<String>,
+    /// Only warn if it is already mounted with other settings.
+    #[arg(long, hide = true)]
+    lenient: bool,
 }
 
 /// What a mount for some directory comes to.
 pub enum Placement {
     Guarded(PathBuf),
-    Unguarded { root: PathBuf, palace: Option<PathBuf> },
+    Unguarded { root: PathBuf, palace: Option<PathBuf>, was_dead: bool },
+}
+
+/// Clears the dead mounts at or above `path`, and returns whether there were any.
+fn clear(path: &Path) -> anyhow::Result<bool> {
+    let cleared = preflight::clear_dead(&disk::real_path(path)?)?;
+    cleared.iter().for_each(|root| note(format_args!("cleared the dead mount on {}", clean(root.display()))));
+    Ok(!cleared.is_empty())
+}
+
+/// The setting that names the palace may be under a dead mount.
+pub fn is_config_dir_dead() -> bool {
+    let dirs = mempalace::config_dirs().unwrap_or_default();
+    dirs.iter().filter_map(|dir| mounts::guarding(&disk::real_path(dir).ok()?)).any(|mount| control::is_dead(&mount))
+}
+
+fn clear_config_dirs() -> anyhow::Result<bool> {
+    mempalace::config_dirs().unwrap_or_default().iter().try_fold(false, |any, dir| Ok(any | clear(dir)?))
 }
 
 /// Works out where to mount, clearing any dead mount that is in the way.
 pub fn place(dir: Option<&Path>) -> anyhow::Result<Placement> {
-    let clear = |path: &Path| {
-        preflight::clear_dead(&disk::real_path(path)?)?
-            .iter()
-            .for_each(|root| note(format_args!("cleared the dead mount on {}", clean(root.display()))));
-        anyhow::Ok(())
-    };
-    if dir.is_none() {
-        // The setting that names the palace may be under one.
-        mempalace::config_dirs()?.iter().try_for_each(|dir| clear(dir))?;
-    }
+    let mut was_dead = dir.is_none() && clear_config_dirs()?;
     let target = dir.map_or_else(mempalace::palace, |dir| Ok(mempalace::expand(dir)))?;
-    clear(&target)?;
+    was_dead |= clear(&target)?;
     let real = disk::real_path(&target)?;
     if let Some(mount) = mounts::guarding(&real) {
         return Ok(Placement::Guarded(mount.point));
@@ -86,7 +81,7 @@ pub fn place(dir: Option<&Path>) -> anyhow::Result<Placement> {
     let root = preflight::root_for(&target, dir.is_none())?;
     let palace =
         if root == real { venue::resolve(None).ok().filter(|palace| palace.starts_with(&root)) } else { Some(real) };
-    Ok(Placement::Unguarded { root, palace })
+    Ok(Placement::Unguarded { root, palace, was_dead })
 }
 
 /// Makes the directory of a MemPalace that has not been used yet. Returns whether it had to.
@@ -99,29 +94,72 @@ pub fn create_root(root: &Path) -> anyhow::Result<bool> {
     Ok(missing)
 }
 
+/// The settings of the daemon that serves `root`, each as a flag.
+pub fn running_flags(root: &Path) -> anyhow::Result<Vec<String>> {
+    let mount = mounts::guarding(root).with_context(|| format!("{} has just been unmounted", root.display()))?;
+    Ok(Client::connect(&mount)?.ask::<DaemonStatus>(&Request::Status, &|_| {})?.flags)
+}
+
 impl Mount {
-    pub fn run(self) -> anyhow::Result<Exit> {
-        if self.detached {
-            background::detach()?;
+    fn tell(&self, line: String) {
+        if !self.detached && !self.supervised {
+            say(clean(line));
         }
-        let tell = |line: String| {
-            if !self.detached {
-                say(clean(line));
+    }
+
+    fn already_mounted(&self, root: &Path) -> anyhow::Result<Exit> {
+        // Exit 0 promises that it is serving.
+        nix::sys::statvfs::statvfs(root)
+            .with_context(|| format!("{} is mounted, and cannot be used", root.display()))?;
+        let is_service = self.foreground && std::env::var_os("NOTIFY_SOCKET").is_some();
+        let mut unmet = self.settings.given();
+        if !unmet.is_empty() {
+            let running = running_flags(root).unwrap_or_default();
+            unmet.retain(|flag| !running.contains(flag));
+        }
+        if !unmet.is_empty() {
+            let unmet = format!(
+                "{} is already mounted without {}; unmount it first to change that",
+                root.display(),
+                unmet.join(" ")
+            );
+            anyhow::ensure!(self.lenient || is_service, unmet);
+            note(clean(unmet));
+        }
+        self.tell(format!("{} is already mounted", root.display()));
+        if is_service { stand_by(root) } else { Ok(Exit::Done) }
+    }
+
+    /// The arguments of the next process on the way to the background.
+    fn arguments(&self, role: &str, root: &Path, palace: Option<&Path>, after: Option<&str>) -> Vec<OsString> {
+        let mut arguments = vec!["mount".into(), OsString::from(role)];
+        arguments.extend(self.lenient.then(|| "--lenient".into()));
+        arguments.extend(after.map(|after| format!("--{}={after}", supervisor::AFTER).into()));
+        arguments.extend(palace.into_iter().flat_map(|palace| ["--configured".into(), palace.into()]));
+        arguments.extend(self.settings.given().into_iter().map(OsString::from).chain(["--".into(), root.into()]));
+        arguments
+    }
+
+    pub fn run(self) -> anyhow::Result<Exit> {
+        crate::system::processes::take_own_name();
+        let placement = match self.dir.clone().filter(|_| self.detached || self.supervised) {
+            Some(root) => Placement::Unguarded { root, palace: self.configured.clone(), was_dead: false },
+            None => place(self.dir.as_deref())?,
+        };
+        let (root, palace, after) = match placement {
+            Placement::Guarded(root) => return self.already_mounted(&root),
+            Placement::Unguarded { root, palace, was_dead } => {
+                (root, palace, self.after.clone().or(was_dead.then(|| "it left a dead mount".into())))
             }
         };
-        let already = |root: &Path| {
-            // Exit 0 promises that it is serving.
-            nix::sys::statvfs::statvfs(root)
-                .with_context(|| format!("{} is mounted, and cannot be used", root.display()))?;
-            tell(format!("{} is already mounted", root.display()));
-            if self.foreground && std::env::var_os("NOTIFY_SOCKET").is_some() { stand_by(root) } else { Ok(Exit::Done) }
-        };
-        let (root, palace) = match place(self.dir.as_deref())? {
-            Placement::Guarded(root) => return already(&root),
-            Placement::Unguarded { root, palace } => (root, palace),
-        };
-        if create_root(&root)? {
-            tell(format!("there is no palace yet; created {} for it", root.display()));
+        let exit = |code| [Exit::Done, Exit::Attention].get(usize::from(code)).copied().unwrap_or(Exit::Failed);
+        if self.detached {
+            background::detach()?;
+            let arguments = |after: Option<&str>| self.arguments("--supervised", &root, palace.as_deref(), after);
+            return supervisor::supervise(&root, after.as_deref(), &arguments).map(exit);
+        }
+        if !self.supervised && create_root(&root)? {
+            self.tell(format!("there is no palace yet; created {} for it", root.display()));
         }
         let mounted = match &palace {
             Some(palace) if palace.parent() == Some(&root) => {
@@ -129,21 +167,15 @@ impl Mount {
             }
             _ => format!("mounted {}", root.display()),
         };
-        if !self.foreground && !self.detached {
-            let mut arguments = vec!["mount".into(), "--detached".into()];
-            arguments.extend(
-                self.settings.flags().into_iter().chain(["--".into()]).chain(self.dir.clone().map(OsString::from)),
-            );
-            return Ok(match background::launch(&arguments)? {
-                0 => {
-                    tell(mounted);
-                    Exit::Done
-                }
-                1 => Exit::Attention,
-                _ => Exit::Failed,
-            });
+        if !self.foreground && !self.supervised {
+            let exit =
+                exit(background::launch(&self.arguments("--detached", &root, palace.as_deref(), after.as_deref()))?);
+            if exit == Exit::Done {
+                self.tell(mounted);
+            }
+            return Ok(exit);
         }
-        let Some(covered) = preflight::claim(&root)? else { return already(&root) };
+        let Some(covered) = preflight::claim(&root)? else { return self.already_mounted(&root) };
         preflight::require_mountable(&root)?;
         let meter = Meter::new("building the index");
         let events = Box::new(move |event| {
@@ -151,11 +183,17 @@ impl Mount {
                 meter.show(done, total);
             }
         });
-        let options =
-            Options { heal: !self.settings.no_heal, grace: self.settings.grace.into(), configured: palace, events };
-        daemon::serve(&root, covered, self.settings.allow_other, options, self.settings.schedule.flags(), || {
-            tell(mounted);
-            if self.detached {
+        let settings = &self.settings;
+        let options = Options {
+            heal: !settings.no_heal,
+            grace: settings.grace(),
+            configured: palace,
+            flags: settings.effective(),
+            events,
+        };
+        daemon::serve(&root, covered, settings.allow_other, options, settings.schedule.given(), after, || {
+            self.tell(mounted);
+            if self.supervised {
                 let _ = background::release();
             }
         })?;
@@ -179,10 +217,20 @@ fn stand_by(root: &Path) -> anyhow::Result<Exit> {
 pub struct Unmount {
     /// The mounted directory, or a palace in it [default: that of MemPalace's palace]
     pub dir: Option<PathBuf>,
+    /// For the unit: only clear the mount of a daemon that systemd has killed for not stopping in time.
+    #[arg(long, hide = true)]
+    pub after_stop: bool,
 }
 
 impl Unmount {
     pub fn run(self) -> anyhow::Result<Exit> {
+        if self.after_stop {
+            // After a crash the dead mount stays until the restart, which keeps writers off the bare files.
+            if std::env::var_os("SERVICE_RESULT").is_some_and(|result| result == "timeout") {
+                self.dir.as_deref().map_or_else(clear_config_dirs, clear)?;
+            }
+            return Ok(Exit::Done);
+        }
         let root = super::log::root_of(self.dir.as_deref())?;
         // This process must not be what keeps it busy.
         std::env::set_current_dir("/")?;

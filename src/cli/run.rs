@@ -9,8 +9,10 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 
-use super::mount::Settings;
-use super::{Exit, output};
+use super::settings::Settings;
+use super::{Exit, mount, output};
+use crate::mempalace;
+use crate::system::disk;
 
 /// Make sure that the palace is guarded, and then become COMMAND.
 ///
@@ -44,23 +46,29 @@ impl Run {
 
     /// Through a process in between, so that the command does not inherit the daemon as its child.
     fn guard(&self) -> anyhow::Result<()> {
-        let mut mount = Command::new(std::env::current_exe()?);
-        mount
-            .arg("mount")
-            .args(self.settings.flags())
-            .arg("--")
-            .args(&self.dir)
-            .stdin(Stdio::null())
-            .stdout(Stdio::null());
-        if let Some(palace) = self.palace_argument() {
-            mount.env("MEMPALACE_PALACE_PATH", palace);
+        if self.dir.is_none() && self.palace_argument().is_none() && mount::is_config_dir_dead() {
+            self.mount(None)?;
         }
-        let status = mount.status().context("cannot start the mount")?;
-        ensure!(status.success(), "the palace is not guarded, so {} was not started", self.command[0].display());
+        let palaces = match self.palace_argument() {
+            Some(palace) => vec![mempalace::expand(palace.as_ref())],
+            None if self.dir.is_some() => vec![mempalace::palace()?],
+            None => mempalace::palaces_of(&self.command[0])?,
+        };
+        // Each is guarded where it really is, which a symlink leads to.
+        palaces.iter().try_for_each(|palace| self.mount(Some(disk::real_path(palace)?)))?;
         // A working directory from before the mount would lead under it.
         if let Ok(here) = std::env::current_dir() {
             let _ = std::env::set_current_dir(here);
         }
+        Ok(())
+    }
+
+    fn mount(&self, palace: Option<PathBuf>) -> anyhow::Result<()> {
+        let mut mount = Command::new(std::env::current_exe()?);
+        mount.args(["mount", "--lenient"]).args(self.settings.given()).arg("--").args(&self.dir);
+        mount.envs(palace.map(|palace| ("MEMPALACE_PALACE_PATH", palace))).stdin(Stdio::null()).stdout(Stdio::null());
+        let status = mount.status().context("cannot start the mount")?;
+        ensure!(status.success(), "the palace is not guarded, so {} was not started", self.command[0].display());
         Ok(())
     }
 

@@ -7,16 +7,19 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 
-use super::mount::{self, Placement, Settings};
+use super::mount::{self, Placement, Unmount};
 use super::output::{clean, note, say};
+use super::settings::Settings;
 use super::{Exit, venue};
-use crate::system::disk;
+use crate::system::mounts;
+use crate::system::removal::{Requested, remove};
 
 const UNIT: &str = "palacefs.service";
 const TEMPLATE: &str = include_str!("../../mount-scripts/palacefs.service");
 
 /// Keep the palace mounted with a systemd user unit, from login on and after a crash.
 #[derive(clap::Subcommand)]
+#[command(after_help = "Exit codes: 0 done, 1 the unit is written but not running as written, 2 it could not start.")]
 pub enum Service {
     /// Write, enable and start the unit
     Install {
@@ -32,7 +35,7 @@ pub enum Service {
 impl Service {
     pub fn run(self) -> anyhow::Result<Exit> {
         match self {
-            Self::Install { dir, settings } => install(dir.as_deref(), &settings)?,
+            Self::Install { dir, settings } => return install(dir.as_deref(), &settings),
             Self::Uninstall => {
                 if !uninstall()? {
                     say("no unit is installed");
@@ -51,10 +54,10 @@ fn unit_path() -> anyhow::Result<PathBuf> {
     Ok(config.join("systemd/user").join(UNIT))
 }
 
-fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<()> {
+fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<Exit> {
     let (root, palace) = match mount::place(dir)? {
         Placement::Guarded(root) => (root, venue::resolve(None).ok()),
-        Placement::Unguarded { root, palace } => (root, palace),
+        Placement::Unguarded { root, palace, .. } => (root, palace),
     };
     mount::create_root(&root)?;
     // The service has none of this shell's variables, so it is told the palace outright.
@@ -70,33 +73,48 @@ fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<()> {
         "{} cannot be named in a unit, for the = in it; move it",
         binary.display()
     );
-    words.extend(
-        [binary.into(), "mount".into(), "--foreground".into()]
-            .into_iter()
-            .chain(settings.flags())
-            .chain([root.clone().into()]),
-    );
-    let command = words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" ");
-    let line = |line: &str| {
-        if line.starts_with("ExecStart=") { format!("ExecStart={command}\n") } else { format!("{line}\n") }
+    words.push(binary.into());
+    let command = |arguments: &[String]| {
+        let arguments = arguments.iter().map(OsStr::new).chain([root.as_os_str()]);
+        words.iter().map(AsRef::as_ref).chain(arguments).map(quote).collect::<Vec<_>>().join(" ")
+    };
+    let line = |line: &str| match line.split_once('=') {
+        Some(("ExecStart", _)) => format!(
+            "ExecStart={}\n",
+            command(&[vec!["mount".into(), "--foreground".into()], settings.given()].concat())
+        ),
+        Some(("ExecStopPost", _)) => format!("ExecStopPost=-{}\n", command(&["unmount".into(), "--after-stop".into()])),
+        _ => format!("{line}\n"),
     };
     let unit: String = TEMPLATE.lines().map(line).collect();
 
     let path = unit_path()?;
+    let had_unit = path.exists();
     let write = || std::fs::create_dir_all(path.parent().unwrap_or(&path)).and_then(|()| std::fs::write(&path, unit));
     write().with_context(|| format!("cannot write {}", path.display()))?;
     say(clean(format_args!("wrote {}, which guards {}", path.display(), root.display())));
-    match systemctl(&["daemon-reload"]) {
-        Ok(()) => {
-            systemctl(&["enable", "--now", UNIT])
-                .context("the unit did not start; `journalctl --user -u palacefs` says why")?;
-            say("it is enabled and running");
-        }
-        Err(error) => note(clean(format_args!(
+    if let Err(error) = systemctl(&["daemon-reload"]) {
+        note(clean(format_args!(
             "it is not running ({error:#}); in a login session, run `systemctl --user enable --now {UNIT}`"
-        ))),
+        )));
+        return Ok(Exit::Attention);
     }
-    Ok(())
+    // Not by systemd, which would kill a daemon whose palace is in use.
+    if mounts::guarding(&root).is_some() && mount::running_flags(&root)? != settings.effective() {
+        let unmounted = Unmount { dir: Some(root.clone()), after_stop: false }.run();
+        unmounted.context("the mount has other settings, and keeps them until this command is run again")?;
+    }
+    let start = || {
+        if had_unit && mounts::guarding(&root).is_none() {
+            systemctl(&["enable", UNIT])?;
+            systemctl(&["restart", UNIT])?;
+        }
+        systemctl(&["enable", "--now", UNIT])?;
+        systemctl(&["is-active", UNIT])
+    };
+    start().context("the unit did not start; `journalctl --user -u palacefs` says why")?;
+    say("it is enabled and running");
+    Ok(Exit::Done)
 }
 
 /// Returns whether there was a unit.
@@ -109,8 +127,8 @@ pub fn uninstall() -> anyhow::Result<bool> {
     if let Err(error) = systemctl(&["disable", "--now", "--no-block", UNIT]) {
         note(clean(format_args!("the unit was not stopped ({error:#})")));
     }
-    disk::remove(&path.with_file_name("default.target.wants").join(UNIT))?;
-    disk::remove(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+    remove(&path.with_file_name("default.target.wants").join(UNIT), &Requested)?;
+    remove(&path, &Requested).with_context(|| format!("cannot remove {}", path.display()))?;
     let _ = systemctl(&["daemon-reload"]);
     say(clean(format_args!("removed {}", path.display())));
     Ok(true)

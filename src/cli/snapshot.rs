@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -14,6 +14,7 @@ use crate::snapshot::Vault;
 use crate::snapshot::capture::Request;
 use crate::snapshot::manifest::{Kind, Summary};
 use crate::state::audit::Verdict;
+use crate::system::removal::Requested;
 
 /// Take, list, verify, restore and delete snapshots of a palace.
 ///
@@ -47,7 +48,7 @@ enum Action {
     },
     /// List the snapshots, oldest first
     List(Palace),
-    /// Read every byte of a snapshot back, and compare it with its hash
+    /// Read every byte of a snapshot back, and tell whether it is a true copy of a sound palace
     Verify {
         /// [default: all of them]
         name: Option<String>,
@@ -118,7 +119,7 @@ impl Snapshot {
 
     fn create(&self, name: Option<&str>, of: &Palace) -> anyhow::Result<Exit> {
         let (palace, vault) = of.open()?;
-        ensure!(names::is_palace(&palace), "there is no palace at {}: it holds no {DATABASE}", palace.display());
+        ensure!(names::is_any_palace(&palace), "there is no palace at {}: it holds no {DATABASE}", palace.display());
         let meter = Meter::new("storing megabytes");
         let request = Request {
             palace: &palace,
@@ -148,9 +149,10 @@ impl Snapshot {
         }
         let row = |s: &Summary| {
             let (kind, pinned) = (output::word(s.kind), if is_pinned(s) { ", pinned" } else { "" });
+            let flawed = if s.flaw.is_some() { ", of a damaged palace" } else { "" };
             let (drawers, added) = (s.drawers.values().sum::<u64>(), HumanBytes(s.added_bytes));
             format!(
-                "{}\t{}\t{}\t{drawers}\t{added}\t{kind}{pinned}",
+                "{}\t{}\t{}\t{drawers}\t{added}\t{kind}{pinned}{flawed}",
                 clean(&s.name),
                 output::local_time(s.time),
                 clean(&s.palace)
@@ -194,10 +196,22 @@ impl Snapshot {
     fn restore(&self, name: &str, of: &Palace) -> anyhow::Result<Exit> {
         let (mut palace, vault) = of.open()?;
         let (summary, lock) = (vault.find(name)?, vaults::lock(&vault)?);
-        if of.palace.is_none() && summary.kind != Kind::Damaged {
-            palace = vault.root.join(&summary.palace);
+        vault.load(&summary)?;
+        if of.palace.is_none() && vault.key(&palace) != summary.palace {
+            // Another palace's snapshot goes back to that palace, if it is still there to be seen. A manifest alone
+            // chooses no other place.
+            let is_inside =
+                |own: &PathBuf| own.canonicalize().is_ok_and(|real| real == *own) && names::is_any_palace(own);
+            palace = vault.palace_of(&summary.palace).filter(is_inside).with_context(|| {
+                format!(
+                    "snapshot {name:?} is of {:?}, which is no palace in {}; name the palace to restore",
+                    summary.palace,
+                    vault.root.display()
+                )
+            })?;
         }
-        let is_its_place = vault.key(&palace) == summary.palace || names::is_palace(&palace) || !palace.exists();
+        let is_its_place =
+            vault.key(&palace) == summary.palace || names::is_any_palace(&palace) || !palace.try_exists()?;
         ensure!(
             is_its_place && palace != vault.root,
             "{} is not a palace, and is not replaced; use --to with a new directory",
@@ -207,7 +221,7 @@ impl Snapshot {
         let meter = Meter::new("megabytes");
         let replaced = vault
             .restore(&lock, &summary, &palace, vaults::owns_graph(&palace), &|done, total| meter.show(done, total))?;
-        vault.acknowledge(&palace)?;
+        vaults::acknowledge(&vault, &palace)?;
         let saved = replaced.as_ref().map_or_else(
             || "there was nothing to replace".into(),
             |replaced| format!("what it replaced is snapshot {}", replaced.name),
@@ -238,7 +252,7 @@ impl Snapshot {
             !pinned,
             "snapshot {name:?} is pinned by a shrink alarm; restore it, or run `palacefs acknowledge` first"
         );
-        let freed = vault.delete(&vaults::lock(&vault)?, std::slice::from_ref(&summary))?;
+        let freed = vault.delete(&vaults::lock(&vault)?, std::slice::from_ref(&summary), &Requested)?;
         self.tell(
             json!({ "snapshot": summary, "freed_bytes": freed }),
             format!("deleted {}, which freed {}", summary.name, HumanBytes(freed)),
@@ -246,7 +260,7 @@ impl Snapshot {
     }
 }
 
-/// Accept that a palace has shrunk: clear its alarms, and unpin their snapshots.
+/// Accept that a palace has shrunk: clear its alarms, unpin their snapshots, and let what went missing be erased in time.
 #[derive(clap::Args)]
 pub struct Acknowledge {
     #[command(flatten)]
@@ -257,8 +271,10 @@ impl Acknowledge {
     pub fn run(self) -> anyhow::Result<Exit> {
         let (palace, vault) = self.of.open()?;
         let alarms = vaults::review(&vault, &palace)?;
+        if !alarms.is_empty() || palace.exists() {
+            vaults::acknowledge(&vault, &palace)?;
+        }
         if !alarms.is_empty() {
-            vault.acknowledge(&palace)?;
             vaults::record(
                 &palace,
                 "acknowledge the shrink alarm".into(),

@@ -1,24 +1,34 @@
 //! `palacefs status`.
 
+use std::collections::BTreeMap;
+use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use console::style;
 use serde::Serialize;
 
 use super::output::{self, clean, say};
 use super::{Exit, vaults};
+use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::names;
 use crate::control::{self, Client, DaemonStatus, PalaceStatus, Request};
+use crate::heal::database;
 use crate::snapshot::alarm::Alarm;
+use crate::snapshot::manifest::Kind;
+use crate::sqlite::{self, Direct, Mode};
 use crate::state::State;
 use crate::state::audit::{self, Counts};
 use crate::system::mounts;
 use crate::system::processes::Pid;
 
+/// How long it reads each database, and so the longest that it holds up a writer.
+const LOOK: Duration = Duration::from_secs(1);
+
 /// Show whether the palace is guarded, who is using it, and how often the guard has stepped in.
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit codes: 0 mounted or not, 1 a shrink alarm stands or the daemon has died, 2 could not tell."
+    after_help = "Exit codes: 0 mounted or not, 1 a shrink alarm stands, the daemon has died or something is not protected, 2 could not tell."
 )]
 pub struct Status {
     /// The mounted directory, or a palace in it [default: that of MemPalace's palace]
@@ -36,6 +46,8 @@ struct Report {
     dead: bool,
     pid: Option<Pid>,
     heal: Option<bool>,
+    /// What has failed that is no one palace's.
+    problems: Vec<String>,
     palaces: Vec<PalaceStatus>,
     interventions: Counts,
     alarms: Vec<Alarm>,
@@ -44,8 +56,13 @@ struct Report {
 impl Status {
     pub fn run(self) -> anyhow::Result<Exit> {
         let root = super::log::root_of(self.dir.as_deref())?;
-        let alarms = vaults::alarms(&root);
-        let mut report = Report { alarms, ..gather(&root)? };
+        let alarms = vaults::find_alarms(&root);
+        let mut report = gather(&root)?;
+        match alarms {
+            Ok(alarms) => report.alarms = alarms,
+            Err(error) if report.mounted => report.problems.push(format!("the alarms cannot be read: {error:#}")),
+            Err(_) => {}
+        }
         for verdict in audit::Verdict::ALL {
             report.interventions.entry(verdict).or_default();
         }
@@ -54,7 +71,9 @@ impl Status {
         } else {
             print(&report);
         }
-        Ok(if report.dead || !report.alarms.is_empty() { Exit::Attention } else { Exit::Done })
+        let has_problem =
+            !report.problems.is_empty() || report.palaces.iter().any(|palace| !palace.problems.is_empty());
+        Ok(if report.dead || has_problem || !report.alarms.is_empty() { Exit::Attention } else { Exit::Done })
     }
 }
 
@@ -63,18 +82,72 @@ fn gather(root: &Path) -> anyhow::Result<Report> {
     match mounts::guarding(root) {
         Some(mount) if control::is_dead(&mount) => Ok(Report { dead: true, ..report }),
         Some(mount) => {
-            let DaemonStatus { pid, heal, palaces, interventions } =
-                Client::connect(&mount)?.ask(&Request::Status, &|_| {})?;
-            Ok(Report { mounted: true, pid: Some(pid), heal: Some(heal), palaces, interventions, ..report })
+            let mut daemon = Client::connect(&mount)?;
+            let mut ask = || daemon.ask::<DaemonStatus>(&Request::Status, &|_| {});
+            let open = ask()?.palaces.into_iter().filter(|palace| palace.in_use && !palace.gated);
+            let mut found: BTreeMap<_, _> =
+                open.map(|palace| (palace.path.clone(), file_problems(palace.path.as_ref()))).collect();
+            // Again, since opening the databases has shown the daemon whether it can tell who this process is.
+            let DaemonStatus { pid, heal, mut palaces, interventions, problems, .. } = ask()?;
+            palaces
+                .iter_mut()
+                .for_each(|palace| palace.problems.extend(found.remove(&palace.path).unwrap_or_default()));
+            Ok(Report { mounted: true, pid: Some(pid), heal: Some(heal), problems, palaces, interventions, ..report })
         }
         None if !root.exists() => Ok(report),
         None => {
             let unguarded =
                 |path: &PathBuf| PalaceStatus { path: path.to_string_lossy().into_owned(), ..PalaceStatus::default() };
-            let palaces = names::find_palaces(root).iter().map(unguarded).collect();
-            Ok(Report { palaces, interventions: audit::read(&State::of(root)?)?.counts, ..report })
+            let palaces = names::find_any_palaces(root).iter().map(unguarded).collect();
+            let lingering = "a daemon that was unmounted lazily keeps the databases locked; stop the programs that still have them open";
+            let is_claimed = |pause| {
+                std::thread::sleep(Duration::from_millis(pause));
+                let is_held =
+                    File::open(root).is_ok_and(|dir| matches!(dir.try_lock_shared(), Err(TryLockError::WouldBlock)));
+                is_held && mounts::guarding(root).is_none()
+            };
+            // One that is just starting or ending holds it for a moment.
+            let problems = Vec::from_iter([0, 100, 400, 1000].into_iter().all(is_claimed).then(|| lingering.into()));
+            Ok(Report { palaces, problems, interventions: audit::read(&State::of(root)?)?.counts, ..report })
         }
     }
+}
+
+/// What a palace's own files show to be unprotected.
+fn file_problems(palace: &Path) -> Vec<String> {
+    let backend = names::other_backend(palace).map(|backend| {
+        format!("it uses MemPalace's {backend} backend, whose files get snapshots and no other protection")
+    });
+    let database = names::is_palace(palace).then(|| database_problem(palace)).flatten();
+    backend.into_iter().chain(database).collect()
+}
+
+fn database_problem(palace: &Path) -> Option<String> {
+    let mut db = Direct { deadline: Some(Instant::now() + LOOK), ..Direct::new(palace.join(names::DATABASE), LOOK) };
+    let mut look = || {
+        if let Schema::Unknown(reason) = catalogue::read(&mut db, Mode::Inspect)? {
+            return Ok(Some(format!(
+                "{reason}. It gets snapshots; the ledger, healing, alarms and the rename policy have stopped"
+            )));
+        }
+        let defect = database::defects(&mut db, Mode::Inspect, palace)?.into_iter().next();
+        let damage =
+            if defect.is_some() { defect } else { database::inspect(&mut db)?.map(|damage| damage.to_string()) };
+        anyhow::Ok(damage.map(|damage| format!("{damage}; see `palacefs check`")))
+    };
+    look().unwrap_or_else(|error| match error.downcast_ref() {
+        // A large or busy database is checked with each snapshot instead.
+        Some(sqlite::Error::TimeUp | sqlite::Error::Locked) => {
+            let vault = vaults::open(palace).ok()?;
+            let last = vault
+                .list()
+                .ok()?
+                .into_iter()
+                .rfind(|summary| summary.palace == vault.key(palace) && summary.kind != Kind::PreRestore)?;
+            Some(format!("its last snapshot found damage ({}); see `palacefs check`", last.flaw?))
+        }
+        _ => Some(format!("{error:#}. Until it can be read, nothing new is protected")),
+    })
 }
 
 fn print(report: &Report) {
@@ -85,14 +158,17 @@ fn print(report: &Report) {
         None => style("not mounted".into()).yellow(),
     };
     say(format_args!("{}: {state}", style(clean(&report.root)).bold()));
+    report.problems.iter().for_each(|problem| say(format_args!("  {}", style(clean(problem)).red())));
     for palace in &report.palaces {
         let state = match &palace.rebuilding {
             Some(progress) => format!("rebuilding an index, {} of {}", progress.done, progress.total),
-            None if palace.in_use => "guarded".into(),
+            None if palace.in_use && palace.problems.is_empty() && report.problems.is_empty() => "guarded".into(),
+            None if palace.in_use => "not fully protected".into(),
             None if report.mounted => "not in use".into(),
             None => "unguarded".into(),
         };
         say(format_args!("{}: {state}", clean(palace.path.as_str())));
+        palace.problems.iter().for_each(|problem| say(format_args!("  {}", style(clean(problem)).red())));
         let writers = palace.writers.iter().map(|w| {
             format!("{}\t{}\t{}\t{}", w.process, w.segment, w.generation, if w.stale { "stale" } else { "current" })
         });

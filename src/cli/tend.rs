@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::ensure;
-use bytesize::ByteSize;
 
-use super::output::say;
+use super::output::{clean, say};
+use super::settings::Schedule;
 use super::{Exit, vaults};
 use crate::chroma::names;
 use crate::snapshot::Vault;
@@ -18,31 +18,9 @@ use crate::system::{disk, processes};
 
 /// What a snapshot must leave free, beyond the room for itself and its scratch copy.
 const RESERVE: u64 = 64 << 20;
+const RETRY: Duration = Duration::from_secs(60);
 
-#[derive(Clone, clap::Args)]
-pub struct Schedule {
-    /// Take a snapshot this often while the palace changes; 0s takes none
-    #[arg(long, value_name = "DURATION", default_value = "1h", env = "PALACEFS_SNAPSHOT_EVERY")]
-    snapshot_every: humantime::Duration,
-    /// Keep this many of the latest automatic snapshots, besides one a day for 7 days and one a week for 8 weeks
-    #[arg(long, value_name = "COUNT", default_value = "24", env = "PALACEFS_SNAPSHOT_KEEP")]
-    snapshot_keep: usize,
-    /// Delete the oldest automatic snapshots beyond this much disk [default: 3 times the palace, and at least 1 GiB]
-    #[arg(long, value_name = "SIZE", env = "PALACEFS_SNAPSHOT_BUDGET")]
-    snapshot_budget: Option<ByteSize>,
-}
-
-impl Schedule {
-    pub fn flags(&self) -> Vec<String> {
-        let budget = self.snapshot_budget.map(|budget| format!("--snapshot-budget={}", budget.as_u64()));
-        [format!("--snapshot-every={}", self.snapshot_every), format!("--snapshot-keep={}", self.snapshot_keep)]
-            .into_iter()
-            .chain(budget)
-            .collect()
-    }
-}
-
-/// Prints the seconds until a snapshot will be due, if one is waiting.
+/// Prints the seconds until a snapshot will be due, if one is waiting, and a line for each thing that has failed.
 #[derive(clap::Args)]
 pub struct Tend {
     root: PathBuf,
@@ -55,6 +33,14 @@ pub struct Tend {
 impl Tend {
     pub fn run(self) -> anyhow::Result<Exit> {
         processes::take_own_name();
+        self.round().unwrap_or_else(|error| {
+            say(clean(format_args!("snapshots and alarms have stopped: {error:#}")));
+            say(RETRY.as_secs());
+        });
+        Ok(Exit::Done)
+    }
+
+    fn round(&self) -> anyhow::Result<()> {
         let vault = vaults::open(&self.root)?;
         let mut watched = vault.palaces()?;
         watched.extend(self.palaces.iter().filter(|palace| !watched.contains(palace)).cloned().collect::<Vec<_>>());
@@ -62,18 +48,19 @@ impl Tend {
             vaults::review(&vault, palace)?;
         }
         for palace in
-            self.palaces.iter().filter(|palace| names::is_palace(palace) && !self.schedule.snapshot_every.is_zero())
+            self.palaces.iter().filter(|palace| names::is_any_palace(palace) && !self.schedule.every().is_zero())
         {
             let wait = self.snapshot(&vault, palace).unwrap_or_else(|error| {
                 // A palace that has just been removed or replaced is nothing to report.
-                if names::is_palace(palace) && !error.is::<crate::chroma::Flaw>() {
+                if names::is_any_palace(palace) {
                     vaults::record(palace, "take a snapshot".into(), Verdict::Failed, format!("{error:#}"));
+                    say(clean(format_args!("{} gets no snapshots: {error:#}", palace.display())));
                 }
-                Some(Duration::min(*self.schedule.snapshot_every, Duration::from_secs(600)))
+                Some(self.schedule.every().min(RETRY))
             });
             wait.inspect(|wait| say(wait.as_secs_f64()));
         }
-        Ok(Exit::Done)
+        Ok(())
     }
 
     /// Takes a snapshot if one is due, or else says how long until it is.
@@ -86,24 +73,22 @@ impl Tend {
             }
             // After the clock was set back, the last snapshot lies in the future.
             let age = jiff::Timestamp::now().duration_since(last.time).try_into().unwrap_or(Duration::MAX);
-            if let Some(wait) = self
-                .schedule
-                .snapshot_every
-                .checked_sub(age)
-                .filter(|_| last.drawers.values().any(|drawers| *drawers > 0))
-            {
+            let was_empty = !last.drawers.is_empty() && last.drawers.values().all(|drawers| *drawers == 0);
+            if let Some(wait) = self.schedule.every().checked_sub(age).filter(|_| !was_empty) {
                 return Ok(Some(wait));
             }
         }
-        let mut db = crate::sqlite::Direct { path: palace.join(names::DATABASE), patience: Duration::from_secs(30) };
-        let (census, _) = crate::snapshot::alarm::count(&mut db, crate::sqlite::Mode::Inspect, false)?;
-        if census.values().all(|drawers| *drawers == 0) {
+        // What cannot be counted, such as a schema or a backend that palacefs does not know, is stored all the same.
+        let mut db = crate::sqlite::Direct::new(palace.join(names::DATABASE), Duration::from_secs(30));
+        let count = crate::snapshot::alarm::count(&mut db, crate::sqlite::Mode::Inspect, false);
+        if count.is_ok_and(|count| count.drawers.values().all(|drawers| *drawers == 0))
+            && names::other_backend(palace).is_none()
+        {
             return Ok(None);
         }
         let size = disk::usage(&dir).saturating_sub(disk::usage(&dir.join(crate::state::DIR)));
-        let space = rustix::fs::statvfs(&dir)?;
         ensure!(
-            space.f_bavail * space.f_frsize >= 2 * size + RESERVE,
+            disk::free_space(&dir)? >= 2 * size + RESERVE,
             "the disk has too little room, and the palace needs it more"
         );
         vault
@@ -111,7 +96,7 @@ impl Tend {
         // So that an alarm which arose meanwhile has pinned its snapshot.
         vaults::review(vault, palace)?;
         let budget = self.schedule.snapshot_budget.map_or((3 * size).max(1 << 30), |budget| budget.as_u64());
-        vault.prune(&lock, &key, self.schedule.snapshot_keep, budget)?;
+        vault.prune(&lock, &key, self.schedule.keep(), budget)?;
         Ok(None)
     }
 }

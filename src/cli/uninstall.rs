@@ -1,6 +1,6 @@
 //! `palacefs uninstall`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
@@ -8,10 +8,10 @@ use super::output::{clean, say};
 use super::venue::Venue;
 use super::{Exit, log, vaults};
 use crate::chroma::names;
-use crate::heal::Licence;
 use crate::heal::report::Status;
-use crate::state::{self, Room, State};
-use crate::system::disk;
+use crate::heal::{Licence, gc};
+use crate::state::{self, Room};
+use crate::system::removal::{Requested, remove_below};
 
 /// Remove the service, unmount, and remove palacefs's own files, leaving a plain palace.
 ///
@@ -33,7 +33,7 @@ impl Uninstall {
         #[cfg(feature = "mount")]
         {
             // First, since stopping the service would kill a daemon whose palace is in use.
-            super::mount::Unmount { dir: root.exists().then(|| root.clone()) }.run()?;
+            super::mount::Unmount { dir: root.exists().then(|| root.clone()), after_stop: false }.run()?;
             super::service::uninstall()?;
         }
         let mut exit = Exit::Done;
@@ -41,15 +41,13 @@ impl Uninstall {
             names::find_palaces(&root).iter().filter(|palace| **palace != root && palace.join(state::DIR).exists())
         {
             let mut venue = Venue::changing(palace)?;
-            if venue.visit(Licence::Inspect, &Default::default(), &|_| {}).status == Status::Healthy {
-                disk::remove(&palace.join(state::DIR)).with_context(|| format!("cannot tidy {}", palace.display()))?;
-                say(clean(format_args!("{} is a plain palace", palace.display())));
-            } else {
-                say(clean(format_args!(
-                    "{} is not healthy, so its ledger stays; run `palacefs heal` on it, and then this again",
-                    palace.display()
-                )));
+            if let Some(reason) = objection(&mut venue)? {
+                say(clean(format_args!("{}: {reason}, and then this again", palace.display())));
                 exit = Exit::Attention;
+            } else {
+                remove_below(palace, state::DIR.as_ref(), &Requested)
+                    .with_context(|| format!("cannot tidy {}", palace.display()))?;
+                say(clean(format_args!("{} is a plain palace", palace.display())));
             }
         }
         if !root.join(state::DIR).exists() {
@@ -58,15 +56,26 @@ impl Uninstall {
         let vault = vaults::open(&root.join("palace"))?;
         let kept = if self.delete_snapshots || vault.root != root { 0 } else { vault.list()?.len() };
         if kept > 0 {
-            disk::remove(&State::of(&root)?.path(Room::Audit))?;
+            remove_below(&root, &Path::new(state::DIR).join(Room::Audit.name()), &Requested)?;
             say(clean(format_args!(
                 "{kept} snapshots stay in {}; --delete-snapshots removes them",
                 root.join(state::DIR).display()
             )));
         } else if !names::is_palace(&root) {
             let _lock = vaults::lock(&vault)?;
-            disk::remove(&root.join(state::DIR))?;
+            remove_below(&root, state::DIR.as_ref(), &Requested)?;
         }
         Ok(exit)
     }
+}
+
+/// Why a palace's ledger must stay, with what to run.
+fn objection(venue: &mut Venue) -> anyhow::Result<Option<String>> {
+    if venue.visit(Licence::Inspect, &Default::default(), &|_| {}).status != Status::Healthy {
+        return Ok(Some("it is not healthy, so its ledger stays; run `palacefs heal` on it".into()));
+    }
+    let acknowledged = vaults::open(&venue.palace)?.acknowledged(&venue.palace)?;
+    let last_copies = venue.here(&|_| {}, |site| gc::last_copies(site, acknowledged))?;
+    Ok(last_copies
+        .map(|reason| format!("{reason}, so its ledger stays; if that was meant, run `palacefs acknowledge` on it")))
 }

@@ -1,19 +1,21 @@
 //! From a path on the command line to its palace, its vault and its alarms. The palace need not exist any more.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::output::note;
 use super::venue;
 use crate::chroma::names;
 use crate::snapshot::alarm::{Alarm, Look, Review};
 use crate::snapshot::{Vault, VaultLock};
+use crate::sqlite::Direct;
 use crate::state::audit::Verdict;
-use crate::system::mounts;
+use crate::system::{disk, mounts};
 
 /// The palace that `path` names: itself, or the one in it.
 pub fn palace(path: Option<&Path>) -> anyhow::Result<PathBuf> {
     let path = venue::resolve(path)?;
-    if names::is_palace(&path) || path.ends_with("palace") && !path.join("palace").exists() {
+    if names::is_any_palace(&path) || path.ends_with("palace") && !path.join("palace").exists() {
         return Ok(path);
     }
     let is_root = mounts::guarding(&path).is_some_and(|mount| mount.point == path)
@@ -77,16 +79,28 @@ fn is_gated(_: &Path) -> bool {
     false
 }
 
+/// `None` if the palace has none.
+fn database(palace: &Path) -> std::io::Result<Option<Direct>> {
+    let path = palace.join(names::DATABASE);
+    Ok(disk::if_found(path.metadata())?.map(|_| Direct::new(path, Duration::from_secs(1))))
+}
+
+pub fn acknowledge(vault: &Vault, palace: &Path) -> anyhow::Result<()> {
+    vault.acknowledge(palace, database(palace)?.as_mut().map(|db| db as _))
+}
+
 /// Counts a palace's drawers. Under a mount, what is new is remembered and logged.
 pub fn review(vault: &Vault, palace: &Path) -> anyhow::Result<Vec<Alarm>> {
+    let mut db = database(palace)?;
+    let mut look = |look| vault.review(palace, db.as_mut().map(|db| db as _), look);
     if is_gated(palace) {
-        return Ok(vault.review(palace, Look::Recall)?.standing);
+        return Ok(look(Look::Recall)?.standing);
     }
     let mounted = mounts::guarding(palace).is_some();
-    let remembered = mounted.then(|| vault.review(palace, Look::Remember).ok()).flatten();
+    let remembered = mounted.then(|| look(Look::Remember).ok()).flatten();
     // A full disk must not hide an alarm.
     let Some(Review { standing, raised, cleared }) = remembered else {
-        return Ok(vault.review(palace, Look::Count)?.standing);
+        return Ok(look(Look::Count)?.standing);
     };
     raised
         .iter()
@@ -102,18 +116,19 @@ pub fn review(vault: &Vault, palace: &Path) -> anyhow::Result<Vec<Alarm>> {
     Ok(standing)
 }
 
-/// The alarms of the palaces at or below `path`. A vault that cannot be read has none.
+/// The alarms of the palaces at or below `path`.
+pub fn find_alarms(path: &Path) -> anyhow::Result<Vec<Alarm>> {
+    let vault = open(&if names::is_palace(path) || !path.exists() { path.to_owned() } else { path.join("palace") })?;
+    let mut alarms = Vec::new();
+    for palace in vault.palaces()?.iter().filter(|palace| palace.starts_with(path)) {
+        alarms.extend(review(&vault, palace)?);
+    }
+    Ok(alarms)
+}
+
+/// The same for a command that only mentions them, and may be run by someone who cannot read the vault.
 pub fn alarms(path: &Path) -> Vec<Alarm> {
-    let gather = || {
-        let vault =
-            open(&if names::is_palace(path) || !path.exists() { path.to_owned() } else { path.join("palace") })?;
-        let mut alarms = Vec::new();
-        for palace in vault.palaces()?.iter().filter(|palace| palace.starts_with(path)) {
-            alarms.extend(review(&vault, palace)?);
-        }
-        anyhow::Ok(alarms)
-    };
-    gather().inspect_err(|error| tracing::debug!("cannot look for alarms: {error:#}")).unwrap_or_default()
+    find_alarms(path).inspect_err(|error| tracing::debug!("cannot look for alarms: {error:#}")).unwrap_or_default()
 }
 
 pub fn print(alarms: &[Alarm]) {

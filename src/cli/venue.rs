@@ -12,13 +12,13 @@ use crate::chroma::names::{self, DATABASE};
 use crate::control::{Client, Request};
 use crate::heal::evidence::Supplied;
 use crate::heal::report::PalaceReport;
-use crate::heal::{self, Event, Licence, Site, quarantine};
+use crate::heal::{self, Event, Licence, Site, gc, quarantine};
 use crate::mempalace;
 use crate::sqlite::Direct;
 use crate::state::State;
 use crate::state::draft::WriterLock;
-use crate::system::processes::{self, Busy};
-use crate::system::{disk, mounts};
+use crate::system::processes::Busy;
+use crate::system::{disk, holders, mounts};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -46,6 +46,9 @@ pub fn palaces(path: Option<&Path>) -> anyhow::Result<Vec<PathBuf>> {
         found.extend(
             [Some(&*linked), path.parent()].into_iter().flatten().find(|dir| names::is_palace(dir)).map(Path::to_owned),
         );
+    }
+    if let Some(backend) = names::other_backend(&path).filter(|_| found.is_empty()) {
+        bail!("{} uses MemPalace's {backend} backend, of which palacefs can only take snapshots", path.display());
     }
     ensure!(!found.is_empty(), "there is no palace at {}: no {DATABASE} is in it or below it", path.display());
     Ok(found)
@@ -96,15 +99,16 @@ impl Venue {
         if matches!(locked, Err(TryLockError::WouldBlock)) {
             return Err(Busy(format!("another palacefs command is working on {shown}; let it finish")).into());
         }
-        processes::require_unused(palace)?;
+        holders::require_unused(palace, &names::databases(palace))?;
         Ok(Self { _lock: Some(lock), ..Self::reading(palace) })
     }
 
     pub fn database(&self) -> Direct {
-        Direct { path: self.palace.join(DATABASE), patience: PATIENCE }
+        Direct::new(self.palace.join(DATABASE), PATIENCE)
     }
 
-    fn here<T>(
+    /// Does the work in this process, which only reaches palacefs's own files if the palace is not mounted.
+    pub fn here<T>(
         &self,
         events: &(dyn Fn(Event) + Sync),
         work: impl FnOnce(&mut Site<'_>) -> anyhow::Result<T>,
@@ -127,6 +131,14 @@ impl Venue {
             return daemon.ask(&request, events).unwrap_or_else(failed);
         }
         self.here(events, |site| Ok(heal::visit(site, licence, supplied))).unwrap_or_else(failed)
+    }
+
+    pub fn collect(&mut self, dry_run: bool) -> anyhow::Result<Vec<gc::Fate>> {
+        #[cfg(feature = "mount")]
+        if let Some(daemon) = &mut self.daemon {
+            return daemon.ask(&Request::Gc { palace: self.palace.clone().into(), dry_run }, &|_| {});
+        }
+        self.here(&|_| {}, |site| gc::collect(site, dry_run))
     }
 
     /// Returns the directory's new name, and whether a new index has taken its place.

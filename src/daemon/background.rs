@@ -4,26 +4,26 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use anyhow::Context;
 
 /// Runs palacefs with `arguments`. Returns its exit code, or 0 once it has called [`release`].
 pub fn launch(arguments: &[OsString]) -> anyhow::Result<u8> {
     // By its real path, so that `ps` and `pgrep` show its name.
-    let mut command = Command::new(std::env::current_exe()?);
-    let mut daemon = command
-        .arg0("palacefs")
-        .args(arguments)
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .spawn()
-        .context("cannot start the daemon")?;
-    if daemon.stdout.take().is_some_and(|mut pipe| pipe.read_exact(&mut [0]).is_ok()) {
+    let (mut daemon, serves) = start(Command::new(std::env::current_exe()?).arg0("palacefs").args(arguments))?;
+    if serves {
         return Ok(0);
     }
     let status = daemon.wait()?;
     status.code().map(|code| code as u8).with_context(|| format!("the daemon ended before it served ({status})"))
+}
+
+/// Starts a palacefs, and returns it with whether it has called [`release`] or has ended without.
+pub fn start(command: &mut Command) -> anyhow::Result<(Child, bool)> {
+    let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start the daemon")?;
+    let serves = child.stdout.take().is_some_and(|mut pipe| pipe.read_exact(&mut [0]).is_ok());
+    Ok((child, serves))
 }
 
 /// The daemon's first step: it leaves the terminal's session, and closes what its ancestors left open to it.

@@ -2,21 +2,22 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use nix::sys::resource::{Resource, getrlimit};
 
 use super::{Manner, detach};
-use crate::chroma::CollectionId;
-use crate::chroma::names::{self, DATABASE};
+use crate::chroma::names::{self, DATABASE, Part};
+use crate::chroma::{CollectionId, SegmentId};
 use crate::control;
-use crate::guard::Palace;
+use crate::guard::{Guard, Palace};
 use crate::ledger::Ledger;
 use crate::state::{Room, State};
-use crate::system::processes::{self, Busy, Holder};
+use crate::system::holders::{self, Holder};
+use crate::system::processes::{self, Busy};
 use crate::system::{disk, mounts};
 
 /// How long to wait for another palacefs that is mounting or unmounting the same directory.
@@ -57,9 +58,9 @@ pub fn claim(root: &Path) -> anyhow::Result<Option<File>> {
                 std::thread::sleep(Duration::from_millis(20))
             }
             Err(TryLockError::WouldBlock) => {
-                let holders = processes::describe(&processes::holders(root)?);
+                let holders = holders::describe(&holders::holders(root, &[])?);
                 return Err(Busy(format!(
-                    "another palacefs still works on {}; let it finish:{holders}",
+                    "another palacefs still works on {}; let it finish. After a lazy unmount it ends with the last process that has a file open:{holders}",
                     root.display()
                 ))
                 .into());
@@ -101,25 +102,69 @@ pub fn require_mountable(root: &Path) -> anyhow::Result<()> {
     );
 
     let own_output: Vec<_> = [1, 2].iter().filter_map(|fd| fs::read_link(format!("/proc/self/fd/{fd}")).ok()).collect();
+    let databases: Vec<_> =
+        names::find_palaces(root).iter().map(PathBuf::as_path).chain([root]).flat_map(names::databases).collect();
     let mut holders = Vec::new();
     // Editors start their servers together, and one may be reading its settings just now.
     for pause in [0, 50, 200] {
         std::thread::sleep(Duration::from_millis(pause));
-        holders = processes::holders(root)?;
+        holders = holders::holders(root, &databases)?;
         holders.retain(|holder| !own_output.contains(&holder.path) && !holder.process.is_palacefs());
         if !holders.iter().any(|holder| holder.is_file) {
             break;
         }
     }
     for Holder { process, path, .. } in holders.extract_if(.., |holder| !holder.is_file) {
-        tracing::warn!("{process} is inside {path:?}; its relative paths bypass the guard until it enters again");
+        tracing::warn!(
+            "{process} is inside {path:?}; by a relative path it finds the databases locked until it enters again"
+        );
     }
-    refuse(holders, root)
+    refuse(holders, root)?;
+    holders::require_no_hidden_user(&databases)
+}
+
+/// Locks everyone else out of the covered databases that are in use, and returns those.
+pub fn fence(guard: &Guard, palaces: &[Arc<Palace>]) -> anyhow::Result<Vec<PathBuf>> {
+    let covered = disk::path_of(&guard.mount.covered);
+    let in_use = palaces.iter().filter(|palace| palace.is_in_use()).map(|palace| palace.dir());
+    let databases: Vec<_> = in_use.chain([covered.as_path()]).flat_map(names::databases).collect();
+    for database in &databases {
+        let shown = database.canonicalize().unwrap_or_else(|_| database.clone());
+        match guard.mount.fences.raise(database) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                return Err(
+                    Busy(format!("another process is using {}; stop it and mount again", shown.display())).into()
+                );
+            }
+            // Neither can its clients.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+            outcome => outcome.with_context(|| format!("cannot lock {}", shown.display()))?,
+        }
+    }
+    Ok(databases)
+}
+
+/// A process that cannot have the memory that it asks for is ended on the spot, and its mount would be dead.
+pub fn require_memory(palaces: &[Arc<Palace>]) -> anyhow::Result<()> {
+    /// Buffers and stacks, most of which are never touched, and what the allocator reserves beyond its data.
+    const BASE: [(Resource, &str, u64); 2] =
+        [(Resource::RLIMIT_DATA, "data", 1 << 30), (Resource::RLIMIT_AS, "as", 3 << 30)];
+    let in_use = palaces.iter().filter(|palace| palace.is_in_use());
+    let indexes = in_use.flat_map(|palace| fs::read_dir(palace.dir()).into_iter().flatten().flatten());
+    let indexes = indexes.filter(|entry| entry.file_name().to_str().and_then(SegmentId::parse).is_some());
+    let largest = indexes.map(|entry| disk::usage(&entry.path().join(Part::Data.name()))).max().unwrap_or(0);
+    for (resource, name, base) in BASE {
+        let (needed, (limit, _)) = (base + 2 * largest, getrlimit(resource)?);
+        ensure!(
+            limit >= needed,
+            "this process's memory is limited to {limit} bytes, and the daemon may need {needed}; raise the limit, as with `prlimit --{name}=unlimited`"
+        );
+    }
+    Ok(())
 }
 
 /// After the mount: nobody has a covered database open, and no unmounted `palacefs heal` is at work.
-pub fn require_no_bypass(root: &Path, palaces: &[Arc<Palace>]) -> anyhow::Result<()> {
-    let mut covered = Vec::new();
+pub fn require_no_bypass(root: &Path, palaces: &[Arc<Palace>], databases: &[PathBuf]) -> anyhow::Result<()> {
     for palace in palaces {
         if File::open(palace.dir()).is_ok_and(|dir| matches!(dir.try_lock(), Err(TryLockError::WouldBlock))) {
             return Err(Busy(format!(
@@ -128,10 +173,9 @@ pub fn require_no_bypass(root: &Path, palaces: &[Arc<Palace>]) -> anyhow::Result
             ))
             .into());
         }
-        covered.extend(fs::metadata(palace.dir().join(DATABASE)).ok().map(|meta| (meta.dev(), meta.ino())));
     }
-    let mut holders = processes::holders(root)?;
-    holders.retain(|holder| holder.inode.is_some_and(|inode| covered.contains(&inode)));
+    let mut holders = holders::holders(root, databases)?;
+    holders.retain(|holder| holder.is_named && !holder.process.is_palacefs());
     refuse(holders, root)
 }
 
@@ -139,17 +183,21 @@ fn refuse(holders: Vec<Holder>, root: &Path) -> anyhow::Result<()> {
     if holders.is_empty() {
         return Ok(());
     }
-    let (root, holders) = (root.display(), processes::describe(&holders));
+    let (root, holders) = (root.display(), holders::describe(&holders));
     Err(Busy(format!(
         "these processes have files in {root} open, and would bypass the guard; stop them and mount again:{holders}"
     ))
     .into())
 }
 
-pub fn require_known_formats(palaces: &[Arc<Palace>]) -> anyhow::Result<()> {
+/// palacefs's own files are in formats that it knows, and in directories that it can write to.
+pub fn require_usable_state(guard: &Guard, palaces: &[Arc<Palace>]) -> anyhow::Result<()> {
+    let usable = State::of(&disk::path_of(&guard.mount.covered))?.require_usable();
+    usable.with_context(|| format!("cannot guard {}", guard.mount.root.display()))?;
     for palace in palaces.iter().filter(|palace| palace.is_in_use()) {
         let check = || {
             let state = State::of(palace.dir())?;
+            state.require_usable()?;
             let ledgers = disk::names(&state.path(Room::Ledger))?;
             ledgers
                 .iter()
@@ -165,7 +213,7 @@ pub fn explain(error: io::Error, root: &Path, allow_other: bool) -> anyhow::Erro
     let cure = if allow_other && !nix::unistd::geteuid().is_root() {
         "--allow-other needs the line `user_allow_other` in /etc/fuse.conf"
     } else {
-        "it takes fuse3, write access to the directory, and in a container `--cap-add SYS_ADMIN`"
+        "it takes fuse3, write access to the directory, a place that AppArmor allows, and in a container `--cap-add SYS_ADMIN`"
     };
     anyhow!("cannot mount {}: {}; {cure}", root.display(), error.to_string().trim())
 }
@@ -174,7 +222,7 @@ pub fn explain(error: io::Error, root: &Path, allow_other: bool) -> anyhow::Erro
 pub fn root_for(target: &Path, is_configured: bool) -> anyhow::Result<PathBuf> {
     let real = disk::real_path(target)?;
     let plain: PathBuf = target.components().collect();
-    if !is_configured && !names::is_palace(&real) {
+    if !is_configured && !names::is_any_palace(&real) {
         ensure!(
             fs::metadata(&real).with_context(|| format!("cannot mount {}", real.display()))?.is_dir(),
             "{} is not a directory",

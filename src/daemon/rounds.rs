@@ -34,10 +34,11 @@ impl Rounds {
     fn repeat(&self) {
         let stir = &self.guard.mount.stir;
         loop {
-            let wait = self
-                .make()
-                .inspect_err(|error| tracing::warn!("cannot make the round: {error}"))
-                .unwrap_or(Some(LONGEST_WAIT));
+            let (wait, problems) = self.make().unwrap_or_else(|error| {
+                tracing::warn!("cannot make the round: {error}");
+                (Some(LONGEST_WAIT), vec![format!("snapshots and alarms have stopped: {error}")])
+            });
+            self.guard.mount.problems.lock().insert(COMMAND, problems);
             let due = wait.and_then(|wait| Instant::now().checked_add(wait));
             if stir.wait(due) {
                 let latest = due.into_iter().fold(Instant::now() + LONGEST_WAIT, Instant::min);
@@ -51,19 +52,20 @@ impl Rounds {
         }
     }
 
-    /// Returns how long until the next snapshot is due, if one is waiting.
-    fn make(&self) -> io::Result<Option<Duration>> {
-        let palaces = self.guard.palaces().into_iter().filter(|palace| palace.is_in_use() && palace.is_as_sealed());
+    /// Returns how long until the next snapshot is due, if one is waiting, and what has failed.
+    fn make(&self) -> io::Result<(Option<Duration>, Vec<String>)> {
+        let palaces = self.guard.palaces().into_iter().filter(|palace| palace.is_in_use() && palace.is_at_rest());
         let mut command = Command::new("/proc/self/exe");
         command
             .arg0("palacefs")
             .arg(COMMAND)
             .args(&self.flags)
             .arg(&self.guard.mount.root)
-            .args(palaces.map(|palace| palace.path()));
+            .args(palaces.map(|palace| palace.path()))
+            .args(self.guard.other_palaces());
         let mut slot = self.child.lock();
-        if crate::system::mounts::guarding(&self.guard.mount.root).is_none() {
-            return Ok(None);
+        if self.guard.mount.is_detached() {
+            return Ok((Some(LONGEST_WAIT), Vec::new()));
         }
         let child = slot.insert(
             command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?,
@@ -73,10 +75,14 @@ impl Rounds {
         let mut said = String::new();
         pipe.map(|mut pipe| pipe.read_to_string(&mut said)).transpose()?;
         let ended = self.child.lock().take().map(|mut child| child.wait()).transpose()?;
-        if !ended.is_some_and(|status| status.success()) {
-            return Ok(Some(LONGEST_WAIT));
+        let seconds = |line: &str| Duration::try_from_secs_f64(line.parse().ok()?).ok();
+        let problems = said.lines().filter(|line| seconds(line).is_none()).map(str::to_owned).collect();
+        match ended {
+            // Cut short for an unmount.
+            None => Ok((Some(LONGEST_WAIT), Vec::new())),
+            Some(status) if !status.success() => Err(io::Error::other(format!("their process ended with {status}"))),
+            Some(_) => Ok((said.lines().filter_map(seconds).min(), problems)),
         }
-        Ok(said.lines().filter_map(|line| Duration::try_from_secs_f64(line.parse().ok()?).ok()).min())
     }
 
     /// Runs `work` with no round under way. One that is cut short leaves only unused blocks.

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::Order;
-use crate::control::{self, DaemonStatus, Reply, Request};
+use crate::control::{self, DaemonStatus, PalaceStatus, Reply, Request};
 use crate::guard::Guard;
 use crate::heal::Licence;
 use crate::system::processes::{Busy, Pid};
@@ -81,11 +81,14 @@ fn converse(stream: UnixStream, asker: Pid, guard: &Guard, orders: &Sender<Order
                     guard.palace_at(palace.as_ref()).and_then(|palace| palace.quarantine(asker, segment, &events)),
                 );
             }
+            Ok(Request::Gc { palace, dry_run }) => {
+                answer(&stream, guard.palace_at(palace.as_ref()).and_then(|palace| palace.collect(dry_run)));
+            }
             Ok(Request::Record { palace, action, verdict, reason }) => {
                 guard.mount.log(palace, Some(asker), action, verdict, reason);
                 answer(&stream, Ok(()));
             }
-            Ok(Request::Covered) => answer(&stream, Ok(std::os::fd::AsRawFd::as_raw_fd(&*guard.covered))),
+            Ok(Request::Covered) => answer(&stream, Ok(std::os::fd::AsRawFd::as_raw_fd(&*guard.mount.covered))),
             Ok(Request::Unmount) => return orders.send(Order::Unmount(stream.try_clone()?)).map_err(io::Error::other),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 answer::<()>(
@@ -99,11 +102,20 @@ fn converse(stream: UnixStream, asker: Pid, guard: &Guard, orders: &Sender<Order
 }
 
 fn status(guard: &Guard) -> DaemonStatus {
-    let palaces = guard.palaces().iter().map(|palace| palace.status()).collect();
+    let mut palaces: Vec<_> = guard.palaces().iter().map(|palace| palace.status()).collect();
+    let other = |path: &std::path::PathBuf| PalaceStatus {
+        path: path.to_string_lossy().into_owned(),
+        in_use: true,
+        ..Default::default()
+    };
+    palaces.extend(guard.other_palaces().iter().map(other));
+    let problems = guard.mount.problems.lock().values().flatten().cloned().collect();
     DaemonStatus {
         pid: Pid::own(),
         heal: guard.mount.options.heal,
         palaces,
+        problems,
+        flags: guard.mount.options.flags.clone(),
         interventions: guard.mount.audit.lock().counts().clone(),
     }
 }

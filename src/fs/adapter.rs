@@ -51,7 +51,7 @@ impl Adapter {
         self.run(guarded.is_some(), move |fs| {
             answer(attempt(|| {
                 let Some(Guarded { palace, segment, .. }) = guarded else { return change(fs) };
-                palace.await_pending(Caller::of(thread))?;
+                palace.await_recording(Caller::of(thread))?;
                 palace.tamper(segment, || change(fs))
             }));
         });
@@ -302,8 +302,8 @@ impl Filesystem for Adapter {
     }
 
     #[rustfmt::skip]
-    fn release(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool, reply: ReplyEmpty) {
-        drop(self.0.handles.remove(&handle));
+    fn release(&self, _: &Request, id: INodeNo, handle: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool, reply: ReplyEmpty) {
+        self.0.release(id, handle);
         reply.ok();
     }
 

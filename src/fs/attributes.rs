@@ -49,6 +49,10 @@ impl Passthrough {
             drop_privileges(&file)?;
         }
         if let Some(size) = changes.size {
+            // SQLite shortens its database through a handle, and never to nothing.
+            if let Some(link) = self.nodes.link_of(id).filter(|_| size == 0 || handle.is_none()) {
+                self.note_replacement(&link);
+            }
             match (handle.as_deref(), handle.as_deref().and_then(Handle::file)) {
                 (_, Some(open)) => open.set_len(size)?,
                 (Some(Handle::Index(staged)), None) => {

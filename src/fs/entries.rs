@@ -15,7 +15,7 @@ use super::nodes::{Link, blank, child};
 use super::private::is_alias;
 use super::{Guarded, Passthrough, attributes, visible};
 use crate::chroma::SegmentId;
-use crate::chroma::names::{self, DATABASE, Directory, Part};
+use crate::chroma::names::{self, Directory, Part};
 use crate::guard::{Caller, End, Palace};
 use crate::system::disk::path_of;
 
@@ -105,7 +105,16 @@ impl Passthrough {
             return Ok(());
         }
         let dir = self.nodes.locate(link.0)?;
-        self.nodes.unlink(link, || Ok(unlinkat(&*dir, link.1.as_os_str(), UnlinkatFlags::NoRemoveDir)?))
+        self.nodes.unlink(link, || Ok(unlinkat(&*dir, link.1.as_os_str(), UnlinkatFlags::NoRemoveDir)?))?;
+        self.name_changed(link);
+        Ok(())
+    }
+
+    fn name_changed(&self, link: &Link) {
+        if !link.1.as_encoded_bytes().ends_with(b"-journal") {
+            self.note_replacement(link);
+            self.guard.mount.fences.prune();
+        }
     }
 
     pub(super) fn remove_dir(&self, link: &Link) -> io::Result<()> {
@@ -144,9 +153,7 @@ impl Passthrough {
         for palace in [source, target].into_iter().flatten().filter_map(|dir| self.guard.known(&dir.metadata().ok()?)) {
             palace.moved();
         }
-        for palace in [from, to].into_iter().filter(|link| link.1 == DATABASE).filter_map(|link| self.palace(link.0)) {
-            palace.database_replaced();
-        }
+        [from, to].into_iter().for_each(|link| self.name_changed(link));
         Ok(())
     }
 

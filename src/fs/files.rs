@@ -12,20 +12,26 @@ use super::entries::DirEntry;
 use super::{Passthrough, errno};
 use crate::guard::{IndexFile, Palace, Ticket};
 use crate::system::disk::path_of;
+use crate::system::processes::Pid;
 
 pub enum Handle {
     File {
         file: File,
-        /// The palace in which a sync of this file is a client's commit.
-        commits_to: Option<Arc<Palace>>,
-        /// It belongs to a knowledge graph, which snapshots hold too.
-        is_graph: bool,
+        /// Set if a sync of this file is a client's commit.
+        commits: Option<Commits>,
         _ticket: Option<Ticket>,
     },
     Index(IndexFile),
     /// A scratch file that the helper is draining.
     Drain,
     Directory(File, Mutex<Vec<DirEntry>>),
+}
+
+pub struct Commits {
+    pub palace: Arc<Palace>,
+    pub process: Pid,
+    /// The file is the write-ahead log.
+    pub is_log: bool,
 }
 
 impl Handle {
@@ -88,23 +94,34 @@ impl Passthrough {
                 self.nodes.retire(id);
                 return staged.stage(thread, offset, bytes);
             }
-            (Handle::Index(_), Some(file)) => {
+            (Handle::Index(index), Some(file)) => {
+                index.will_write();
                 file.write_all_at(bytes, offset)?;
                 self.nodes.restamp(id, &file.metadata()?);
             }
-            (_, file) => file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset)?,
+            (_, file) => {
+                if let Handle::File { commits: Some(Commits { palace, is_log: true, .. }), .. } = handle {
+                    palace.writing_log()?;
+                }
+                file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset)?;
+            }
         }
         Ok(false)
     }
 
+    pub(super) fn release(&self, id: INodeNo, handle: FileHandle) {
+        let handle = self.handles.remove(&handle);
+        if let Some(Handle::File { file, .. }) = handle.as_ref().map(|(_, handle)| &**handle) {
+            self.nodes.leave(id, file.metadata().ok());
+        }
+    }
+
     pub(super) fn sync(&self, handle: FileHandle, data_only: bool) -> io::Result<()> {
         let handle = self.handle(handle)?;
-        if let Handle::File { commits_to: Some(palace), .. } = &*handle {
-            palace.committed();
+        if let Handle::File { commits: Some(Commits { palace, process, .. }), .. } = &*handle {
+            palace.committed(*process)?;
         }
-        if matches!(&*handle, Handle::File { is_graph: true, .. }) {
-            self.guard.mount.stir.note();
-        }
+        self.guard.mount.stir.note();
         handle.file().map_or(Ok(()), if data_only { File::sync_data } else { File::sync_all })
     }
 }

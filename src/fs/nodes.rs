@@ -24,6 +24,7 @@ use crate::system::disk::{Stamp, if_found};
 /// A name in a directory, as it is on disk.
 pub type Link = (INodeNo, OsString);
 type Key = (u64, u64);
+type Seen = (u64, i64, i64);
 
 /// With the writeback cache the kernel believes its own size and mtime of a file, whatever it is told. The guard swaps
 /// index files behind its back, so each state of one gets a node of its own.
@@ -35,6 +36,8 @@ enum Nature {
     Retired,
     /// One session's writes to an index file.
     Scratch,
+    /// A file that was changed under the mount, from an old working directory or through an earlier bind mount.
+    Outdated,
 }
 
 struct Node {
@@ -42,6 +45,9 @@ struct Node {
     nature: Nature,
     /// An index file that has been written to past the page cache, which may now be wrong.
     written: bool,
+    /// The handles on an ordinary file, and its size and time when the kernel last knew them for sure.
+    handles: u32,
+    seen: Seen,
     lookups: u64,
     links: Vec<Link>,
     /// For a file that its names may no longer lead to.
@@ -51,7 +57,16 @@ struct Node {
 impl Node {
     /// One that the kernel has just been told of, and that has no name.
     fn holding(file: Arc<File>, meta: &Metadata, nature: Nature) -> Self {
-        Self { key: key(meta), nature, written: false, lookups: 1, links: Vec::new(), held: Some(file) }
+        Self {
+            key: key(meta),
+            nature,
+            written: false,
+            handles: 0,
+            seen: seen(meta),
+            lookups: 1,
+            links: Vec::new(),
+            held: Some(file),
+        }
     }
 }
 
@@ -76,6 +91,10 @@ pub struct Nodes {
 
 fn key(meta: &Metadata) -> Key {
     (meta.dev(), meta.ino())
+}
+
+fn seen(meta: &Metadata) -> Seen {
+    (meta.len(), meta.mtime(), meta.mtime_nsec())
 }
 
 /// A descriptor that only names a directory's entry.
@@ -143,6 +162,36 @@ impl Nodes {
         found.is_ok_and(|meta| node.nature == Nature::IndexFile(Stamp::of(&meta)))
     }
 
+    /// Counts one more handle on a file. False if the file has changed under the mount, so that the kernel's pages and
+    /// size are another file's. The node is then never opened again, and its name gets a new one: two nodes that are
+    /// open at once would not share their locks.
+    pub fn enter(&self, id: INodeNo) -> bool {
+        let mut table = self.table.write();
+        let found = if_found(table.locate(id).and_then(|file| file.metadata()));
+        let Some(node) = table.nodes.get_mut(&id) else { return true };
+        let is_changed = found.is_ok_and(|found| {
+            found.is_none_or(|meta| key(&meta) != node.key || (node.handles == 0 && seen(&meta) != node.seen))
+        });
+        if node.nature == Nature::Ordinary && is_changed {
+            node.nature = Nature::Outdated;
+        }
+        node.handles += u32::from(node.nature != Nature::Outdated);
+        node.nature != Nature::Outdated
+    }
+
+    /// Counts the handle with which a file was made.
+    pub fn enter_new(&self, id: INodeNo) {
+        self.table.write().nodes.entry(id).and_modify(|node| node.handles += 1);
+    }
+
+    /// Counts one handle less. `meta` is the file as that handle leaves it.
+    pub fn leave(&self, id: INodeNo, meta: Option<Metadata>) {
+        self.table.write().nodes.entry(id).and_modify(|node| {
+            node.handles = node.handles.saturating_sub(1);
+            node.seen = meta.as_ref().map_or(node.seen, seen);
+        });
+    }
+
     /// Whether the page cache of an index file's node can only hold bytes of this very file.
     pub fn may_cache(&self, id: INodeNo, file: &Metadata) -> bool {
         self.table
@@ -159,13 +208,13 @@ impl Nodes {
         self.table.write().nodes.entry(id).and_modify(|node| node.nature = Nature::Retired);
     }
 
-    /// The kernel has seen this change to an index file, so its node can stay.
+    /// The kernel has seen this change to a file, so its node can stay.
     pub fn restamp(&self, id: INodeNo, meta: &Metadata) {
-        let concerned = |node: &Node| matches!(node.nature, Nature::IndexFile(_)) && node.key == key(meta);
-        if self.table.read().nodes.get(&id).is_some_and(concerned)
-            && let Some(node) = self.table.write().nodes.get_mut(&id).filter(|node| concerned(node))
-        {
-            (node.nature, node.written) = (Nature::IndexFile(Stamp::of(meta)), true);
+        if let Some(node) = self.table.write().nodes.get_mut(&id).filter(|node| node.key == key(meta)) {
+            node.seen = seen(meta);
+            if matches!(node.nature, Nature::IndexFile(_)) {
+                (node.nature, node.written) = (Nature::IndexFile(Stamp::of(meta)), true);
+            }
         }
     }
 
@@ -203,6 +252,8 @@ impl Nodes {
                     key: key(&meta),
                     nature,
                     written: false,
+                    handles: 0,
+                    seen: seen(&meta),
                     lookups: 0,
                     links: Vec::new(),
                     held: is_index_file.then(|| Arc::new(file)),
@@ -323,7 +374,7 @@ impl Table {
         let mut id = INodeNo(real.unwrap_or(0));
         while id.0 == 0 || self.nodes.contains_key(&id) {
             self.invented += 1;
-            id = INodeNo(1 << 62 | self.invented);
+            id = INodeNo(crate::helper::INVENTED_INODES | self.invented);
         }
         self.nodes.insert(id, node);
         id

@@ -11,11 +11,11 @@ use nix::sys::stat::Mode;
 
 use super::attributes::drop_privileges;
 use super::entries::give;
-use super::files::Handle;
+use super::files::{Commits, Handle};
 use super::nodes::Link;
 use super::private::{Attempt, alias};
 use super::{Guarded, Passthrough, attributes};
-use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
+use crate::chroma::names::{self, DATABASE, Part};
 use crate::guard::{Caller, DatabaseUse, Opening, Palace};
 use crate::helper;
 use crate::system::disk::path_of;
@@ -110,13 +110,21 @@ impl Passthrough {
             Role::Drain => (Handle::Drain, true),
             Role::Index(guarded, caller) => self.open_index(open, attempt, guarded, caller, index_link)?,
             _ => {
-                if let Role::Database(palace, caller) = &role
-                    && role.is_gated(open.flags)
-                {
-                    palace.pass_database_gate(*caller, DatabaseUse::of(open.flags))?;
+                let id = if let Target::Existing(id) = open.target { Some(id) } else { None };
+                if id.is_some_and(|id| !self.nodes.enter(id)) {
+                    link.iter().for_each(|link| self.note_replacement(link));
+                    return Err(super::errno(libc::ESTALE));
                 }
-                self.insist_on_node(open, attempt, None)?;
-                self.open_ordinary(open, link.as_ref(), index_link)?
+                let pass = || {
+                    if let Role::Database(palace, caller) = &role
+                        && role.is_gated(open.flags)
+                    {
+                        palace.pass_database_gate(*caller, DatabaseUse::of(open.flags))?;
+                    }
+                    self.insist_on_node(open, attempt, None)?;
+                    self.open_ordinary(open, link.as_ref(), index_link)
+                };
+                pass().inspect_err(|_| id.into_iter().for_each(|id| self.nodes.leave(id, None)))?
             }
         };
         let attr = match (&open.target, handle.file()) {
@@ -133,6 +141,9 @@ impl Passthrough {
             // The kernel needs an inode for a file that will exist only once it is published.
             (Target::New { .. }, None) => Some(self.phantom()?),
         };
+        if let (Some(attr), Handle::File { .. }) = (&attr, &handle) {
+            self.nodes.enter_new(attr.ino);
+        }
         let flags = if cached { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::FOPEN_DIRECT_IO };
         Ok(Opened { handle: self.register(handle), flags, attr })
     }
@@ -176,16 +187,21 @@ impl Passthrough {
             Some((_, name)) => name != Part::Pickle.name() && self.may_cache_index(open, &file)?,
             None => readable,
         };
-        let (mut commits_to, mut ticket) = (None, None);
+        if open.flags & libc::O_ACCMODE == libc::O_RDWR && link.is_some_and(|link| names::is_database(link.1.as_ref()))
+        {
+            self.guard.mount.fences.raise(&path_of(&file))?;
+        }
+        let (mut commits, mut ticket) = (None, None);
         if let Some(link) = link.filter(|link| is_database(link))
             && let Some(palace) = self.palace(link.0)
         {
             let (caller, purpose) = (Caller::of(open.thread), DatabaseUse::of(open.flags));
             ticket = (link.1 == DATABASE).then(|| palace.ticket(caller, purpose)).flatten();
-            commits_to = (purpose == DatabaseUse::ReadWrite && !helper::is_helper(caller.process)).then_some(palace);
+            let (process, is_log) = (caller.process, link.1 != DATABASE);
+            let is_client = purpose == DatabaseUse::ReadWrite && !helper::is_helper(process);
+            commits = is_client.then_some(Commits { palace, process, is_log });
         }
-        let is_graph = link.is_some_and(|link| link.1.as_encoded_bytes().starts_with(KNOWLEDGE_GRAPH.as_bytes()));
-        Ok((Handle::File { file, commits_to, is_graph, _ticket: ticket }, cached))
+        Ok((Handle::File { file, commits, _ticket: ticket }, cached))
     }
 
     /// The file, and whether it can be read. `by_name` is for a file that may have been swapped since its lookup.
@@ -237,10 +253,11 @@ impl Passthrough {
         let file = File::from(openat(&*dir, ".", flags, Mode::from_bits_truncate(mode))?);
         give(&dir, || file.try_clone(), owner)?;
         let (id, meta) = self.nodes.adopt(file.try_clone()?, false)?;
+        self.nodes.enter_new(id);
         // The kernel takes the one link away itself.
         Ok((
             FileAttr { nlink: 1, ..attributes(id, &meta)? },
-            self.register(Handle::File { file, commits_to: None, is_graph: false, _ticket: None }),
+            self.register(Handle::File { file, commits: None, _ticket: None }),
         ))
     }
 }

@@ -126,7 +126,8 @@ fn core(
 
     header.set_count(ids.len() as u32);
     let labels = ids.iter().cloned().zip(1..).collect();
-    let ids = IdMap { dimensionality: Some(geometry.dimension as u64), last_label: ids.len() as u64, labels };
+    let ids =
+        IdMap { dimensionality: Some(geometry.dimension as u64), last_label: ids.len() as u64, labels, seqs: None };
     let index = Index { outline: Outline::new(header, ids, tags, norms, links)?, data: Arc::new(data) };
     Ok((index, stranded(&ground, header.entry.map_or(0, |(slot, _)| slot))))
 }

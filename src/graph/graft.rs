@@ -52,7 +52,7 @@ pub struct Graft<'a> {
 impl<'a> Graft<'a> {
     pub fn new(base: &'a Index, space: Space) -> Self {
         let Outline { header, ids, tags, norms, links, .. } = &base.outline;
-        let ids = IdMap { dimensionality: Some(header.geometry.dimension as u64), ..ids.clone() };
+        let ids = IdMap { dimensionality: Some(header.geometry.dimension as u64), seqs: None, ..ids.clone() };
         let nodes = vec![OnceLock::new(); tags.len()];
         let (tags, norms, links) = (tags.clone(), norms.clone(), links.clone());
         Self { base, space, header: *header, ids, tags, norms, links, nodes, changed: BTreeSet::new() }

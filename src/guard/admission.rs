@@ -7,8 +7,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::board::User;
+use super::board::{Problem, User};
 use super::{Caller, Palace, errno};
+use crate::chroma::catalogue::Dialect;
 use crate::chroma::index::Health;
 use crate::chroma::{Flaw, SegmentId};
 use crate::state::State;
@@ -65,7 +66,9 @@ impl Palace {
         let board = self.board.lock();
         let wanted = match purpose {
             DatabaseUse::Read => false,
-            DatabaseUse::ReadWrite => board.replaced || !board.users.contains_key(&caller.process),
+            DatabaseUse::ReadWrite => {
+                board.replaced || !caller.is_identified() || !board.users.contains_key(&caller.process)
+            }
             DatabaseUse::Overwrite => board.admitted,
         };
         drop(board);
@@ -130,6 +133,9 @@ impl Palace {
 
     pub(super) fn admit(self: &Arc<Self>, by: Option<Pid>, loading: Option<SegmentId>) -> anyhow::Result<()> {
         let patience = if loading.is_some() { LONG_PATIENCE } else { PATIENCE };
+        self.await_commit(patience);
+        // Chroma 0.6 can load an index from inside a transaction.
+        let patience = if self.board.lock().dialect == Some(Dialect::Python) { PATIENCE } else { patience };
         self.keep(patience, &*self.mount.options.events, |keeper| keeper.admit(by, loading))
     }
 
@@ -171,24 +177,34 @@ impl Palace {
         }
     }
 
-    /// Whether a look at a segment's pickle is the start of a load. Chroma has the database open by then, and has
+    /// Whether a look at a segment's pickle may be the start of a load. Chroma has the database open by then, and has
     /// committed to it, which is also what shows a palace of any name to be in use.
-    pub(super) fn is_load(&self, caller: Caller) -> bool {
+    pub(super) fn may_load(&self, caller: Caller) -> bool {
         let in_use = self.is_in_use();
         let mut board = self.board.lock();
-        let is_load = board.users.get(&caller.process).is_some_and(|user| in_use || board.commits > user.arrival);
-        board.loaded |= is_load && !in_use;
-        is_load
+        let is_user = !helper::is_helper(caller.process)
+            && board.user(caller).is_some_and(|user| in_use || board.commits > user.arrival);
+        board.loaded |= is_user && !in_use;
+        is_user
+    }
+
+    /// Whether it is the start of a load that the guard can follow, which takes knowing whose each call is.
+    pub(super) fn is_load(&self, caller: Caller) -> bool {
+        self.may_load(caller) && caller.is_identified() && self.board.lock().users.contains_key(&caller.process)
     }
 
     /// Lets a load go on only once its index is one that Chroma can survive.
     pub(super) fn pass_load_gate(self: &Arc<Self>, caller: Caller, segment: SegmentId) -> io::Result<()> {
-        let found = self.files(segment)?.fingerprint()?;
-        let board = self.board.lock();
-        if !board.replaced && board.sealed(segment, &found).is_some() {
+        let files = self.files(segment)?;
+        let (found, board) = (files.fingerprint()?, self.board.lock());
+        let is_fit = board.sealed(segment, &found).is_some_and(|(_, sound)| sound || !self.mount.options.heal);
+        if !board.replaced && is_fit && files.failure().is_none() {
             return Ok(());
         }
         drop(board);
+        if files.failure().is_some() {
+            self.board.lock().tampered.insert(segment);
+        }
         let palace = self.clone();
         caller.wait_for(move || {
             let Err(error) = palace.admit(Some(caller.process), Some(segment)) else { return Ok(()) };
@@ -217,12 +233,17 @@ impl Palace {
             return None;
         }
         let mut board = self.board.lock();
+        if !caller.is_identified() {
+            let problem = "some of its users cannot be identified, as those in another pid namespace cannot. \
+                Their writes to an index are not serialised; the ledger still gets their vectors, and the index is healed before the next load";
+            board.report(Problem::Callers, Some(problem.into()));
+        }
         let arrival = board.commits;
         board.last_use = Some(Instant::now());
         match purpose {
             DatabaseUse::Read => board.readers += 1,
             DatabaseUse::ReadWrite => {
-                board.users.entry(caller.process).or_insert(User { handles: 0, arrival }).handles += 1
+                board.users.entry(caller.process).or_insert(User { handles: 0, arrival, commits: 0 }).handles += 1
             }
             DatabaseUse::Overwrite => (board.copiers, board.replaced) = (board.copiers + 1, true),
         }
@@ -235,12 +256,34 @@ impl Palace {
         self.mount.stir.note();
     }
 
-    /// A client has synced the database or its write-ahead log.
-    pub fn committed(self: &Arc<Self>) {
+    /// A client is about to sync the database or its write-ahead log, which makes a commit final.
+    pub fn committed(self: &Arc<Self>, process: Pid) -> io::Result<()> {
+        self.require_attached()?;
         let mut board = self.board.lock();
-        self.mount.stir.note();
         (board.commits, board.last_use) = (board.commits + 1, Some(Instant::now()));
-        self.schedule_capture(&mut board, Instant::now() + super::watcher::CAPTURE_DELAY);
+        board.users.entry(process).and_modify(|user| user.commits += 1);
+        let delay = if board.unreviewed.is_empty() { super::watcher::CAPTURE_DELAY } else { Duration::ZERO };
+        self.schedule_capture(&mut board, Instant::now() + delay);
+        Ok(())
+    }
+
+    /// A write to the write-ahead log stays there although its commit has failed, so Chroma's must fail too.
+    pub fn writing_log(&self) -> io::Result<()> {
+        let has_chroma = self.board.lock().sessions().next().is_some();
+        if has_chroma { self.require_attached() } else { Ok(()) }
+    }
+
+    /// After a lazy unmount a process has its open files inside the mount and opens all others outside. It would write
+    /// half of an index to each side, and the guard can no longer read the queue, so nothing more may be committed.
+    fn require_attached(&self) -> io::Result<()> {
+        if !self.mount.is_detached() {
+            return Ok(());
+        }
+        if !self.mount.told_detached.swap(true, std::sync::atomic::Ordering::Relaxed) {
+            let reason = "the mount has been detached; restart the programs that have the palace open, and mount again";
+            self.log(None, "commit to the database", Verdict::Refused, reason);
+        }
+        Err(io::Error::from_raw_os_error(libc::EIO))
     }
 }
 

@@ -1,5 +1,7 @@
 //! Who is using a palace, and what is pending in it. Plain data, behind a lock that is only ever held for a moment.
 
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -7,8 +9,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Caller;
 use super::stage::Session;
-use crate::chroma::SegmentId;
+use crate::chroma::catalogue::Dialect;
 use crate::chroma::index::{Files, Fingerprint};
+use crate::chroma::names::Part;
+use crate::chroma::{CollectionId, SegmentId};
+use crate::system::Answer;
 use crate::system::processes::Pid;
 
 /// A load goes from the pickle to the other files within microseconds. After this long it was only a look at the pickle.
@@ -27,11 +32,23 @@ pub enum Standing {
     Unknown,
 }
 
+/// What a lapse in a palace's protection is about. Each stands until what it is about works again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Problem {
+    Collection(CollectionId),
+    Ledger(CollectionId),
+    Persist(SegmentId),
+    Callers,
+    Background(&'static str),
+}
+
 /// A process that has the database open for reading and writing.
 pub struct User {
     pub handles: u32,
     /// [`Board::commits`] when it came.
     pub arrival: u64,
+    /// How many of the commits since then were its own.
+    pub commits: u64,
 }
 
 /// One thread's way from the pickle to four descriptors that are open for writing.
@@ -61,6 +78,12 @@ pub struct Board {
     pub replaced: bool,
     pub closed: bool,
     pub unknown_schema: bool,
+    pub dialect: Option<Dialect>,
+    pub problems: BTreeMap<Problem, String>,
+    /// Persists inside a transaction that may still be open.
+    pub uncommitted: u32,
+    /// Persisted without the guard having seen the rows, and so due for a diagnosis. With [`Self::commits`] at the time.
+    pub unreviewed: FxHashMap<SegmentId, u64>,
     pub users: FxHashMap<Pid, User>,
     /// Handles through which the database is being overwritten.
     pub copiers: u32,
@@ -73,7 +96,9 @@ pub struct Board {
     pub folding: bool,
     pub standings: FxHashMap<SegmentId, Standing>,
     /// Handles through which other programs write to a segment.
-    pub foreign_writers: FxHashMap<SegmentId, u32>,
+    pub foreign_writers: Vec<(SegmentId, Weak<File>)>,
+    /// The graph files that such handles have written to since the segment's pickle was last written.
+    pub foreign_writes: Vec<(SegmentId, Part, Weak<File>)>,
     /// Written to by another program. File times alone are too coarse to show that on older kernels.
     pub tampered: FxHashSet<SegmentId>,
     pub loads: FxHashMap<(Caller, SegmentId), Load>,
@@ -105,7 +130,36 @@ impl Board {
     }
 
     pub fn is_being_written(&self, segment: SegmentId) -> bool {
-        self.foreign_writers.get(&segment).is_some_and(|handles| *handles > 0)
+        self.foreign_writers.iter().any(|(written, file)| *written == segment && file.strong_count() > 0)
+    }
+
+    /// Whether a handle that stays open, as Chroma's do, has written to a graph file and no pickle has followed.
+    pub fn is_mid_foreign_persist(&self, segment: SegmentId) -> bool {
+        self.foreign_writes.iter().any(|(written, _, file)| *written == segment && file.strong_count() > 0)
+    }
+
+    /// Notes a problem, or with `None` its end.
+    pub fn report(&mut self, problem: Problem, text: Option<String>) {
+        match text {
+            Some(text) => self.problems.insert(problem, text),
+            None => self.problems.remove(&problem),
+        };
+    }
+
+    /// Notes a persist whose rows the guard has not seen. Returns whether an earlier, committed one is still unreviewed.
+    pub fn note_unreviewed(&mut self, segment: SegmentId) -> bool {
+        *self.unreviewed.entry(segment).or_insert(self.commits) < self.commits
+    }
+
+    pub fn commits_by_others(&self, process: Pid) -> u64 {
+        self.commits - self.users.get(&process).map_or(0, |user| user.commits)
+    }
+
+    /// The entry of the process that has the database open and may be the caller's. One that cannot be identified may
+    /// be anyone's.
+    pub fn user(&self, caller: Caller) -> Option<&User> {
+        let own = self.users.get(&caller.process).or(self.users.get(&Pid::UNKNOWN));
+        own.or_else(|| self.users.values().find(|_| !caller.is_identified()))
     }
 
     /// The generation and soundness of these files, if they are the ones that were sealed.
@@ -124,10 +178,10 @@ impl Board {
     pub fn prune(&mut self) {
         self.sessions.retain(|session| session.strong_count() > 0);
         self.loads.retain(|(caller, _), load| {
-            if load.active.elapsed() > PIN_TIME && !caller.thread.is_stopped() {
+            if load.active.elapsed() > PIN_TIME && caller.thread.is_stopped() == Answer::No {
                 load.pinned = None;
             }
-            !caller.thread.is_dying()
+            caller.thread.is_dying() != Answer::Yes
         });
     }
 }

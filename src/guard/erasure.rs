@@ -1,18 +1,21 @@
 //! Erases what has outlived the grace period: superseded and deleted vectors, the ledgers of dropped collections, and
-//! the indexes that heals replaced.
+//! the indexes that heals replaced. While a shrink alarm stands, nothing goes.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::Palace;
 use super::keeper::Keeper;
 use crate::chroma::catalogue::Collection;
-use crate::chroma::names;
-use crate::ledger;
+use crate::chroma::{CollectionId, SegmentId, names};
+use crate::heal::apply;
+use crate::heal::inventory::Inventory;
+use crate::ledger::{Retention, retirement};
+use crate::snapshot::Vault;
+use crate::snapshot::alarm::Look;
 use crate::state::{Room, now};
 use crate::system::disk;
+use crate::system::removal::{Requested, Scratch};
 
-const PATIENCE: Duration = Duration::from_secs(5);
 /// Replaced indexes of one segment that are kept within the grace period.
 const REPLACED_KEPT: usize = 3;
 
@@ -24,18 +27,34 @@ impl Palace {
     }
 
     pub(super) fn erase(self: &Arc<Self>) -> anyhow::Result<()> {
-        self.keep(PATIENCE, &|_| {}, |keeper| {
+        self.keep(self.background_patience(), &|_| {}, |keeper| {
             if !self.is_in_use() || self.board.lock().copiers > 0 || !keeper.read_catalogue()? {
                 return Ok(());
             }
-            let cutoff = now().saturating_sub(self.mount.options.grace.as_secs());
             let collections = keeper.books.collections.clone();
-            let ids: Vec<_> = collections.iter().map(|collection| collection.id).collect();
-            let mut waiting =
-                vec![ledger::retire(&keeper.site.state, &ids, cutoff)?, keeper.erase_replaced(&collections, cutoff)?];
+            let live: Vec<_> = collections.iter().map(|collection| collection.id).collect();
+            retirement::set_aside(&keeper.site.state, &live, &keeper.books.dropped)?;
+            keeper.books.dropped.clear();
             keeper.forget_dropped(&collections)?;
+
+            let vault = Vault::under_mount(&self.mount.root, self.mount.covered.try_clone()?)?;
+            let cutoff = now().saturating_sub(self.mount.options.grace.as_secs());
+            if !vault.review(keeper.site.name, Some(keeper.site.db), Look::Count)?.standing.is_empty() {
+                self.board.lock().erasure_due = Some(self.erasure_time(cutoff));
+                return Ok(());
+            }
+            let retention = Retention { cutoff, acknowledged: vault.acknowledged(keeper.site.name)? };
+            // While a drawer has no vector, what could not be read from a damaged file may still be of use to someone.
+            let is_whole = |collection: &&Collection| {
+                keeper.seal(collection).is_some_and(|seal| seal.lost == 0 && !seal.unhealed && !seal.unrecorded)
+            };
+            let whole: Vec<_> = collections.iter().filter(is_whole).map(|collection| collection.id).collect();
+            let mut waiting = vec![
+                retirement::erase(&keeper.site.state, &live, &whole, retention)?,
+                keeper.erase_replaced(&collections, &whole, retention)?,
+            ];
             for collection in &collections {
-                waiting.push(keeper.compact(collection, cutoff)?);
+                waiting.push(keeper.compact(collection, retention)?);
             }
             self.board.lock().erasure_due = waiting.into_iter().flatten().min().map(|since| self.erasure_time(since));
             Ok(())
@@ -45,12 +64,14 @@ impl Palace {
 
 /// Each returns since when the oldest thing that it left has been waiting.
 impl Keeper<'_> {
-    fn compact(&mut self, collection: &Collection, cutoff: u64) -> anyhow::Result<Option<u64>> {
+    fn compact(&mut self, collection: &Collection, retention: Retention) -> anyhow::Result<Option<u64>> {
         let ledger = self.ledger(collection);
         let stamp = ledger.stamp()?;
         // Only a ledger that is level with the database knows what is superseded.
-        let Some(mut seal) = self.seal(collection).filter(|seal| seal.ledger == stamp) else { return Ok(None) };
-        if seal.superseded_since.is_none_or(|since| since > cutoff) {
+        let is_known = !self.palace.board.lock().is_unknown(collection.segment);
+        let seal = self.seal(collection).filter(|seal| is_known && seal.ledger == stamp && !seal.unrecorded);
+        let Some(mut seal) = seal else { return Ok(None) };
+        if seal.superseded_since.is_none_or(|since| since > retention.cutoff) {
             return Ok(seal.superseded_since);
         }
         let history = ledger.read()?;
@@ -58,42 +79,64 @@ impl Keeper<'_> {
             // Rot changes no stamp. The next admission rebuilds the ledger.
             (seal.ledger, seal.superseded_since) = (None, None);
         } else {
-            if history.superseded_since(None).is_some_and(|since| since <= cutoff) {
-                ledger.rewrite(&history, Some(cutoff))?;
+            if history
+                .superseded_since(Retention { cutoff: 0, ..retention })
+                .is_some_and(|since| since <= retention.cutoff)
+            {
+                ledger.compact(&history, retention)?;
             }
-            (seal.ledger, seal.superseded_since) = (ledger.stamp()?, history.superseded_since(Some(cutoff)));
+            (seal.ledger, seal.superseded_since) = (ledger.stamp()?, history.superseded_since(retention));
         }
         self.post(collection, &seal);
         Ok(seal.superseded_since)
     }
 
-    fn erase_replaced(&self, collections: &[Collection], cutoff: u64) -> anyhow::Result<Option<u64>> {
+    fn erase_replaced(
+        &mut self,
+        collections: &[Collection],
+        whole: &[CollectionId],
+        retention: Retention,
+    ) -> anyhow::Result<Option<u64>> {
         let room = self.site.state.path(Room::Replaced);
-        let (all, mut waiting) = (disk::names(&room)?, Vec::new());
+        let (all, mut waiting, mut inventory) = (disk::names(&room)?, Vec::new(), None);
         for (n, name) in all.iter().enumerate() {
-            let (segment, since) =
-                (names::origin(name), name.split('.').nth(1).and_then(|time| time.parse().ok()).unwrap_or(0));
-            let owner = collections.iter().find(|collection| Some(collection.segment) == segment);
-            // While a drawer has no vector, what could not be read from these may still be of use to someone.
-            if owner.is_some_and(|owner| self.seal(owner).is_none_or(|seal| seal.lost > 0 || seal.unhealed)) {
+            let (segment, Some(since)) = (names::origin(name), apply::replaced_at(name)) else { continue };
+            if collections.iter().any(|owner| Some(owner.segment) == segment && !whole.contains(&owner.id)) {
                 continue;
             }
             let newer = all[n + 1..].iter().filter(|other| names::origin(other) == segment).count();
-            if since <= cutoff || newer >= REPLACED_KEPT {
-                disk::remove(&room.join(name))?;
-            } else {
-                waiting.push(since);
+            if since <= retention.cutoff.min(retention.acknowledged) {
+                self.site.state.remove(Room::Replaced, name, &Requested)?;
+                continue;
+            }
+            waiting.extend((since > retention.cutoff).then_some(since));
+            if (since > retention.cutoff && newer < REPLACED_KEPT) || self.books.irreplaceable.contains(name) {
+                continue;
+            }
+            let inventory = match &inventory {
+                Some(inventory) => inventory,
+                None => inventory.insert(Inventory::take(&mut self.site, collections)?),
+            };
+            match inventory.judge(&room, name) {
+                Ok(proof) => self.site.state.remove(Room::Replaced, name, &proof)?,
+                Err(_) => drop(self.books.irreplaceable.insert(name.clone())),
             }
         }
         Ok(waiting.into_iter().min())
     }
 
+    /// A spare is an earlier generation, whose vectors are in the ledger, and a seal is a cache.
     fn forget_dropped(&mut self, collections: &[Collection]) -> anyhow::Result<()> {
-        let is_live =
-            |name: &str| collections.iter().any(|c| name == c.segment.to_string() || name == format!("{}.json", c.id));
-        for room in [Room::Spare, Room::Seals].map(|room| self.site.state.path(room)) {
-            for name in disk::names(&room)?.iter().filter(|name| !is_live(name)) {
-                disk::remove(&room.join(name))?;
+        let state = &self.site.state;
+        for name in disk::names(&state.path(Room::Spare))? {
+            if SegmentId::parse(&name).is_some_and(|segment| collections.iter().all(|live| live.segment != segment)) {
+                state.remove(Room::Spare, &name, &Scratch)?;
+            }
+        }
+        for name in disk::names(&state.path(Room::Seals))? {
+            let id = name.strip_suffix(".json").and_then(CollectionId::parse);
+            if id.is_some_and(|id| collections.iter().all(|live| live.id != id)) {
+                state.remove(Room::Seals, &name, &Scratch)?;
             }
         }
         self.books.seals.retain(|id, _| collections.iter().any(|live| live.id == *id));

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::Palace;
 use super::board::Board;
-use super::keeper::Keeper;
+use super::keeper::{Capture, Keeper, Rows};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::queue;
 use crate::heal::apply;
@@ -42,9 +42,14 @@ impl Palace {
         }
         self.keep(PATIENCE, &|_| {}, |keeper| {
             let is_long = |collection: &&Collection| {
-                let backlog = keeper.seal(collection).filter(|seal| !seal.unhealed).map_or(0, |seal| seal.backlog);
+                let backlog = keeper
+                    .seal(collection)
+                    .filter(|seal| !seal.unhealed && !seal.unrecorded)
+                    .map_or(0, |seal| seal.backlog);
                 let long = backlog >= LONG_QUEUE || (backlog > 0 && keeper.books.folding == Some(collection.id));
-                long && keeper.site.segment_dir(collection.segment).is_dir()
+                // A writer that is not staged would go on writing to the files that a fold swaps out.
+                let is_free = !self.board.lock().is_being_written(collection.segment);
+                long && is_free && keeper.site.segment_dir(collection.segment).is_dir()
             };
             let Some(collection) = keeper.books.collections.iter().find(is_long).cloned() else { return Ok(()) };
             let mut board = self.board.lock();
@@ -64,17 +69,19 @@ impl Keeper<'_> {
     /// False if the palace is not as it was sealed, which is for the next admission to see to.
     fn fold_slice(&mut self, collection: &Collection) -> anyhow::Result<bool> {
         let Some(seal) = self.seal(collection) else { return Ok(false) };
-        let Some((seal, mut rows)) = self.capture(collection, seal, super::keeper::Rows::Unindexed)? else {
+        let Capture::Level(seal, mut rows) = self.capture(collection, seal, Rows::Unindexed)? else {
             return Ok(false);
         };
-        let Some(base) = self.live_index(collection, &seal)? else { return Ok(false) };
+        let Some(base) = self.live_index(collection.segment, collection.dimension, seal.index)? else {
+            return Ok(false);
+        };
         rows.retain(|row| row.seq > seal.covered);
         let left = rows.len().saturating_sub(SLICE);
         rows.truncate(SLICE);
         let Some(head) = rows.last().map(|last| last.seq) else { return Ok(false) };
         let changes =
             queue::replay(&rows, seal.covered, |id| base.as_ref().is_some_and(|base| base.outline.slot(id).is_some()));
-        let published = self.catch_up(collection, &seal, base, changes.into_iter().collect(), head)?;
+        let published = self.catch_up(collection, seal.index, base, changes.into_iter().collect(), head)?;
         crash::point("folded");
         // Before the seal, so that a fold which ends here is begun again.
         if published.has_index() {

@@ -6,8 +6,9 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -15,10 +16,13 @@ use super::persist::Persist;
 use super::stage::{Session, Stage};
 use super::{Caller, DatabaseUse, Palace, Ticket};
 use crate::chroma::SegmentId;
+use crate::chroma::catalogue::Dialect;
 use crate::chroma::index::Files;
 use crate::chroma::names::Part;
 use crate::chroma::pickle::{self, IdMap};
+use crate::helper;
 use crate::state::audit::Verdict;
+use crate::system::Answer;
 use crate::system::disk::Access;
 use crate::system::processes::Pid;
 
@@ -64,22 +68,69 @@ impl Palace {
             return Ok(());
         }
         self.await_pending(caller)?;
-        if part == Part::Pickle && flags & libc::O_ACCMODE == libc::O_RDONLY && self.is_load(caller) {
+        let is_read = flags & libc::O_ACCMODE == libc::O_RDONLY;
+        if part == Part::Pickle && is_read && self.may_load(caller) {
             self.pass_load_gate(caller, segment)?;
-        } else if part == Part::Pickle && flags & libc::O_ACCMODE != libc::O_RDONLY {
+        } else if part == Part::Pickle && !is_read {
             // No load writes the pickle, so this is a copy. Or it is a Chroma whose load went unrecognised, and then its
             // purge comes next.
-            let mut board = self.board.lock();
-            board.loads.remove(&(caller, segment));
-            let is_user = board.admitted && board.users.contains_key(&caller.process);
-            drop(board);
-            if is_user {
+            self.board.lock().loads.remove(&(caller, segment));
+            if self.may_load(caller) {
                 let palace = self.clone();
-                let copied = caller.wait_for(move || Ok(palace.capture()))?;
-                copied.unwrap_or_else(|error| tracing::warn!("the queue was not copied: {error:#}"));
+                caller.wait_for(move || palace.secure_queue(caller, segment))?;
             }
         }
         Ok(())
+    }
+
+    /// Gets the queue's rows into the ledger before a persist that is not staged, or fails that persist.
+    fn secure_queue(self: &Arc<Self>, caller: Caller, segment: SegmentId) -> io::Result<()> {
+        let is_python = self.board.lock().dialect == Some(Dialect::Python);
+        // Chroma 0.6 holds the lock itself, and its newest rows are in no queue that others can see.
+        let patience = if is_python { Duration::from_millis(50) } else { super::persist::PATIENCE };
+        let secured = self.keep(patience, &|_| {}, |keeper| keeper.secure_queue(segment));
+        let mut board = self.board.lock();
+        board.uncommitted += u32::from(is_python);
+        board.note_unreviewed(segment);
+        drop(board);
+        match secured {
+            // A corrupt database must stay open to repair.
+            Err(error) if !is_python && !matches!(error.downcast_ref(), Some(crate::sqlite::Error::Corrupt(_))) => {
+                let reason = format!("the queue could not be copied first: {error:#}");
+                self.log(Some(caller.process), format!("persist {segment}"), Verdict::Refused, reason);
+                Err(super::errno(&error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails a pickle of Chroma 0.6 whose vectors have gone to files that were swapped out after it had opened them.
+    fn require_live_files(&self, segment: SegmentId) -> io::Result<()> {
+        let mut board = self.board.lock();
+        let is_python = board.dialect == Some(Dialect::Python);
+        let writes = board.foreign_writes.extract_if(.., |(written, ..)| *written == segment).filter(|_| is_python);
+        let held: Vec<_> = writes.filter_map(|(_, part, file)| Some((part, file.upgrade()?))).collect();
+        drop(board);
+        for (part, file) in held {
+            let live = self.dir().join(segment.to_string()).join(part.name()).symlink_metadata()?;
+            if live.ino() != file.metadata()?.ino() {
+                return Err(io::Error::from_raw_os_error(libc::EIO));
+            }
+        }
+        Ok(())
+    }
+
+    /// Has the ledger take what only the index holds so far, before another program changes the index.
+    pub fn await_recording(self: &Arc<Self>, caller: Caller) -> io::Result<()> {
+        self.await_pending(caller)?;
+        if self.board.lock().unreviewed.is_empty() || helper::is_helper(caller.process) {
+            return Ok(());
+        }
+        let palace = self.clone();
+        caller.wait_for(move || {
+            palace.capture().unwrap_or_else(|error| tracing::debug!("the ledger is behind: {error:#}"));
+            Ok(())
+        })
     }
 
     /// Runs a change that another program makes to a segment's files.
@@ -126,10 +177,14 @@ impl Palace {
             }
             (_, libc::O_RDWR, false) if let Some(session) = self.keep_for_load(opening) => Kind::Graph(session),
             _ => {
+                if part == Part::Pickle && self.may_load(caller) {
+                    self.require_live_files(segment)?;
+                }
                 let file = real()?;
                 let mut board = self.board.lock();
                 board.tampered.insert(segment);
-                *board.foreign_writers.entry(segment).or_default() += 1;
+                board.foreign_writers.retain(|(.., file)| file.strong_count() > 0);
+                board.foreign_writers.push((segment, Arc::downgrade(&file)));
                 Kind::Foreign(file)
             }
         };
@@ -158,6 +213,14 @@ impl IndexFile {
             (load.active, load.pinned) = (Instant::now(), Some(files.clone()));
         }
         Ok(())
+    }
+
+    /// A write is about to reach the real file.
+    pub fn will_write(&self) {
+        let (Kind::Foreign(file), Opening { segment, part, .. }) = (&self.kind, self.opening) else { return };
+        let (writes, file) = (&mut self.palace.board.lock().foreign_writes, Arc::downgrade(file));
+        writes.retain(|(.., other)| other.strong_count() > 0 && !other.ptr_eq(&file));
+        writes.extend((part != Part::Pickle).then_some((segment, part, file)));
     }
 
     /// Says that its writes go to the scratch file of this name. False if it is no session's after all.
@@ -203,7 +266,7 @@ impl IndexFile {
 
     /// Whether a close by this thread ends a persist. A child that inherited the descriptor closes it too.
     pub fn is_unfinished(&self, thread: u32) -> bool {
-        matches!(&self.kind, Kind::Pickle(_, written) if written.lock().is_some() && Pid::of_thread(thread) == self.opening.caller.process)
+        matches!(&self.kind, Kind::Pickle(session, written) if written.lock().is_some() && Pid::of_thread(thread).is_none_or(|process| process == session.process))
     }
 
     /// Commits the persist if its pickle is whole, or, at the close, whatever it is.
@@ -213,18 +276,19 @@ impl IndexFile {
         let Kind::Pickle(session, written) = &self.kind else { return Ok(()) };
         let Some(pickle) = written.lock().take() else { return Ok(()) };
         let ids = IdMap::parse(&pickle[..]);
-        if ids.is_err() && !closing {
+        if !closing && ids.as_ref().is_err_and(|flaw| *flaw == pickle::cut_short()) {
             *written.lock() = Some(pickle);
             return Ok(());
         }
         let caller = Caller { thread: Pid(thread), process: session.process };
-        if caller.thread.is_dying() {
+        if caller.thread.is_dying() == Answer::Yes {
+            session.fall_behind();
             *session.stage.lock() = Stage::default();
             let reason = "torn: the process died in the middle of it; its records stay in the queue";
             self.palace.log(Some(session.process), format!("persist {}", session.segment), Verdict::Absorbed, reason);
-            return Ok(());
+            return Err(io::Error::from_raw_os_error(libc::EIO));
         }
-        self.palace.commit(caller, session.clone(), Persist { pickle, ids })
+        self.palace.commit(caller, session.clone(), Persist::new(pickle, ids))
     }
 }
 
@@ -235,7 +299,10 @@ impl Drop for IndexFile {
             Kind::Foreign(_) => {
                 let mut board = self.palace.board.lock();
                 board.tampered.insert(segment);
-                board.foreign_writers.entry(segment).and_modify(|handles| *handles -= 1);
+                if !self.opening.caller.is_identified() && self.opening.flags & libc::O_ACCMODE == libc::O_RDWR {
+                    board.note_unreviewed(segment);
+                    self.palace.schedule_capture(&mut board, Instant::now() + super::watcher::CAPTURE_DELAY);
+                }
             }
             Kind::Graph(session) if std::mem::take(&mut *session.stage.lock()).thread.is_some() => {
                 session.fall_behind();

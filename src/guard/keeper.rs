@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::board::Standing;
+use super::board::{Problem, Standing};
 use super::recent::Recent;
 use super::{Palace, fold};
 use crate::chroma::catalogue::{self, Collection, Schema};
 use crate::chroma::index::{Fingerprint, Index};
+use crate::chroma::names::Part;
 use crate::chroma::queue::{self, Change, Operation, Tail};
 use crate::chroma::{CollectionId, SegmentId, SeqId};
 use crate::heal::evidence::Supplied;
@@ -19,9 +20,10 @@ use crate::helper::Remote;
 use crate::ledger::{Anchor, Ledger, Record};
 use crate::sqlite::Mode;
 use crate::state::audit::Verdict;
-use crate::state::draft::Lag;
+use crate::state::draft::{Lag, RESERVE};
 use crate::state::seal::Seal;
 use crate::state::{intent, now};
+use crate::system::disk;
 use crate::system::processes::Pid;
 
 /// What the keeper remembers between turns. All of it but `recent` can be read again from disk.
@@ -32,6 +34,10 @@ pub struct Books {
     pub indexes: FxHashMap<SegmentId, (Fingerprint, Index)>,
     pub lags: FxHashMap<SegmentId, Lag>,
     pub recent: FxHashMap<CollectionId, Recent>,
+    /// Collections that were seen to be dropped, and whose ledgers have not been set aside yet.
+    pub dropped: Vec<CollectionId>,
+    /// Replaced indexes that were found to hold the last copy of a vector.
+    pub irreplaceable: FxHashSet<String>,
     /// The collection whose fold has begun, and goes on to the end of its queue.
     pub folding: Option<CollectionId>,
     /// The last complaint about each collection, so that the log has it once.
@@ -50,6 +56,17 @@ pub struct Keeper<'a> {
 pub enum Rows {
     Uncaptured,
     Unindexed,
+}
+
+/// What came of copying the queue.
+#[expect(clippy::large_enum_variant, reason = "it is taken apart at once")]
+pub enum Capture {
+    /// All is as the seal says. With the new seal, and the rows that were asked for.
+    Level(Seal, Vec<Change>),
+    /// The ledger has every row, but something else has happened behind the guard's back.
+    Copied,
+    /// Only a diagnosis can tell what the ledger lacks.
+    Missed,
 }
 
 impl Keeper<'_> {
@@ -77,8 +94,18 @@ impl Keeper<'_> {
                 (Vec::new(), false)
             }
         };
+        if known && !self.palace.board.lock().replaced {
+            for gone in self.books.collections.iter().filter(|old| collections.iter().all(|live| live.id != old.id)) {
+                self.books.dropped.extend((!catalogue::has_traces(self.site.db, gone)?).then_some(gone.id));
+            }
+        }
         let mut board = self.palace.board.lock();
-        board.unknown_schema = !known;
+        (board.unknown_schema, board.dialect) = (!known, collections.first().map(|collection| collection.dialect));
+        board.problems.retain(|problem, _| match problem {
+            Problem::Collection(id) | Problem::Ledger(id) => collections.iter().any(|live| live.id == *id),
+            Problem::Persist(segment) => collections.iter().any(|live| live.segment == *segment),
+            Problem::Callers | Problem::Background(_) => true,
+        });
         board.standings.retain(|segment, _| collections.iter().any(|live| live.segment == *segment));
         self.books.recent.retain(|id, _| collections.iter().any(|live| live.id == *id));
         self.books.collections = collections;
@@ -100,13 +127,12 @@ impl Keeper<'_> {
             }
             self.redo_undone(&collection, false);
             if let Err(error) = self.ensure(&collection, by, licence, Rows::Uncaptured) {
-                self.complain(
-                    collection.id,
-                    by,
-                    format!("admit {}", collection.name),
-                    Verdict::Failed,
-                    format!("{error:#}"),
-                );
+                let reason = format!("{error:#}");
+                if !matches!(error.downcast_ref(), Some(crate::sqlite::Error::Locked)) {
+                    let problem = format!("{} could not be checked or healed: {reason}", collection.name);
+                    self.palace.board.lock().report(Problem::Collection(collection.id), Some(problem));
+                }
+                self.complain(collection.id, by, format!("admit {}", collection.name), Verdict::Failed, reason);
                 outcome = outcome.and(Err(error));
             }
         }
@@ -123,18 +149,22 @@ impl Keeper<'_> {
         rows: Rows,
     ) -> anyhow::Result<Option<(Seal, Vec<Change>)>> {
         if collection.dimension.is_none() {
+            let has_drawers = queue::count(self.site.db, Mode::Read, collection)? > 0;
+            let problem =
+                has_drawers.then(|| format!("{} is not protected: it has drawers but no dimension", collection.name));
+            self.palace.board.lock().report(Problem::Collection(collection.id), problem);
             return Ok(None);
         }
-        for _ in 0..3 {
+        for attempt in 0..3 {
             let found = self.palace.files(collection.segment)?.fingerprint()?;
             let tampered = self.palace.board.lock().tampered.contains(&collection.segment);
             let seal = self
                 .seal(collection)
                 .filter(|seal| seal.index == found && !tampered && !(seal.unhealed && licence == Licence::Heal));
-            if let Some(seal) = seal
-                && let Some(captured) = self.capture(collection, seal, rows)?
+            if let Some(seal) = seal.filter(|seal| attempt > 0 || !self.can_record_again(collection, seal))
+                && let Capture::Level(seal, rows) = self.capture(collection, seal, rows)?
             {
-                return Ok(Some(captured));
+                return Ok(Some((seal, rows)));
             }
             match self.treat(collection, by, licence)? {
                 Some(seal) if rows == Rows::Uncaptured => return Ok(Some((seal, Vec::new()))),
@@ -148,43 +178,63 @@ impl Keeper<'_> {
     pub fn seal(&self, collection: &Collection) -> Option<Seal> {
         let seal =
             self.books.seals.get(&collection.id).cloned().or_else(|| Seal::load(&self.site.state, collection.id));
-        seal.filter(|seal| seal.segment == collection.segment)
+        seal.filter(|seal| seal.segment == collection.segment && seal.dimension == collection.dimension)
     }
 
     pub fn ledger(&self, collection: &Collection) -> Ledger {
         Ledger::new(&self.site.state, collection.id, collection.geometry().dimension)
     }
 
-    /// Copies the queue's new rows into the ledger. `None` if the ledger or the database is not what the seal says.
-    pub fn capture(
-        &mut self,
-        collection: &Collection,
-        mut seal: Seal,
-        rows: Rows,
-    ) -> anyhow::Result<Option<(Seal, Vec<Change>)>> {
-        let ledger = self.ledger(collection);
-        if ledger.stamp()? != seal.ledger {
-            return Ok(None);
+    /// Whether the ledger was left behind for want of room, and there is now plenty.
+    pub fn can_record_again(&self, collection: &Collection, seal: &Seal) -> bool {
+        let size = || self.palace.files(collection.segment).map_or(0, |files| files.len(Part::Data));
+        let needed = || size() + 2 * seal.backlog * collection.geometry().offset(1) + 4 * RESERVE;
+        seal.unrecorded && disk::free_space(self.site.dir).is_ok_and(|free| free > needed())
+    }
+
+    /// Copies the queue's new rows into the ledger, if they follow on from those that it has.
+    pub fn capture(&mut self, collection: &Collection, mut seal: Seal, rows: Rows) -> anyhow::Result<Capture> {
+        if self.ledger(collection).stamp()? != seal.ledger {
+            return Ok(Capture::Missed);
         }
         let cursor = seal.anchor.map(|anchor| anchor.seq).unwrap_or_default();
         let from = if rows == Rows::Unindexed { cursor.min(seal.covered) } else { cursor };
         let tail = queue::tail(self.site.db, collection, from, (seal.covered, cursor))?;
-        if !continues(&seal, &tail) {
-            return Ok(None);
-        }
         let fresh = &tail.changes[tail.changes.partition_point(|change| change.seq <= cursor)..];
-        if let Some(last) = fresh.last() {
-            let records = fresh.iter().map(Record::from).chain([Record::anchor(Anchor::of(last))]);
-            ledger.append(seal.ledger.map_or(0, |stamp| stamp.len), records.map(Ok))?;
-            (seal.ledger, seal.anchor) = (ledger.stamp()?, Some(Anchor::of(last)));
-            seal.backlog += fresh.len() as u64;
-            if fresh.iter().any(|change| !matches!(change.operation, Operation::Add(_))) {
-                seal.superseded_since.get_or_insert_with(now);
-            }
+        let is_level = continues(&seal, &tail);
+        let anchored = seal.anchor.map_or(is_level, |anchor| tail.changes.iter().any(|row| Anchor::of(row) == anchor));
+        if !anchored || fresh.iter().any(|row| row.torn || row.operation == Operation::Unreadable) {
+            return Ok(Capture::Missed);
         }
-        seal.applied = tail.marks.metadata.usable().unwrap_or(seal.applied);
+        if let Some(last) = fresh.last() {
+            (seal.anchor, seal.backlog) = (Some(Anchor::of(last)), seal.backlog + fresh.len() as u64);
+            self.append(collection, &mut seal, fresh)?;
+        }
+        if is_level {
+            seal.applied = tail.marks.metadata.usable().unwrap_or(seal.applied);
+        }
         self.post(collection, &seal);
-        Ok(Some((seal, tail.changes)))
+        Ok(if is_level { Capture::Level(seal, tail.changes) } else { Capture::Copied })
+    }
+
+    /// On a disk that is nearly full, the room that the index needs for the waiting rows comes before the ledger's.
+    fn append(&self, collection: &Collection, seal: &mut Seal, rows: &[Change]) -> anyhow::Result<()> {
+        let needed = (seal.backlog + rows.len() as u64) * collection.geometry().offset(1) + 2 * RESERVE;
+        seal.unrecorded |= disk::free_space(self.site.dir)? < needed;
+        if seal.unrecorded {
+            return Ok(());
+        }
+        let (ledger, records) =
+            (self.ledger(collection), rows.iter().map(Record::from).chain(seal.anchor.map(Record::anchor)));
+        match ledger.append(seal.ledger.map_or(0, |stamp| stamp.len), records.map(Ok)).map_err(anyhow::Error::from) {
+            Err(error) if disk::is_full(&error) => seal.unrecorded = true,
+            outcome => outcome?,
+        }
+        seal.ledger = ledger.stamp()?;
+        if rows.iter().any(|change| !matches!(change.operation, Operation::Add(_))) {
+            seal.superseded_since.get_or_insert_with(now);
+        }
+        Ok(())
     }
 
     /// The full diagnosis, and the cure that the licence allows.
@@ -204,14 +254,31 @@ impl Keeper<'_> {
         board.standings.remove(&collection.segment);
         let tampered = board.tampered.remove(&collection.segment);
         drop(board);
-        let outcome = heal::treat(&mut self.site, collection, licence, &Supplied::default()).inspect_err(|_| {
+        let mut treat = |licence| heal::treat(&mut self.site, collection, licence, &Supplied::default());
+        let outcome = treat(licence).or_else(|error| {
+            // A palace that works on a full disk without palacefs must work with it.
+            let mut observed = disk::is_full(&error).then(|| treat(Licence::Observe).ok()).flatten();
+            let usable = observed.take_if(|seen| {
+                seen.report.status == Status::Healthy
+                    || seen.report.recoverable.is_empty() && seen.report.status == Status::Incomplete
+            });
+            let mut usable = usable.ok_or(error)?;
+            usable.seal.iter_mut().for_each(|seal| seal.unhealed = false);
+            anyhow::Ok(usable)
+        });
+        let outcome = outcome.inspect_err(|_| {
             self.palace.board.lock().tampered.extend(tampered.then_some(collection.segment));
         })?;
         self.log_treatment(by, &outcome.report, licence);
         self.palace.schedule_erasure();
         match &outcome.seal {
             Some(seal) => self.post(collection, seal),
-            None => drop(self.palace.board.lock().standings.insert(collection.segment, Standing::Unknown)),
+            None => {
+                let mut board = self.palace.board.lock();
+                board.standings.insert(collection.segment, Standing::Unknown);
+                let problem = format!("{} is not protected: {}", collection.name, outcome.report.reasons.join("; "));
+                board.report(Problem::Collection(collection.id), Some(problem));
+            }
         }
         Ok(outcome.seal)
     }
@@ -228,6 +295,15 @@ impl Keeper<'_> {
         let standing =
             Standing::Sealed { fingerprint: seal.index, generation: seal.generation, unhealed: seal.unhealed };
         board.standings.insert(collection.segment, standing);
+        let (name, fault) = (&collection.name, seal.fault.as_ref());
+        board.report(
+            Problem::Collection(collection.id),
+            fault.map(|fault| format!("{name}: {fault}; see `palacefs check`")),
+        );
+        let unrecorded = seal
+            .unrecorded
+            .then(|| format!("{name}: the disk is too full for the ledger, so new vectors have no second copy"));
+        board.report(Problem::Ledger(collection.id), unrecorded);
         if seal.backlog >= fold::LONG_QUEUE {
             board.fold_due = Some(Instant::now() + fold::IDLE);
         }
@@ -237,7 +313,7 @@ impl Keeper<'_> {
 
     pub fn log_treatment(&mut self, by: Option<Pid>, report: &CollectionReport, licence: Licence) {
         let (action, reasons) = (format!("heal {}", report.name), report.reasons.join("; "));
-        let futile = report.status == Status::Incomplete && report.recoverable.is_empty();
+        let futile = report.plan.is_empty() || (report.status == Status::Incomplete && report.recoverable.is_empty());
         if let Some(error) = &report.error {
             self.complain(report.id, by, action, Verdict::Failed, error.clone());
         } else if report.status == Status::Healthy {
@@ -274,12 +350,9 @@ impl Keeper<'_> {
 
 /// Whether the queue and the watermarks are those of the seal, changed only as Chroma changes them.
 fn continues(seal: &Seal, tail: &Tail) -> bool {
-    let cursor = seal.anchor.map(|anchor| anchor.seq).unwrap_or_default();
-    let anchored = seal.anchor.is_none_or(|anchor| tail.changes.iter().any(|change| Anchor::of(change) == anchor));
-    let readable = tail.changes.iter().all(|change| change.seq <= cursor || change.operation != Operation::Unreadable);
     let head = tail.changes.last().map_or(SeqId(0), |last| last.seq).max(seal.applied);
     let sane = tail.marks.metadata.usable().is_some_and(|applied| (seal.applied..=head).contains(&applied))
         && tail.marks.vector.usable().is_some_and(|claimed| claimed <= seal.covered)
         && tail.marks.top >= head;
-    anchored && readable && tail.counted == seal.backlog && (sane || seal.unhealed)
+    tail.counted == seal.backlog && (sane || seal.unhealed)
 }

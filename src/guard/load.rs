@@ -37,14 +37,17 @@ impl Palace {
         look_again: impl FnOnce() -> io::Result<T>,
     ) -> io::Result<T> {
         // The first persist looks for the pickle too, in order to create it.
-        if !self.is_load(caller) || self.is_persisted_by(caller.thread, segment) {
+        let may_be_persisting = !caller.is_identified() && self.board.lock().is_mid_foreign_persist(segment);
+        if !self.may_load(caller) || self.is_persisted_by(caller.thread, segment) || may_be_persisting {
             return look_again();
         }
         let gate = self.await_pending(caller).and_then(|()| self.pass_load_gate(caller, segment));
         let found = look_again();
         if found.is_err() {
             gate?;
-            self.begin_load(caller, segment, None, Fingerprint::default());
+            if self.is_load(caller) {
+                self.begin_load(caller, segment, None, Fingerprint::default());
+            }
         }
         found
     }
@@ -67,9 +70,9 @@ impl Palace {
 
     /// The session whose persist this thread is in, or else the process's newest.
     pub(super) fn session_of(&self, caller: Caller, segment: SegmentId) -> Option<Arc<Session>> {
-        let sessions: Vec<_> =
-            self.board.lock().sessions().filter(|s| s.process == caller.process && s.segment == segment).collect();
-        sessions.iter().find(|session| session.stage.lock().thread == Some(caller.thread)).or(sessions.last()).cloned()
+        let sessions: Vec<_> = self.board.lock().sessions().filter(|session| session.segment == segment).collect();
+        let persisting = sessions.iter().find(|session| session.stage.lock().thread == Some(caller.thread));
+        persisting.or_else(|| sessions.iter().rfind(|session| session.process == caller.process)).cloned()
     }
 
     pub(super) fn is_persisted_by(&self, thread: Pid, segment: SegmentId) -> bool {
@@ -117,9 +120,15 @@ impl Palace {
         let base =
             board.loads.get(&(caller, segment)).filter(|load| load.visited == [true; 4] && part != Part::Pickle)?.base;
         let generation = board.sealed(segment, &base).map_or(0, |(generation, _)| generation);
+        let base = Base {
+            files: Some(base),
+            generation,
+            others_commits: board.commits_by_others(caller.process),
+            newest: Default::default(),
+        };
         let load = board.loads.get_mut(&(caller, segment))?;
         let first = load.session.is_none();
-        let new = || Arc::new(Session::new(caller.process, segment, Base { files: Some(base), generation }));
+        let new = || Arc::new(Session::new(caller.process, segment, base));
         let session = load.session.get_or_insert_with(new).clone();
         load.kept[part as usize] = true;
         if load.kept == [true; 4] {

@@ -11,6 +11,7 @@ use parking_lot::{Condvar, FairMutex, Mutex};
 
 use super::Mount;
 use super::board::Board;
+use super::database::KeeperDb;
 use super::keeper::{Books, Keeper};
 use crate::chroma::SegmentId;
 use crate::chroma::index::Files;
@@ -18,7 +19,7 @@ use crate::chroma::names;
 use crate::control::{PalaceStatus, Progress, Writer};
 use crate::heal::evidence::Supplied;
 use crate::heal::report::PalaceReport;
-use crate::heal::{self, Event, Licence, Site, quarantine};
+use crate::heal::{self, Event, Licence, Site, gc, quarantine};
 use crate::helper::{Helper, Remote};
 use crate::state::audit::Verdict;
 use crate::state::draft::WriterLock;
@@ -63,7 +64,7 @@ impl Palace {
     }
 
     pub(super) fn files(&self, segment: SegmentId) -> io::Result<Files> {
-        Files::open(&self.dir.join(segment.to_string()))
+        Files::open_readable(&self.dir.join(segment.to_string()))
     }
 
     /// Backups and half-finished copies look like any palace. Only one that is in use is healed, and its persists staged.
@@ -90,6 +91,14 @@ impl Palace {
         self.mount.log(self.path().to_string_lossy().into_owned(), by, action.into(), verdict, reason.into());
     }
 
+    /// Whether its files are fit for a snapshot: nobody is in the middle of replacing or mending them.
+    pub fn is_at_rest(&self) -> bool {
+        let board = self.board.lock();
+        let is_unjudged = !board.admitted && !board.opening && !board.renaming && board.copiers == 0;
+        drop(board);
+        is_unjudged || self.is_as_sealed()
+    }
+
     /// Whether it has been admitted, and no index has been touched since by anyone but the guard.
     pub fn is_as_sealed(&self) -> bool {
         let board = self.board.lock();
@@ -97,9 +106,12 @@ impl Palace {
             (board.admitted && !board.replaced && !board.renaming, Vec::from_iter(board.standings.keys().copied()));
         drop(board);
         let intact = |segment| {
-            self.files(segment)
-                .and_then(|files| files.fingerprint())
-                .is_ok_and(|found| self.board.lock().sealed(segment, &found).is_some())
+            let is_unknown = self.board.lock().is_unknown(segment);
+            is_unknown
+                || self
+                    .files(segment)
+                    .and_then(|files| files.fingerprint())
+                    .is_ok_and(|found| self.board.lock().sealed(segment, &found).is_some())
         };
         settled && segments.into_iter().all(intact)
     }
@@ -116,7 +128,7 @@ impl Palace {
         let (helper, books) = &mut *turn;
         let patience = patience.saturating_sub(arrival.elapsed()).max(patience / 10);
         let remote = Remote { helper, dir: &self.dir, patience };
-        let mut db = remote;
+        let mut db = KeeperDb { palace: self, remote };
         let events = |event: Event| {
             if let Event::Progress { done, total } = event {
                 self.board.lock().progress = Some((done, total));
@@ -163,15 +175,25 @@ impl Palace {
         supplied: &Supplied,
         events: &(dyn Fn(Event) + Sync),
     ) -> PalaceReport {
+        self.await_commit(COMMAND_PATIENCE);
         let visit = self.keep(COMMAND_PATIENCE, events, |keeper| {
             let report = heal::visit(&mut keeper.site, licence, supplied);
             if licence == Licence::Heal {
                 keeper.books.seals.clear();
                 report.collections.iter().for_each(|collection| keeper.log_treatment(Some(by), collection, licence));
+                // Takes up the new seals, and with them the end of any problem.
+                if let Err(error) = keeper.admit(Some(by), None) {
+                    tracing::debug!("the next admission will be a full one: {error:#}");
+                }
             }
             Ok(report)
         });
         visit.unwrap_or_else(|error| PalaceReport::new(&self.path()).conclude(Some(error)))
+    }
+
+    pub fn collect(self: &Arc<Self>, dry_run: bool) -> anyhow::Result<Vec<gc::Fate>> {
+        self.await_commit(COMMAND_PATIENCE);
+        self.keep(COMMAND_PATIENCE, &|_| {}, |keeper| gc::collect(&mut keeper.site, dry_run))
     }
 
     /// Returns the new name, and whether a new index has taken the old one's place.
@@ -203,6 +225,7 @@ impl Palace {
         let (path, in_use) = (self.path().to_string_lossy().into_owned(), self.is_in_use());
         let board = self.board.lock();
         let gated = board.opening || board.renaming;
+        let problems = board.problems.values().filter(|_| in_use).cloned().collect();
         let mut users: Vec<_> = board.users.keys().copied().collect();
         let (sessions, progress): (Vec<_>, _) = (board.sessions().collect(), board.progress);
         drop(board);
@@ -221,6 +244,7 @@ impl Palace {
             path,
             in_use,
             gated,
+            problems,
             users: users.into_iter().map(Process::of).collect(),
             writers: sessions.iter().map(writer).collect(),
             rebuilding: progress.map(|(done, total)| Progress { done, total }),

@@ -1,5 +1,6 @@
 //! Making and publishing the next generation of an index, for a persist or a fold.
 
+use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
@@ -8,13 +9,13 @@ use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Fingerprint, Health, Index};
 use crate::chroma::names::Part;
 use crate::chroma::vector::Vector;
-use crate::chroma::{DrawerId, SeqId};
+use crate::chroma::{DrawerId, SegmentId, SeqId};
 use crate::graph::{self, Edit, Revision};
 use crate::heal::apply;
 use crate::state::Room;
 use crate::state::draft::{Draft, Lag, patch};
 use crate::state::seal::Seal;
-use crate::system::disk::Stamp;
+use crate::system::disk::{self, Stamp};
 
 /// A spare that lacks this many slots gets them in the background, so that the next persist writes only its own.
 const LONG_LAG: usize = 500;
@@ -32,19 +33,23 @@ impl Published {
 }
 
 impl Keeper<'_> {
-    /// The sealed index, which is `Some(None)` while there is none yet. `None` if the files turn out to be damaged.
-    pub fn live_index(&mut self, collection: &Collection, seal: &Seal) -> io::Result<Option<Option<Index>>> {
-        if let Some((_, index)) =
-            self.books.indexes.remove(&collection.segment).filter(|(files, _)| *files == seal.index)
-        {
+    /// The index with this fingerprint, which is `Some(None)` while there is none yet. `None` if the files turn out to
+    /// be damaged or unreadable.
+    pub fn live_index(
+        &mut self,
+        segment: SegmentId,
+        dimension: Option<usize>,
+        live: Fingerprint,
+    ) -> io::Result<Option<Option<Index>>> {
+        if let Some((_, index)) = self.books.indexes.remove(&segment).filter(|(files, _)| *files == live) {
             return Ok(Some(Some(index)));
         }
-        Ok(match self.palace.files(collection.segment)?.validate(collection.dimension)? {
-            Health::Sound(index) => Some(Some(*index)),
-            Health::Unflushed => Some(None),
-            Health::Flawed(_) => {
+        Ok(match self.palace.files(segment)?.validate(dimension) {
+            Ok(Health::Sound(index)) => Some(Some(*index)),
+            Ok(Health::Unflushed) => Some(None),
+            Ok(Health::Flawed(_)) | Err(_) => {
                 // Rot changes no fingerprint.
-                self.palace.board.lock().tampered.insert(collection.segment);
+                self.palace.board.lock().tampered.insert(segment);
                 None
             }
         })
@@ -60,31 +65,36 @@ impl Keeper<'_> {
         backlog: u64,
     ) -> Seal {
         let generation = seal.generation + u64::from(published.fingerprint != seal.index);
-        let seal = Seal { index: published.fingerprint, generation, covered, backlog, ..seal };
-        self.books.indexes.extend(published.index.map(|index| (collection.segment, (seal.index, index))));
+        let seal = Seal { index: self.remember(collection.segment, published), generation, covered, backlog, ..seal };
         self.post(collection, &seal);
         seal
+    }
+
+    /// Keeps a published index in memory for the next persist.
+    pub fn remember(&mut self, segment: SegmentId, Published { fingerprint, index }: Published) -> Fingerprint {
+        self.books.indexes.extend(index.map(|index| (segment, (fingerprint, index))));
+        fingerprint
     }
 
     /// Makes the next generation from the live one and the queue's rows, without the process's files.
     pub fn catch_up(
         &mut self,
         collection: &Collection,
-        seal: &Seal,
+        live: Fingerprint,
         base: Option<Index>,
         edits: Vec<Edit>,
         head: SeqId,
     ) -> anyhow::Result<Published> {
         let space = collection.parameters.space;
         if edits.is_empty() {
-            return Ok(Published { fingerprint: seal.index, index: base });
+            return Ok(Published { fingerprint: live, index: base });
         }
         if let Some(base) =
             base.as_ref().filter(|base| !graph::worth_rebuilding(base.outline.ids.labels.len(), edits.len()))
         {
             let revision = graph::graft(base, space, &edits, &apply::progress(&self.site))?;
             let pickle = apply::pickle(collection, &revision.outline.ids, head);
-            return self.publish(collection, seal, Some(base), revision, &pickle);
+            return self.publish(collection.segment, live, Some(base), revision, &pickle);
         }
         let edits: rustc_hash::FxHashMap<DrawerId, Option<Vector>> = edits.into_iter().collect();
         let kept = base.iter().flat_map(|base| base.outline.ids.labels.keys()).filter(|id| !edits.contains_key(*id));
@@ -98,7 +108,7 @@ impl Keeper<'_> {
             (_, Some((base, slot))) => base.stored(slot),
             _ => Err(io::ErrorKind::NotFound.into()),
         };
-        let mut draft = self.draft(collection)?;
+        let mut draft = self.draft(collection.segment)?;
         draft.clear()?;
         let mut index = None;
         if !ids.is_empty() {
@@ -106,7 +116,7 @@ impl Keeper<'_> {
             draft.describe(&outline, &apply::pickle(collection, &outline.ids, head))?;
             index = draft.files()?.get(Part::Data).map(|data| Index { outline, data: data.clone() });
         }
-        Ok(Published { fingerprint: draft.publish(seal.index, self.site.writer)?, index })
+        Ok(Published { fingerprint: draft.publish(live, self.site.writer)?, index })
     }
 
     pub fn level_spares(&mut self) -> io::Result<()> {
@@ -114,31 +124,52 @@ impl Keeper<'_> {
             let Some(lag) = self.books.lags.remove(&collection.segment) else { continue };
             let live = self.palace.files(collection.segment)?.fingerprint()?;
             if let Some((_, index)) = self.books.indexes.get(&collection.segment).filter(|(files, _)| *files == live) {
-                let lag = if lag.slots.len() < LONG_LAG { lag } else { self.draft(&collection)?.level(index, &lag)? };
+                let lag = if lag.slots.len() < LONG_LAG {
+                    lag
+                } else {
+                    self.draft(collection.segment)?.level(index, &lag)?
+                };
                 self.books.lags.insert(collection.segment, lag);
             }
         }
         Ok(())
     }
 
-    fn draft(&self, collection: &Collection) -> io::Result<Draft> {
+    fn draft(&self, segment: SegmentId) -> io::Result<Draft> {
         self.palace.board.lock().prune();
-        Draft::at(
-            self.site.state.enter(Room::Spare)?.join(collection.segment.to_string()),
-            &self.site.segment_dir(collection.segment),
-        )
+        Draft::at(self.site.state.enter(Room::Spare)?.join(segment.to_string()), &self.site.segment_dir(segment))
     }
 
+    /// Replaces the `live` files with `base` as `revision` changes it.
     pub fn publish(
         &mut self,
-        collection: &Collection,
-        seal: &Seal,
+        segment: SegmentId,
+        live: Fingerprint,
         base: Option<&Index>,
         revision: Revision,
         pickle: &[u8],
     ) -> anyhow::Result<Published> {
-        let lag = self.books.lags.remove(&collection.segment);
-        let mut draft = self.draft(collection)?;
+        let (fingerprint, data) = match self.swap_in(segment, live, base, &revision, pickle) {
+            Err(error) if disk::is_full(&error) && base.is_some() => {
+                let mut draft = self.draft(segment)?;
+                draft.describe(&revision.outline, pickle)?;
+                draft.publish_in_place(&revision.outline, &revision.records, live, self.site.writer)?
+            }
+            outcome => outcome?,
+        };
+        Ok(Published { fingerprint, index: Some(Index { outline: revision.outline, data: Arc::new(data) }) })
+    }
+
+    fn swap_in(
+        &mut self,
+        segment: SegmentId,
+        expected: Fingerprint,
+        base: Option<&Index>,
+        revision: &Revision,
+        pickle: &[u8],
+    ) -> anyhow::Result<(Fingerprint, File)> {
+        let lag = self.books.lags.remove(&segment);
+        let mut draft = self.draft(segment)?;
         let data = match base {
             Some(base) => draft.follow(base, lag.as_ref())?,
             None => draft.create(Part::Data)?,
@@ -147,12 +178,12 @@ impl Keeper<'_> {
         // The disk takes the records while the rest is being written.
         let (synced, described) = rayon::join(|| data.sync_data(), || draft.describe(&revision.outline, pickle));
         synced.and(described)?;
-        let stamp = |file: &std::fs::File| file.metadata().map(|meta| Stamp::of(&meta));
+        let stamp = |file: &File| file.metadata().map(|meta| Stamp::of(&meta));
         let (live, spare) = (stamp(&data)?, base.map(|base| stamp(&base.data)).transpose()?);
-        let fingerprint = draft.publish(seal.index, self.site.writer)?;
-        let slots: Vec<_> = revision.records.into_keys().collect();
+        let fingerprint = draft.publish(expected, self.site.writer)?;
+        let slots: Vec<_> = revision.records.keys().copied().collect();
         self.palace.board.lock().level_due |= slots.len() >= LONG_LAG;
-        self.books.lags.extend(spare.map(|spare| (collection.segment, Lag { live, spare, slots })));
-        Ok(Published { fingerprint, index: Some(Index { outline: revision.outline, data: Arc::new(data) }) })
+        self.books.lags.extend(spare.map(|spare| (segment, Lag { live, spare, slots })));
+        Ok((fingerprint, data))
     }
 }

@@ -209,9 +209,11 @@ impl Palace {
         let Ok(state) = State::of(self.dir()) else { return false };
         let (dir, db) = (self.dir(), &mut self.glimpse());
         let mut site = Site { dir, name: dir, db, state, writer: &self.writer, events: &|_| {} };
-        Diagnosis::make(&mut site, collection, Mode::Inspect, &Default::default()).is_ok_and(|diagnosis| {
-            diagnosis.ghosts > 0 || diagnosis.cases.iter().any(|case| case.served == Served::Wrong)
-        })
+        // The index may be ahead of a transaction that has only just ended.
+        self.board.lock().unreviewed.is_empty()
+            && Diagnosis::make(&mut site, collection, Mode::Inspect, &Default::default()).is_ok_and(|diagnosis| {
+                diagnosis.ghosts > 0 || diagnosis.cases.iter().any(|case| case.served == Served::Wrong && !case.stays)
+            })
     }
 }
 

@@ -5,10 +5,12 @@ use std::ffi::OsString;
 use parking_lot::Mutex;
 
 use super::sparse::Sparse;
-use crate::chroma::SegmentId;
 use crate::chroma::header::{self, Header, MAX_SLOTS};
 use crate::chroma::index::Fingerprint;
 use crate::chroma::names::Part;
+use crate::chroma::pickle::IdMap;
+use crate::chroma::vector::Stored;
+use crate::chroma::{DrawerId, SegmentId, SeqId};
 use crate::system::processes::Pid;
 
 /// The generation that a process's graph builds on.
@@ -17,6 +19,10 @@ pub struct Base {
     /// `None` once its memory holds anything that was not published as it is.
     pub files: Option<Fingerprint>,
     pub generation: u64,
+    /// How often other processes had committed when it loaded. Chroma 0.6 never reads their rows after that.
+    pub others_commits: u64,
+    /// The last change in its previous persist, if it is a Chroma that numbers them there.
+    pub newest: SeqId,
 }
 
 pub struct Session {
@@ -85,6 +91,20 @@ impl Stage {
 
     pub fn spoil(&mut self, reason: String) {
         *self = Self { thread: self.thread, spoiled: Some(reason), ..Self::default() };
+    }
+
+    /// The vectors that were written whole, of the drawers that `ids` names.
+    pub fn vectors(&self, ids: &IdMap) -> Vec<(DrawerId, Stored)> {
+        let Some(Header { geometry, .. }) = self.header else { return Vec::new() };
+        let [_, data, length, _] = &self.files;
+        let stored = |(slot, record): (u64, Vec<u8>)| {
+            let mut norm = [0; 4];
+            length.read(slot * 4, &mut norm);
+            (geometry.tag(&record).label, Stored { values: geometry.values(&record), norm: f32::from_le_bytes(norm) })
+        };
+        // A record's label comes last, so one that was cut short has none.
+        let mut by_label: rustc_hash::FxHashMap<_, _> = data.records(geometry.record_len()).map(stored).collect();
+        ids.labels.iter().filter_map(|(id, label)| Some((id.clone(), by_label.remove(label)?))).collect()
     }
 
     /// What was written to a file, as far as it was written.

@@ -21,10 +21,8 @@ type Changes = FxHashMap<DrawerId, Option<Vector>>;
 type Records = BTreeMap<Slot, Vec<u8>>;
 
 impl Stage {
-    /// The index that these writes and `ids` make of `base`, if it is valid and differs from `base` by exactly
-    /// `changes`. Nothing is read but the records that were written.
-    #[tracing::instrument(level = "debug", skip_all)]
-    pub fn vet(self, base: Option<&Index>, ids: IdMap, space: Space, changes: &Changes) -> anyhow::Result<Revision> {
+    /// The index that these writes and `ids` make of `base`, if it is valid.
+    pub fn assemble(&self, base: Option<&Index>, ids: IdMap) -> anyhow::Result<Revision> {
         require!(self.spoiled.is_none(), "{}", self.spoiled.as_deref().unwrap_or_default());
         let old = base.map(|base| &base.outline);
         let Some(header) = self.header.or(old.map(|old| old.header)) else { anyhow::bail!("it wrote no header") };
@@ -34,9 +32,8 @@ impl Stage {
             "its header is of another index"
         );
 
-        let [_, data, length, links] = self.files;
-        let (written, relabelled) = rayon::join(|| records(&data, base, &header), || relabelled(old, &ids, changes));
-        let (records, rewritten) = written?;
+        let [_, data, length, links] = &self.files;
+        let records = records(data, old_count, &header)?;
         let mut tags = old.map_or_else(Vec::new, |old| old.tags.clone());
         for (&slot, record) in &records {
             check_neighbours(&header, slot, record)?;
@@ -45,10 +42,20 @@ impl Stage {
                 None => tags.push(geometry.tag(record)),
             }
         }
-        let norms = norms(&length, old, &header, &records)?;
-        let links = self::links(&links, old, &header, &records)?;
+        let norms = norms(length, old, &header, &records)?;
+        let links = self::links(links, old, &header, &records)?;
         let ids = IdMap { dimensionality: ids.dimensionality.or(Some(geometry.dimension as u64)), ..ids };
-        let outline = Outline::new(header, ids, tags, norms, links)?;
+        Ok(Revision { outline: Outline::new(header, ids, tags, norms, links)?, records })
+    }
+
+    /// The same, if it also differs from `base` by exactly `changes`. Nothing is read but the records that were written.
+    #[tracing::instrument(level = "debug", skip_all)]
+    pub fn vet(&self, base: Option<&Index>, ids: IdMap, space: Space, changes: &Changes) -> anyhow::Result<Revision> {
+        let Revision { outline, records } = self.assemble(base, ids)?;
+        let (old, geometry) = (base.map(|base| &base.outline), outline.header.geometry);
+        let (rewritten, relabelled) =
+            rayon::join(|| rewritten(base, &records), || relabelled(old, &outline.ids, changes));
+        let rewritten = rewritten?;
 
         let mut expected = old.map_or(0, |old| old.ids.labels.len());
         let mut changed = FxHashSet::default();
@@ -97,23 +104,30 @@ fn relabelled(old: Option<&Outline>, ids: &IdMap, changes: &Changes) -> Option<D
     ids.labels.iter().find(|&(id, label)| !kept(id, label) && !changes.contains_key(id)).map(|(id, _)| id.clone())
 }
 
-/// The records that were written, and the old slots among them whose vector they change.
-fn records(data: &Sparse, base: Option<&Index>, header: &Header) -> anyhow::Result<(Records, FxHashSet<Slot>)> {
-    let (geometry, old_count) = (header.geometry, base.map_or(0, |base| base.outline.header.count));
+/// The records that were written.
+fn records(data: &Sparse, old_count: u32, header: &Header) -> Result<Records, Flaw> {
+    let geometry = header.geometry;
     let records: Records = data.records(geometry.record_len()).map(|(slot, record)| (slot as Slot, record)).collect();
-    let mut rewritten = FxHashSet::default();
     for (&slot, record) in &records {
         let whole = slot < header.count && geometry.offset(slot + 1) <= data.len && geometry.tag(record).label != 0;
         require!(whole, "slot {slot} was written in part");
-        if let Some(base) = base.filter(|_| slot < old_count)
-            && geometry.vector_bytes(&base.record(slot)?) != geometry.vector_bytes(record)
-        {
-            rewritten.insert(slot);
-        }
     }
     let (written, new) = (records.range(old_count..).count(), header.count - old_count);
     require!(written == new as usize, "only {written} of its {new} new slots were written");
-    Ok((records, rewritten))
+    Ok(records)
+}
+
+/// The old slots whose vector these records change.
+fn rewritten(base: Option<&Index>, records: &Records) -> std::io::Result<FxHashSet<Slot>> {
+    let mut rewritten = FxHashSet::default();
+    let Some(base) = base else { return Ok(rewritten) };
+    let Header { geometry, count, .. } = base.outline.header;
+    for (&slot, record) in records.range(..count) {
+        if geometry.vector_bytes(&base.record(slot)?) != geometry.vector_bytes(record) {
+            rewritten.insert(slot);
+        }
+    }
+    Ok(rewritten)
 }
 
 fn norms(length: &Sparse, old: Option<&Outline>, header: &Header, records: &Records) -> Result<Vec<f32>, Flaw> {

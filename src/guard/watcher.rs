@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Palace;
-use super::board::Board;
-use super::keeper::{Keeper, Rows};
+use super::board::{Board, Problem};
+use super::keeper::{Capture, Keeper, Rows};
 use crate::chroma::SegmentId;
+use crate::chroma::catalogue::Dialect;
 use crate::chroma::names::Part;
 use crate::heal::Licence;
 use crate::state::now;
@@ -15,13 +16,17 @@ use crate::state::now;
 /// from SQL that deletes them.
 pub const CAPTURE_DELAY: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(2);
-const RETRY: Duration = Duration::from_secs(5);
+/// Chroma 0.6 waits for the keeper with the database locked, so the keeper must not wait long for that lock.
+const SHORT_PATIENCE: Duration = Duration::from_millis(50);
+/// When work that has failed is tried again: after a lock, after a first other failure, and after any later one.
+const RETRIES: [Duration; 3] = [Duration::from_millis(250), Duration::from_secs(1), Duration::from_secs(60)];
 
 /// A smaller data file is read as fast as the helper can be asked to.
 const WORTH_PRELOADING: u64 = 2 << 20;
 /// How much is preloaded before anyone else who wants the keeper has a turn.
 const PRELOAD_TURN: u64 = 16 << 20;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Chore {
     Preload(SegmentId),
     Level,
@@ -65,25 +70,60 @@ impl Palace {
     }
 
     fn do_chores(self: Arc<Self>) {
+        let mut failed = Vec::new();
         while let Some(chore) = self.next_chore() {
-            let outcome = match chore {
-                Chore::Preload(segment) => self.preload(segment),
-                Chore::Level => self.keep(PATIENCE, &|_| {}, |keeper| Ok(keeper.level_spares()?)),
-                Chore::Capture => self.capture(),
-                Chore::Fold => self.fold(),
-                Chore::Erase => self.erase(),
-                Chore::Rest => {
-                    self.rest();
-                    Ok(())
-                }
+            let work = std::panic::AssertUnwindSafe(|| self.do_chore(chore));
+            let outcome = std::panic::catch_unwind(work).unwrap_or_else(|_| Err(anyhow::anyhow!("it panicked")));
+            outcome.iter().for_each(|()| failed.retain(|other| *other != chore));
+            let what = match chore {
+                Chore::Capture => "copy the queue",
+                Chore::Fold => "fold the queue into the index",
+                Chore::Erase => "erase what has expired",
+                // These serve speed alone.
+                Chore::Preload(_) | Chore::Level | Chore::Rest => continue,
             };
-            if let Err(error) = outcome {
-                tracing::debug!("background work on {:?} failed: {error:#}", self.path());
-                if matches!(error.downcast_ref(), Some(crate::sqlite::Error::Locked)) {
-                    self.schedule_capture(&mut self.board.lock(), Instant::now() + RETRY);
-                }
+            let mut board = self.board.lock();
+            let Err(error) = outcome else {
+                board.report(Problem::Background(what), None);
+                continue;
+            };
+            tracing::debug!("cannot {what} in {:?}: {error:#}", self.path());
+            // A palace that is being moved or replaced fails once.
+            let retry = if matches!(error.downcast_ref(), Some(crate::sqlite::Error::Locked)) {
+                RETRIES[0]
+            } else if failed.contains(&chore) {
+                board.report(Problem::Background(what), Some(format!("the guard cannot {what}: {error:#}")));
+                RETRIES[2]
+            } else {
+                failed.push(chore);
+                RETRIES[1]
+            };
+            match chore {
+                Chore::Fold => board.fold_due = Some(Instant::now() + retry),
+                Chore::Erase => board.erasure_due = Some(now() + retry.as_secs().max(2)),
+                _ => self.schedule_capture(&mut board, Instant::now() + retry),
             }
         }
+    }
+
+    fn do_chore(self: &Arc<Self>, chore: Chore) -> anyhow::Result<()> {
+        crate::system::crash::point("chore");
+        match chore {
+            Chore::Preload(segment) => self.preload(segment),
+            Chore::Level => self.keep(PATIENCE, &|_| {}, |keeper| Ok(keeper.level_spares()?)),
+            Chore::Capture => self.capture(),
+            Chore::Fold => self.fold(),
+            Chore::Erase => self.erase(),
+            Chore::Rest => {
+                self.rest();
+                Ok(())
+            }
+        }
+    }
+
+    /// How long background work waits for a lock on the database.
+    pub(super) fn background_patience(&self) -> Duration {
+        if self.board.lock().dialect == Some(Dialect::Python) { SHORT_PATIENCE } else { PATIENCE }
     }
 
     fn next_chore(&self) -> Option<Chore> {
@@ -128,7 +168,7 @@ impl Palace {
 
     /// Copies every collection's new rows into its ledger.
     pub(super) fn capture(self: &Arc<Self>) -> anyhow::Result<()> {
-        self.keep(PATIENCE, &*self.mount.options.events, |keeper| {
+        self.keep(self.background_patience(), &*self.mount.options.events, |keeper| {
             if self.board.lock().copiers > 0 {
                 return Ok(());
             }
@@ -147,18 +187,49 @@ impl Keeper<'_> {
         }
         for collection in self.books.collections.clone() {
             self.redo_undone(&collection, false);
-            let Some(seal) = self.seal(&collection) else { continue };
-            let index = seal.index;
-            if self.capture(&collection, seal, Rows::Uncaptured)?.is_some() {
-                continue;
+            let (segment, seal) = (collection.segment, self.seal(&collection));
+            let mut is_due = self.palace.board.lock().unreviewed.contains_key(&segment);
+            if let Some(seal) = seal {
+                let (index, can_record) = (seal.index, self.can_record_again(&collection, &seal));
+                let is_level = matches!(self.capture(&collection, seal, Rows::Uncaptured)?, Capture::Level(..));
+                // If SQL has done harm, a running Chroma passes no gate, and would drop its next writes, so it cannot
+                // wait. Changed index files can: they may be in the middle of being copied or removed.
+                let running = self.palace.board.lock().sessions().any(|session| session.segment == segment);
+                is_due |= (can_record || (!is_level && running)) && self.palace.files(segment)?.fingerprint()? == index;
             }
-            // SQL has done harm. A running Chroma passes no gate, and would drop its next writes, so it cannot wait.
-            // Changed index files can: they may be in the middle of being copied or removed.
-            let running = self.palace.board.lock().sessions().any(|session| session.segment == collection.segment);
-            if running && self.palace.files(collection.segment)?.fingerprint()? == index {
-                let licence = if self.palace.mount.options.heal { Licence::Heal } else { Licence::Record };
-                self.treat(&collection, None, licence)?;
+            if is_due && collection.dimension.is_some() {
+                let mut board = self.palace.board.lock();
+                let may_heal = self.palace.mount.options.heal && !board.is_being_written(segment);
+                let was_unreviewed = board.unreviewed.remove(&segment);
+                drop(board);
+                let licence = if may_heal { Licence::Heal } else { Licence::Record };
+                self.treat(&collection, None, licence).inspect_err(|_| {
+                    self.palace.board.lock().unreviewed.extend(was_unreviewed.map(|commits| (segment, commits)))
+                })?;
             }
+        }
+        let collections = &self.books.collections;
+        self.palace
+            .board
+            .lock()
+            .unreviewed
+            .retain(|segment, _| collections.iter().any(|live| live.segment == *segment));
+        Ok(())
+    }
+
+    /// Fails unless the ledger has every row that the queue has for this segment, if it is one that palacefs guards.
+    pub fn secure_queue(&mut self, segment: SegmentId) -> anyhow::Result<()> {
+        self.read_catalogue()?;
+        let found = self.books.collections.iter().find(|live| live.segment == segment && live.dimension.is_some());
+        let Some(collection) = found.cloned() else { return Ok(()) };
+        let seal = self.seal(&collection).filter(|seal| !seal.unrecorded);
+        let copied = seal.map(|seal| self.capture(&collection, seal, Rows::Uncaptured)).transpose()?;
+        let seal = match copied {
+            None | Some(Capture::Missed) => self.treat(&collection, None, Licence::Record)?,
+            Some(_) => self.seal(&collection),
+        };
+        if seal.is_some_and(|seal| seal.unrecorded) {
+            return Err(std::io::Error::from_raw_os_error(libc::ENOSPC).into());
         }
         Ok(())
     }

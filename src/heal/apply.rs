@@ -16,34 +16,45 @@ use super::{Event, Site};
 use crate::chroma::catalogue::{Collection, Dialect};
 use crate::chroma::header::Header;
 use crate::chroma::index::{Files, Fingerprint, Health, Outline};
-use crate::chroma::names::Part;
+use crate::chroma::names::{self, Part};
 use crate::chroma::pickle::{Form, IdMap};
 use crate::chroma::vector::Stored;
-use crate::chroma::{DrawerId, SeqId, watermark};
+use crate::chroma::{DrawerId, SegmentId, SeqId, queue, watermark};
 use crate::graph::{self, Edit};
-use crate::ledger::{Content, Ledger, Record};
+use crate::ledger::{Content, Ledger, Record, Retention};
 use crate::sqlite::Mode;
 use crate::state::draft::{Draft, Overtaken, patch};
 use crate::state::seal::Seal;
-use crate::state::{Room, now};
+use crate::state::{Room, State, now};
 use crate::system::crash;
 use crate::system::disk::{self, Access, Durability};
+use crate::system::removal::{Scratch, remove};
 
-pub fn apply(site: &mut Site<'_>, diagnosis: &Diagnosis, steps: &[Step], unhealed: bool) -> anyhow::Result<Seal> {
+/// Does `steps`, and seals the collection with the steps that are `left` and with the `fault` that remains.
+pub fn apply(
+    site: &mut Site<'_>,
+    diagnosis: &Diagnosis,
+    steps: &[Step],
+    left: &[Step],
+    fault: Option<String>,
+) -> anyhow::Result<Seal> {
     let collection = &diagnosis.collection;
     let ledger = Ledger::new(&site.state, collection.id, collection.geometry().dimension);
     ledger.revive()?;
     let previous = Seal::load(&site.state, collection.id);
-    let mut superseded_since = diagnosis.evidence.ledger.superseded_since(None);
+    let mut superseded_since = diagnosis.evidence.ledger.superseded_since(Retention::KEEP_ALL);
     let (mut index, mut covered) = (diagnosis.fingerprint, diagnosis.watermark().unwrap_or_default());
     for step in steps {
         let mut run = || {
             match step {
-                Step::Record { .. } => {
-                    ledger.append(diagnosis.evidence.ledger.end, facts(diagnosis))?;
-                    superseded_since = superseded_since.or((diagnosis.evidence.ledger.end > 0).then(now));
+                Step::Record { .. } | Step::RewriteLedger => {
+                    let history = &diagnosis.evidence.ledger;
+                    match step {
+                        Step::RewriteLedger => ledger.rebuild(history, facts(diagnosis))?,
+                        _ => ledger.append(history.end, facts(diagnosis))?,
+                    }
+                    superseded_since = superseded_since.or((history.all().next().is_some()).then(now));
                 }
-                Step::RewriteLedger => ledger.rewrite(&ledger.read()?, None)?,
                 Step::Rebuild { .. } | Step::Graft { .. } => index = replace_index(site, diagnosis, step)?,
                 Step::SetDimensionality => index = name_dimension(site, diagnosis)?,
                 _ => {
@@ -57,18 +68,24 @@ pub fn apply(site: &mut Site<'_>, diagnosis: &Diagnosis, steps: &[Step], unheale
     }
     let seal = Seal {
         segment: collection.segment,
+        dimension: collection.dimension,
         index,
         generation: previous.map_or(1, |seal| seal.generation + u64::from(!seal.index.same_graph(&index))),
         covered,
         applied: diagnosis.numbering.applied,
         ledger: ledger.stamp()?,
         anchor: diagnosis.anchor,
-        backlog: diagnosis.rows.iter().filter(|seq| **seq > covered).count() as u64,
+        backlog: diagnosis.rows.iter().filter(|seq| **seq > covered && !diagnosis.torn.contains(seq)).count() as u64,
         superseded_since,
         lost: diagnosis.lost().count() as u64,
-        unhealed,
+        unhealed: left.iter().any(|step| !step.is_bookkeeping()),
+        fault,
+        unrecorded: left.iter().any(Step::is_bookkeeping),
     };
-    if let Err(error) = seal.store(&site.state, collection.id) {
+    // Whoever leaves steps undone decides whether the seal is worth keeping.
+    if left.is_empty()
+        && let Err(error) = seal.store(&site.state, collection.id)
+    {
         tracing::debug!("the next admission will be a full one: {error}");
     }
     Ok(seal)
@@ -80,6 +97,7 @@ pub fn edit_database(site: &mut Site<'_>, collection: &Collection, steps: &[Step
         Step::SetMetadataWatermark(seq) => Some(watermark::set(collection.metadata_segment, seq)),
         Step::RenumberRows { above } => Some(watermark::renumber_above(collection, above)),
         Step::ContinueNumbering { after } => Some(watermark::continue_after(collection, after)),
+        Step::MendTornRows { up_to } => Some(queue::mend_torn(collection, up_to)),
         Step::SetWatermark(seq) => Some(watermark::set(collection.segment, seq)),
         Step::ClearWatermark => Some(watermark::clear(collection.segment)),
         _ => None,
@@ -105,7 +123,9 @@ fn facts(diagnosis: &Diagnosis) -> impl Iterator<Item = io::Result<Record>> {
             }
         })
     });
-    let departed = diagnosis.departed.iter().map(|id| Record::delete(id, diagnosis.numbering.head));
+    let vanished = diagnosis.has_mass_departure();
+    let departed =
+        diagnosis.departed.iter().map(move |id| Record::delete(id, diagnosis.numbering.head).vanished(vanished));
     changed.chain(departed.chain(diagnosis.anchor.map(Record::anchor)).map(Ok))
 }
 
@@ -138,7 +158,7 @@ pub fn progress<'a>(site: &Site<'a>) -> impl Fn(usize, usize) + Sync + use<'a> {
 /// The draft is made where replaced directories are kept, so the swap that publishes it also keeps the old one.
 fn replace_index(site: &Site<'_>, diagnosis: &Diagnosis, step: &Step) -> anyhow::Result<Fingerprint> {
     let (collection, evidence) = (&diagnosis.collection, &diagnosis.evidence);
-    let kept = unused_name(&site.state.enter(Room::Replaced)?, collection);
+    let kept = replaced_dir(&site.state, collection.segment)?;
     let mut draft = Draft::at(kept.clone(), &site.segment_dir(collection.segment))?;
     let outline = match (step, diagnosis.index()) {
         (Step::Rebuild { vectors: 0 }, _) => None,
@@ -152,9 +172,11 @@ fn replace_index(site: &Site<'_>, diagnosis: &Diagnosis, step: &Step) -> anyhow:
             Some(revision.outline)
         }
         _ => {
-            let (ids, sources): (Vec<_>, Vec<_>) =
-                diagnosis.found().map(|(case, source)| (case.drawer.id.clone(), source)).unzip();
-            let fetch = |n: usize| Ok(evidence.space.store(&evidence.vector(&ids[n], sources[n])?));
+            let (ids, cases): (Vec<_>, Vec<_>) = diagnosis.members().map(|case| (case.drawer.id.clone(), case)).unzip();
+            let fetch = |n: usize| match &cases[n].finding {
+                Some(finding) => Ok(evidence.space.store(&evidence.vector(&ids[n], &finding.source)?)),
+                None => evidence.live.stored(&ids[n])?.ok_or_else(|| io::ErrorKind::NotFound.into()),
+            };
             Some(build(site, collection, &mut draft, &ids, &fetch)?)
         }
     };
@@ -170,9 +192,19 @@ fn replace_index(site: &Site<'_>, diagnosis: &Diagnosis, step: &Step) -> anyhow:
     Ok(fingerprint)
 }
 
-fn unused_name(room: &Path, collection: &Collection) -> PathBuf {
-    let name = |n| room.join(format!("{}.{}.{n}", collection.segment, now()));
-    (0..u32::MAX).map(name).find(|path| path.symlink_metadata().is_err()).unwrap_or_else(|| name(0))
+/// A new name among the directories that are kept of a segment.
+pub fn replaced_dir(state: &State, segment: SegmentId) -> io::Result<PathBuf> {
+    let (room, time) = (state.enter(Room::Replaced)?, now());
+    let mut n = 0;
+    while disk::if_found(room.join(format!("{segment}.{time}.{n}")).symlink_metadata())?.is_some() {
+        n += 1;
+    }
+    Ok(room.join(format!("{segment}.{time}.{n}")))
+}
+
+/// When a kept directory got its name. `None` for a name that palacefs does not give.
+pub fn replaced_at(name: &str) -> Option<u64> {
+    names::origin(name).and(name.split('.').nth(1)?.parse().ok())
 }
 
 /// Reads a draft back from disk, and compares it with the evidence vector by vector.
@@ -183,7 +215,10 @@ fn verify(files: &Files, diagnosis: &Diagnosis) -> anyhow::Result<()> {
         Health::Flawed(flaw) => return Err(flaw.into()),
         Health::Unflushed => anyhow::bail!("it is empty"),
     };
-    anyhow::ensure!(index.outline.ids.labels.len() == diagnosis.found().count(), "it has the wrong number of drawers");
+    anyhow::ensure!(
+        index.outline.ids.labels.len() == diagnosis.members().count(),
+        "it has the wrong number of drawers"
+    );
     for (case, source) in diagnosis.found() {
         let id = &case.drawer.id;
         let stored = index.stored(index.outline.slot(id).with_context(|| format!("it lacks {id:?}"))?)?;
@@ -200,7 +235,7 @@ fn verify(files: &Files, diagnosis: &Diagnosis) -> anyhow::Result<()> {
 fn tidy_replaced(dir: &Path) -> anyhow::Result<()> {
     let files = Files::open(dir)?;
     if files.fingerprint()?.is_blank() {
-        Part::ALL.into_iter().try_for_each(|part| disk::remove(&dir.join(part.name())))?;
+        Part::ALL.into_iter().try_for_each(|part| remove(&dir.join(part.name()), &Scratch))?;
         let _ = fs::remove_dir(dir);
         return Ok(());
     }

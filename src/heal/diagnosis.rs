@@ -16,6 +16,7 @@ use crate::chroma::queue::{self, Contents, Marks, Operation};
 use crate::chroma::salvage::Salvage;
 use crate::chroma::{DrawerId, Flaw, SeqId, vector};
 use crate::ledger::{Anchor, Content, History, Ledger};
+use crate::snapshot::alarm::has_shrunk;
 use crate::sqlite::Mode;
 use crate::state::draft::Overtaken;
 use crate::system::window::Window;
@@ -38,12 +39,18 @@ pub struct Case {
     pub indexed: bool,
     /// The ledger's last version of it is this one.
     pub recorded: bool,
+    /// It has no finding, and what the index holds for it may still be its vector. Nothing is gained by removing that.
+    pub stays: bool,
 }
 
 pub struct Diagnosis {
     pub collection: Collection,
     pub fingerprint: Fingerprint,
     pub flaw: Option<Flaw>,
+    /// The catalogue's dimension is not that of the vectors, which `flaw` then says.
+    pub contradicted: bool,
+    /// Why the index's or the ledger's vectors could not be read.
+    failure: Option<String>,
     pub marks: Marks,
     pub numbering: Numbering,
     pub evidence: Evidence,
@@ -57,6 +64,10 @@ pub struct Diagnosis {
     /// Rows that Chroma would fail on when it replays the queue.
     pub unreadable: usize,
     pub rows: Vec<SeqId>,
+    /// Rows whose metadata Chroma would fail on.
+    pub torn: Vec<SeqId>,
+    /// The drawers that the queue has a deletion for.
+    pub deleted: Vec<DrawerId>,
     pub anchor: Option<Anchor>,
 }
 
@@ -64,20 +75,29 @@ impl Diagnosis {
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn make(site: &mut Site<'_>, collection: &Collection, mode: Mode, supplied: &Supplied) -> anyhow::Result<Self> {
         let dir = site.segment_dir(collection.segment);
-        let files = Files::open(&dir)?;
+        let files = Files::open_readable(&dir)?;
         let fingerprint = files.fingerprint()?;
         let judged = collection.dimension.filter(|_| collection.unknown.is_none());
         let ledger = judged.map(|dimension| Ledger::new(&site.state, collection.id, dimension));
         let (contents, health, ledger) = thread::scope(|scope| {
-            let validate = || judged.map(|dimension| files.validate(Some(dimension))).transpose();
+            let unreadable = |error: std::io::Error| Health::Flawed(Flaw::Damaged(error.to_string()));
+            let validate =
+                move |files: &Files| judged.map(|known| files.validate(Some(known)).unwrap_or_else(unreadable));
             let read = || ledger.map_or_else(|| Ok(History::default()), |ledger| ledger.read());
-            let health = thread::Builder::new().spawn_scoped(scope, validate)?;
+            let health = thread::Builder::new().spawn_scoped(scope, {
+                let files = &files;
+                move || validate(files)
+            })?;
             let ledger = thread::Builder::new().spawn_scoped(scope, read)?;
-            anyhow::Ok((queue::contents(site.db, mode, collection)?, joined(health)?, joined(ledger)?))
+            anyhow::Ok((queue::contents(site.db, mode, collection)?, joined(health), joined(ledger)?))
         })?;
-        let health = match (health, &collection.unknown) {
+        let header = files.header().ok().and_then(Result::ok).filter(|header| header.count > 0);
+        let on_disk = [header.map(|header| header.geometry.dimension), ledger.stated_dimension];
+        let contradiction = judged.and_then(|stated| contradiction(stated, on_disk, &contents.changes));
+        let mut failure = ledger.failure.clone();
+        let health = match (health, &contradiction.clone().or(collection.unknown.clone())) {
+            (_, Some(reason)) => Health::Flawed(Flaw::Unknown(reason.clone())),
             (Some(health), _) => health,
-            (None, Some(reason)) => Health::Flawed(Flaw::Unknown(reason.clone())),
             (None, None) if contents.drawers.is_empty() => Health::Unflushed,
             (None, None) => Health::Flawed(Flaw::Unknown("it has drawers but no dimension".into())),
         };
@@ -86,7 +106,18 @@ impl Diagnosis {
             Health::Unflushed => (Live::Nothing, None),
             Health::Flawed(unknown @ Flaw::Unknown(_)) => (Live::Nothing, Some(unknown)),
             Health::Flawed(damage) => {
-                (Live::Remains(Box::new(Salvage::read(files, collection.geometry())?)), Some(damage))
+                let salvage = Files::open_readable(&dir)?;
+                let unopened = salvage.failure().map(str::to_owned);
+                match Salvage::read(salvage, collection.geometry()) {
+                    Ok(salvage) => {
+                        failure = failure.or(unopened);
+                        (Live::Remains(Box::new(salvage)), Some(damage))
+                    }
+                    Err(error) => {
+                        failure = Some(format!("the index cannot be read: {error:#}"));
+                        (Live::Nothing, Some(damage))
+                    }
+                }
             }
         };
         let unbroken = ledger.anchor.is_some_and(|anchor| contents.changes.iter().any(|row| Anchor::of(row) == anchor));
@@ -94,6 +125,8 @@ impl Diagnosis {
             collection: collection.clone(),
             fingerprint,
             flaw,
+            contradicted: contradiction.is_some(),
+            failure,
             marks: contents.marks,
             numbering: numbering::judge(&contents),
             evidence: Evidence { space: collection.parameters.space, ledger, unbroken, live, copies: Vec::new() },
@@ -103,10 +136,17 @@ impl Diagnosis {
             departed: Vec::new(),
             unreadable: 0,
             rows: contents.changes.iter().map(|row| row.seq).collect(),
+            torn: contents.changes.iter().filter(|row| row.torn).map(|row| row.seq).collect(),
+            deleted: contents
+                .changes
+                .iter()
+                .filter(|row| row.operation == Operation::Delete)
+                .map(|row| row.id.clone())
+                .collect(),
             anchor: contents.changes.last().map(Anchor::of),
         };
         diagnosis.compare(site, &contents, supplied)?;
-        if Files::open(&dir)?.fingerprint()? != fingerprint {
+        if Files::open_readable(&dir)?.fingerprint()? != fingerprint {
             return Err(Overtaken.into());
         }
         Ok(diagnosis)
@@ -198,7 +238,10 @@ impl Diagnosis {
             (Some(Content::Vector(place)), _, Some(right)) => vector::same(&evidence.ledger.vector(place)?, right),
             _ => false,
         };
-        Ok(Case { drawer, finding, served, indexed, recorded })
+        let unexplained = slot.filter(|_| finding.is_none() && replayed.is_none());
+        let held = unexplained.map(|(index, slot)| index.stored_through(on_index, slot)).transpose()?;
+        let stays = held.is_some_and(|held| held.values.iter().all(|value| value.is_finite()));
+        Ok(Case { drawer, finding, served, indexed, recorded, stays })
     }
 
     pub fn index(&self) -> Option<&Index> {
@@ -220,14 +263,53 @@ impl Diagnosis {
         self.cases.iter().filter_map(|case| Some((case, &case.finding.as_ref()?.source)))
     }
 
+    /// The drawers that belong in a new index.
+    pub fn members(&self) -> impl Iterator<Item = &Case> {
+        self.cases.iter().filter(|case| case.finding.is_some() || case.stays)
+    }
+
+    /// Whether the tables have what a queue row said.
+    pub fn is_applied(&self, row: SeqId) -> bool {
+        row <= self.numbering.applied && !self.numbering.restarted
+    }
+
+    /// Whether so many of the ledger's drawers are missing from the database that it may be an accident.
+    pub fn has_mass_departure(&self) -> bool {
+        let known = self.evidence.ledger.live().count() as u64;
+        !self.departed.is_empty()
+            && (known == self.departed.len() as u64 || has_shrunk(known, known - self.departed.len() as u64))
+    }
+
+    /// Why nothing may be changed: a file that could not be read may have what no other copy has.
+    pub fn obstacle(&self) -> Option<String> {
+        let is_open = |case: &&Case| case.finding.as_ref().is_none_or(|finding| finding.doubtful);
+        let (failure, open) = (self.failure.as_ref()?, self.cases.iter().filter(is_open).count());
+        (open > 0).then(|| format!("{failure}, and {open} vectors have no other sure copy; try again, or move the file out of the palace to heal without it"))
+    }
+
     pub fn lost(&self) -> impl Iterator<Item = &Case> {
         self.cases.iter().filter(|case| case.finding.is_none())
     }
 
     /// What must leave the index files: drawers that are gone, and bytes that are no vector.
     pub fn removals(&self) -> impl Iterator<Item = &DrawerId> {
-        self.surplus.iter().chain(self.lost().filter(|case| case.served == Served::Wrong).map(|case| &case.drawer.id))
+        self.surplus
+            .iter()
+            .chain(self.lost().filter(|case| case.served == Served::Wrong && !case.stays).map(|case| &case.drawer.id))
     }
+}
+
+/// Why the catalogue's dimension cannot be believed: it has no more of the index, the ledger and the queue on its side
+/// than against it.
+fn contradiction(stated: usize, on_disk: [Option<usize>; 2], rows: &[queue::Change]) -> Option<String> {
+    let mut queued = rows.iter().filter_map(|row| row.dimension);
+    let queued = queued.next().filter(|first| queued.all(|other| other == *first));
+    let (agreeing, others): (Vec<_>, Vec<_>) =
+        on_disk.into_iter().chain([queued]).flatten().partition(|found| *found == stated);
+    let found = others.first().filter(|_| others.len() >= agreeing.len())?;
+    Some(format!(
+        "the database gives the collection {stated} dimensions, and its vectors have {found}; correct collections.dimension, or restore a snapshot"
+    ))
 }
 
 fn joined<T>(thread: thread::ScopedJoinHandle<'_, T>) -> T {

@@ -3,13 +3,13 @@
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::Site;
+use super::vector_set::VectorSet;
 use super::wanted::{Wanted, texts_agree};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Files, Index};
@@ -121,21 +121,24 @@ impl Evidence {
         wanted: &[Wanted],
         supplied: &Supplied,
     ) -> anyhow::Result<Vec<Option<Finding>>> {
-        // An index that has every drawer was being kept up to date; one that lacks some may be an old one put back.
-        let complete = OnceLock::new();
-        let is_complete =
-            || *complete.get_or_init(|| wanted.iter().all(|d| d.queued.is_some() || self.live.has(&d.id)));
-        let mut findings =
-            wanted.par_iter().map(|drawer| self.at_hand(drawer, &is_complete)).collect::<io::Result<Vec<_>>>()?;
+        let mut findings = wanted.par_iter().map(|drawer| self.at_hand(drawer)).collect::<io::Result<Vec<_>>>()?;
+        let claims = Claims::of(self, collection, wanted, &findings)?;
+        for (drawer, finding) in wanted.iter().zip(&mut findings).filter(|_| !claims.is_empty) {
+            if matches!(finding, Some(Finding { source: Source::Index, .. }))
+                && claims.is_anothers(self, drawer, &self.vector(&drawer.id, &Source::Index)?)
+            {
+                *finding = None;
+            }
+        }
         if findings.iter().any(Option::is_none) {
+            let mut doubt_allowed = true;
             for dir in earlier_copies(site, collection)? {
-                // One unreadable copy must not hide the others.
-                match Files::open(&dir)
-                    .map_err(anyhow::Error::from)
-                    .and_then(|files| Salvage::read(files, collection.geometry()))
-                {
-                    Ok(copy) => self.take_from(copy, wanted, &mut findings)?,
+                // One unreadable copy must not hide the others, but it may have a newer vector than they do.
+                let read = || Salvage::read(Files::open(&dir)?, collection.geometry());
+                match read().or_else(|_| read()) {
+                    Ok(copy) => self.take_from(copy, wanted, &claims, doubt_allowed, &mut findings)?,
                     Err(error) => {
+                        doubt_allowed = false;
                         tracing::warn!("cannot salvage from {:?}: {error}", dir.file_name().unwrap_or_default())
                     }
                 }
@@ -158,7 +161,7 @@ impl Evidence {
     }
 
     /// From the queue, the ledger or the live segment.
-    fn at_hand(&self, drawer: &Wanted, index_is_complete: &dyn Fn() -> bool) -> io::Result<Option<Finding>> {
+    fn at_hand(&self, drawer: &Wanted) -> io::Result<Option<Finding>> {
         let sure = |source| Ok(Some(Finding { source, doubtful: false }));
         if let Some(vector) = &drawer.queued {
             return sure(Source::Queue(vector.clone()));
@@ -182,12 +185,7 @@ impl Evidence {
             }
         }
         let Some(vector) = indexed else { return Ok(None) };
-        if !self.is_outdated(drawer, &vector)? {
-            return sure(Source::Index);
-        }
-        // Two texts can have one vector: embedders read only the beginning of a long one.
-        let plausible = index_is_complete() && !versions.iter().any(|version| version.text == drawer.text);
-        Ok(plausible.then_some(Finding { source: Source::Index, doubtful: true }))
+        if self.is_outdated(drawer, &vector)? { Ok(None) } else { sure(Source::Index) }
     }
 
     /// The vector that the ledger has for the drawer's present text, from before a change that it did not see.
@@ -216,16 +214,25 @@ impl Evidence {
         Ok(false)
     }
 
-    fn take_from(&mut self, copy: Salvage, wanted: &[Wanted], findings: &mut [Option<Finding>]) -> io::Result<()> {
+    fn take_from(
+        &mut self,
+        copy: Salvage,
+        wanted: &[Wanted],
+        claims: &Claims,
+        doubt_allowed: bool,
+        findings: &mut [Option<Finding>],
+    ) -> io::Result<()> {
         let (open, closed) = lifetime(&copy, wanted);
         for (drawer, finding) in wanted.iter().zip(findings).filter(|(_, finding)| finding.is_none()) {
             if let Some(vector) = copy.stored(&drawer.id)?.and_then(|stored| self.space.restore(&stored))
                 && !self.is_outdated(drawer, &vector)?
+                && !claims.is_anothers(self, drawer, &vector)
                 // Only a copy that is known to have seen the drawer's last change beats a match by its text.
                 && (drawer.seq <= open || self.by_text(drawer).is_none())
             {
                 let doubtful = closed.is_some_and(|closed| drawer.seq > closed);
-                *finding = Some(Finding { source: Source::Copy(self.copies.len()), doubtful });
+                *finding = (doubt_allowed || drawer.seq <= open)
+                    .then_some(Finding { source: Source::Copy(self.copies.len()), doubtful });
             }
         }
         self.copies.push(copy);
@@ -242,6 +249,52 @@ impl Evidence {
         let gone = || io::Error::other(format!("the vector of {id:?} was altered after it had been found"));
         stored.and_then(|stored| self.space.restore(&stored)).ok_or_else(gone)
     }
+}
+
+/// Vectors that the ledger knows as some drawer's. Two unguarded writers give one label to two drawers, and the index
+/// then has the vector of the one under the id of the other.
+struct Claims {
+    /// Each with its drawer's text, and whether the index lacks that drawer.
+    vectors: VectorSet<(Option<TextHash>, bool)>,
+    is_empty: bool,
+}
+
+impl Claims {
+    /// With fewer dimensions than this, vectors can be equal by chance.
+    const TELLING: usize = 8;
+
+    fn of(
+        evidence: &Evidence,
+        collection: &Collection,
+        wanted: &[Wanted],
+        findings: &[Option<Finding>],
+    ) -> io::Result<Self> {
+        let dimension = collection.geometry().dimension;
+        let is_open =
+            |finding: &Option<Finding>| finding.as_ref().is_none_or(|found| matches!(found.source, Source::Index));
+        let open: Vec<_> = wanted.iter().zip(findings).filter(|(_, finding)| is_open(finding)).collect();
+        let with_indexed = open.iter().any(|(drawer, _)| is_hole(evidence, drawer));
+        let claim = |(drawer, finding): (&Wanted, &Option<Finding>)| {
+            let Source::Ledger(place) = finding.as_ref()?.source else { return None };
+            let displaced = !evidence.live.has(&drawer.id);
+            (displaced || with_indexed).then_some((place, (drawer.text, displaced)))
+        };
+        let needed = !open.is_empty() && dimension >= Self::TELLING;
+        let claims: Vec<_> = wanted.iter().zip(findings).take_while(|_| needed).filter_map(claim).collect();
+        let read = claims.iter().map(|(place, claim)| evidence.ledger.vector(*place).map(|vector| (vector, *claim)));
+        Ok(Self { vectors: VectorSet::collect(dimension, read)?, is_empty: claims.is_empty() })
+    }
+
+    /// Two texts can have one vector, so it takes a second sign: the other drawer's place in the index is gone, or an
+    /// earlier heal came to the same verdict.
+    fn is_anothers(&self, evidence: &Evidence, drawer: &Wanted, vector: &[f32]) -> bool {
+        let mut owners = self.vectors.find(vector);
+        owners.any(|(text, displaced)| !texts_agree(*text, drawer.text) && (*displaced || is_hole(evidence, drawer)))
+    }
+}
+
+fn is_hole(evidence: &Evidence, drawer: &Wanted) -> bool {
+    evidence.ledger.current(&drawer.id).is_some_and(|last| last.content == Content::Hole && last.seq == drawer.seq)
 }
 
 /// A version's vector, unless it was made from another text than the drawer's.
@@ -265,15 +318,19 @@ fn lifetime(copy: &Salvage, wanted: &[Wanted]) -> (SeqId, Option<SeqId>) {
 
 /// The segment's quarantined and parked directories, and those that heals replaced, newest first.
 fn earlier_copies(site: &Site<'_>, collection: &Collection) -> io::Result<Vec<PathBuf>> {
-    let modified = |dir: &Path| dir.join(Part::Data.name()).metadata().map_or(0, |meta| meta.mtime());
+    let modified = |dir: &Path| {
+        disk::if_found(dir.join(Part::Data.name()).metadata()).map(|meta| meta.map_or(0, |meta| meta.mtime()))
+    };
     let mut copies = Vec::new();
     for parent in [site.dir.to_owned(), site.state.path(Room::Replaced)] {
         for name in disk::names(&parent)?.into_iter().filter(|name| name.len() > 36) {
             if names::origin(&name) == Some(collection.segment) {
                 let dir = parent.join(&name);
                 // A stamp in the name outlives the copying that resets a file's time.
-                copies
-                    .push((names::quarantine_time(&name).map_or_else(|| modified(&dir), |time| time.as_second()), dir));
+                copies.push((
+                    names::quarantine_time(&name).map_or_else(|| modified(&dir), |time| Ok(time.as_second()))?,
+                    dir,
+                ));
             }
         }
     }

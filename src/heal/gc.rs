@@ -1,33 +1,110 @@
-//! Which leftover directories can go. One goes only when the palace is proved not to need it.
+//! Removes leftover directories from a palace. One goes only when the palace is proved not to need it.
 
-use std::path::Path;
+use anyhow::{Context, bail};
+use serde::{Deserialize, Serialize};
 
-use super::report::{CollectionReport, DirectoryReport, Leftover, PalaceReport, Status};
-use crate::chroma::names::{self, Part};
-use crate::system::disk;
+use super::diagnosis::Diagnosis;
+use super::inventory::{Duplicated, Inventory};
+use super::report::{self, CollectionReport, DirectoryReport, Leftover, Status};
+use super::{Site, plan};
+use crate::chroma::catalogue::{self, Collection, Schema};
+use crate::chroma::names;
+use crate::ledger::retirement;
+use crate::sqlite::Mode;
+use crate::state::Room;
+use crate::system::{crash, disk, removal};
 
-/// Why a directory must stay, if it must. `files` are the names in it.
-fn objection(report: &PalaceReport, dir: &DirectoryReport, files: &[String]) -> Option<String> {
-    if dir.kind == Leftover::Parked || (dir.kind == Leftover::Quarantined && !names::is_quarantined_segment(&dir.name))
-    {
-        return Some("it is a parked backup".into());
-    }
-    if let Some(stray) = files.iter().find(|name| Part::named(name.as_ref()).is_none()) {
-        return Some(format!("it holds {stray}, which is no part of an index"));
-    }
-    // The proof is that Chroma already has every vector that could be in there. A repair gives the same drawers a new
-    // segment, so a directory whose own collection is gone could serve any other.
-    let owner = report.collections.iter().find(|collection| names::origin(&dir.name) == Some(collection.segment));
-    let needy = |collection: &&CollectionReport| collection.status != Status::Healthy;
-    let needy = owner.map_or_else(|| report.collections.iter().find(needy), |owner| Some(owner).filter(needy))?;
-    Some(format!("{} is not healthy, and may need it; run `palacefs heal` first", needy.name))
+#[derive(Serialize, Deserialize)]
+pub struct Fate {
+    pub palace: String,
+    #[serde(flatten)]
+    pub dir: DirectoryReport,
+    /// Why it stays, or `None` if it goes.
+    pub kept: Option<String>,
 }
 
-/// Each leftover directory of a palace that has just been checked, with the reason to keep it if there is one.
-pub fn sort<'a>(palace: &Path, report: &'a PalaceReport) -> Vec<(&'a DirectoryReport, Option<String>)> {
-    let judge = |dir: &DirectoryReport| match disk::names(&palace.join(&dir.name)) {
-        Ok(files) => objection(report, dir, &files),
-        Err(error) => Some(format!("it cannot be read: {error}")),
+fn collections(site: &mut Site<'_>) -> anyhow::Result<Vec<Collection>> {
+    match catalogue::read(site.db, Mode::Inspect)? {
+        Schema::Known(collections) => Ok(collections),
+        Schema::Unknown(reason) => bail!("unknown format: {reason}"),
+    }
+}
+
+/// Each leftover directory, with what became of it.
+pub fn collect(site: &mut Site<'_>, dry_run: bool) -> anyhow::Result<Vec<Fate>> {
+    let palace = site.name.to_string_lossy().into_owned();
+    let mut survey = || {
+        // The directories first: Chroma lists a new collection before it makes its directory.
+        let mut leftovers = report::directories(site.dir)?;
+        let (collections, mut inventory, mut reports) = (collections(site)?, Inventory::default(), Vec::new());
+        leftovers.retain(|dir| collections.iter().all(|live| live.segment.to_string() != dir.name));
+        for collection in &collections {
+            let diagnosis = Diagnosis::make(site, collection, Mode::Inspect, &Default::default())?;
+            inventory.add(&diagnosis)?;
+            reports.push(CollectionReport::of(&diagnosis, &plan::plan(&diagnosis)));
+        }
+        anyhow::Ok((leftovers, inventory, reports))
     };
-    report.directories.iter().map(|dir| (dir, judge(dir))).collect()
+    let (leftovers, inventory, reports) =
+        survey().with_context(|| format!("cannot check {palace}, so nothing was removed"))?;
+    let mut fates = Vec::new();
+    for dir in leftovers {
+        let proof = judge(site, &dir, &reports, &inventory);
+        if let Some(proof) = proof.as_ref().ok().filter(|_| !dry_run) {
+            let _turn = site.writer.lock();
+            // The vectors first: without the pickle, nothing would show any more whose they are.
+            let path = std::path::Path::new(&dir.name);
+            removal::remove_below(site.dir, &path.join(names::Part::Data.name()), proof)
+                .and_then(|()| removal::remove_below(site.dir, path, proof))
+                .with_context(|| format!("cannot remove {} from {palace}", dir.name))?;
+            crash::point("collected");
+        }
+        fates.push(Fate { palace: palace.clone(), dir, kept: proof.err() });
+    }
+    Ok(fates)
+}
+
+fn judge(
+    site: &Site<'_>,
+    dir: &DirectoryReport,
+    reports: &[CollectionReport],
+    inventory: &Inventory,
+) -> Result<Duplicated, String> {
+    if dir.kind == Leftover::Parked || (dir.kind == Leftover::Quarantined && !names::is_quarantined_segment(&dir.name))
+    {
+        return Err("it is a parked backup".into());
+    }
+    // A repair gives the same drawers a new segment, so a directory whose own collection is gone could serve any other.
+    let owner = reports.iter().find(|collection| names::origin(&dir.name) == Some(collection.segment));
+    let needy = |collection: &&CollectionReport| collection.status != Status::Healthy;
+    match owner.map_or_else(|| reports.iter().find(needy), |owner| Some(owner).filter(needy)) {
+        Some(needy) => Err(format!("{} is not healthy, and may need it; run `palacefs heal` first", needy.name)),
+        None => inventory.judge(site.dir, &dir.name),
+    }
+}
+
+/// Why palacefs's own directory in a healthy palace may hold the last copy of something, if it may.
+/// The owner has accepted whatever had gone missing by `acknowledged`.
+pub fn last_copies(site: &mut Site<'_>, acknowledged: u64) -> anyhow::Result<Option<String>> {
+    let collections = collections(site)?;
+    let live: Vec<_> = collections.iter().map(|collection| collection.id).collect();
+    if let Some(absent) = retirement::unexplained(&site.state, &live, acknowledged)?.first() {
+        return Ok(Some(format!("its ledger has the collection {absent}, which the database lacks")));
+    }
+    let room = site.state.path(Room::Replaced);
+    let mut replaced = disk::names(&room)?;
+    replaced.retain(|name| super::apply::replaced_at(name).is_none_or(|since| since > acknowledged));
+    let mut inventory = Inventory::default();
+    for collection in &collections {
+        let diagnosis = Diagnosis::make(site, collection, Mode::Inspect, &Default::default())?;
+        let vanished = diagnosis.evidence.ledger.vanished_since(acknowledged);
+        if vanished > 0 || (diagnosis.has_mass_departure() && diagnosis.evidence.ledger.changed() > acknowledged) {
+            return Ok(Some(format!("its ledger has many drawers that {} has lost", collection.name)));
+        }
+        if !replaced.is_empty() {
+            inventory.add(&diagnosis)?;
+        }
+    }
+    let unproved = replaced.iter().find(|name| inventory.judge(&room, name).is_err());
+    Ok(unproved.map(|name| format!("the replaced index {name} has vectors that the palace lacks")))
 }

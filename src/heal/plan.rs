@@ -13,6 +13,7 @@ pub enum Step {
     SetMetadataWatermark(SeqId),
     RenumberRows { above: SeqId },
     ContinueNumbering { after: SeqId },
+    MendTornRows { up_to: SeqId },
     Record { drawers: usize },
     RewriteLedger,
     Rebuild { vectors: usize },
@@ -37,28 +38,33 @@ fn numbering(diagnosis: &Diagnosis) -> Vec<Step> {
     } else if numbering.would_restart {
         steps.push(Step::ContinueNumbering { after: numbering.head });
     }
+    steps.extend(
+        diagnosis
+            .torn
+            .iter()
+            .any(|seq| diagnosis.is_applied(*seq))
+            .then_some(Step::MendTornRows { up_to: numbering.applied }),
+    );
     steps
 }
 
 fn ledger(diagnosis: &Diagnosis) -> Vec<Step> {
     let ledger = &diagnosis.evidence.ledger;
+    if ledger.damaged > 0 {
+        return vec![Step::RewriteLedger];
+    }
     let drawers = diagnosis.cases.iter().filter(|case| !case.recorded).count() + diagnosis.departed.len();
-    let behind = drawers > 0 || ledger.anchor != diagnosis.anchor || ledger.damaged > 0;
-    [behind.then_some(Step::Record { drawers }), (ledger.damaged > 0).then_some(Step::RewriteLedger)]
-        .into_iter()
-        .flatten()
-        .collect()
+    Vec::from_iter((drawers > 0 || ledger.anchor != diagnosis.anchor).then_some(Step::Record { drawers }))
 }
 
 fn index(diagnosis: &Diagnosis) -> Vec<Step> {
     let amiss = diagnosis.flaw.is_some()
         || diagnosis.ghosts > 0
         || diagnosis.unreadable > 0
-        || diagnosis
-            .cases
-            .iter()
-            .any(|case| case.served == Served::Wrong || (case.served == Served::Missing && case.finding.is_some()));
-    let (watermark, found) = (diagnosis.watermark(), diagnosis.found().count());
+        || diagnosis.cases.iter().any(|case| {
+            (case.served == Served::Wrong && !case.stays) || (case.served == Served::Missing && case.finding.is_some())
+        });
+    let (watermark, found) = (diagnosis.watermark(), diagnosis.members().count());
     let Some(index) = diagnosis.index() else {
         let overclaims = watermark.is_none_or(|claimed| diagnosis.cases.iter().any(|case| case.drawer.seq <= claimed));
         let clear = (overclaims && diagnosis.marks.vector != Watermark::Absent).then_some(Step::ClearWatermark);
@@ -86,7 +92,13 @@ fn rebuild(diagnosis: &Diagnosis, vectors: usize) -> Vec<Step> {
 
 impl Step {
     pub fn is_renumbering(&self) -> bool {
-        matches!(self, Self::SetMetadataWatermark(_) | Self::RenumberRows { .. } | Self::ContinueNumbering { .. })
+        matches!(
+            self,
+            Self::SetMetadataWatermark(_)
+                | Self::RenumberRows { .. }
+                | Self::ContinueNumbering { .. }
+                | Self::MendTornRows { .. }
+        )
     }
 
     /// Whether it touches only palacefs's own files.
@@ -103,6 +115,7 @@ impl fmt::Display for Step {
                 write!(f, "renumber the queued writes above {above}, so that Chroma applies them")
             }
             Self::ContinueNumbering { after } => write!(f, "make the queue's numbering go on after {after}"),
+            Self::MendTornRows { .. } => f.write_str("mend the torn rows in the queue, whose changes the tables have"),
             Self::Record { drawers } => write!(f, "bring the ledger up to date for {drawers} drawers"),
             Self::RewriteLedger => f.write_str("rebuild the ledger"),
             Self::Rebuild { vectors: 0 } => f.write_str("set the index aside"),

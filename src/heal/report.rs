@@ -10,7 +10,8 @@ use super::embed::Sample;
 use super::evidence::Origin;
 use super::plan::Step;
 use crate::chroma::catalogue::Collection;
-use crate::chroma::names::{Directory, Part};
+use crate::chroma::integrity::Damage;
+use crate::chroma::names::{self, Directory, Part};
 use crate::chroma::{CollectionId, DrawerId, Flaw, SegmentId};
 use crate::system::disk;
 
@@ -46,6 +47,9 @@ pub struct CollectionReport {
     pub status: Status,
     pub segment_state: SegmentState,
     pub reasons: Vec<String>,
+    /// Those of the reasons that a heal leaves, other than lost vectors.
+    #[serde(default)]
+    pub unmendable: Vec<String>,
     pub drawers: usize,
     /// Drawers for which Chroma would hold the right vector: `in_index` plus `in_queue`.
     pub with_vector: usize,
@@ -80,6 +84,7 @@ impl CollectionReport {
             status: Status::Unknown,
             segment_state: SegmentState::Unknown,
             reasons: Vec::new(),
+            unmendable: Vec::new(),
             drawers: 0,
             with_vector: 0,
             in_index: 0,
@@ -96,6 +101,9 @@ impl CollectionReport {
 
     pub fn of(diagnosis: &Diagnosis, steps: &[Step]) -> Self {
         let mut report = Self { drawers: diagnosis.cases.len(), ..Self::blank(&diagnosis.collection) };
+        if let Some(reason) = diagnosis.flaw.as_ref().filter(|_| diagnosis.contradicted).map(Flaw::to_string) {
+            return Self { status: Status::Damaged, reasons: vec![reason.clone()], unmendable: vec![reason], ..report };
+        }
         if let Some(Flaw::Unknown(reason)) = &diagnosis.flaw {
             report.reasons.push(format!("unknown format, passed through: {reason}"));
             return report;
@@ -126,6 +134,12 @@ impl CollectionReport {
             (None, None) => SegmentState::Unflushed,
         };
         report.reasons = faults(diagnosis, steps, served(Served::Wrong));
+        report.error = diagnosis.obstacle();
+        if let Some(row) = diagnosis.torn.iter().find(|row| !diagnosis.is_applied(**row)) {
+            let cure = "Chroma cannot go on until it is deleted from embeddings_queue";
+            report.unmendable.push(format!("queue row {row} is torn, and no table has what it said; {cure}"));
+            report.reasons.extend(report.unmendable.clone());
+        }
         report.status = match (report.reasons.is_empty(), missing) {
             (false, _) => Status::Damaged,
             (true, 0) => Status::Healthy,
@@ -140,6 +154,15 @@ impl CollectionReport {
             report.reasons.push("Chroma has not persisted this index yet; the queue holds every vector".into());
         }
         report
+    }
+
+    /// What is still wrong after a heal that has `left` some of its steps undone.
+    pub fn fault_after(&self, left: &[Step]) -> Option<String> {
+        if self.status != Status::Healthy && left.iter().any(|step| !step.is_bookkeeping()) {
+            return Some(self.reasons.join("; "));
+        }
+        let lost = (!self.lost.is_empty()).then(|| format!("{} vectors have no copy anywhere", self.lost.len()));
+        self.unmendable.first().cloned().or(lost)
     }
 }
 
@@ -177,6 +200,8 @@ fn faults(diagnosis: &Diagnosis, steps: &[Step], wrong: usize) -> Vec<String> {
     note(wrong > 0, format!("{wrong} drawers have a vector that is not theirs"));
     note(diagnosis.ghosts > 0, format!("the index holds {} drawers that the database does not", diagnosis.ghosts));
     note(diagnosis.unreadable > 0, format!("{} queue rows cannot be read", diagnosis.unreadable));
+    let torn = diagnosis.torn.iter().filter(|row| diagnosis.is_applied(**row)).count();
+    note(torn > 0, format!("{torn} queue rows are torn"));
     note(diagnosis.evidence.ledger.damaged > 0, "palacefs's own ledger is damaged".into());
     faults
 }
@@ -202,6 +227,14 @@ pub struct PalaceReport {
     pub status: Status,
     /// Why it could not be checked.
     pub error: Option<String>,
+    /// What is wrong with its database, and which of that a heal leaves.
+    #[serde(default)]
+    pub reasons: Vec<String>,
+    #[serde(default)]
+    pub unmendable: Vec<String>,
+    /// Files that a sync program made when two machines had changed the palace.
+    #[serde(default)]
+    pub conflicts: Vec<String>,
     pub collections: Vec<CollectionReport>,
     pub directories: Vec<DirectoryReport>,
 }
@@ -209,29 +242,57 @@ pub struct PalaceReport {
 impl PalaceReport {
     pub fn new(path: &Path) -> Self {
         let path = path.to_string_lossy().into_owned();
-        Self { path, status: Status::Unknown, error: None, collections: Vec::new(), directories: Vec::new() }
+        let (reasons, unmendable, conflicts, collections, directories) = Default::default();
+        Self { path, status: Status::Unknown, error: None, reasons, unmendable, conflicts, collections, directories }
     }
 
-    pub fn list_directories(&mut self, palace: &Path, collections: &[Collection]) -> anyhow::Result<()> {
-        for name in disk::names(palace)?.into_iter().filter(|name| !name.starts_with('.')) {
-            let dir = palace.join(&name);
-            let kind = match Directory::named(name.as_ref()) {
-                _ if !dir.symlink_metadata().is_ok_and(|meta| meta.is_dir()) => continue,
-                Directory::Segment(segment) if collections.iter().any(|live| live.segment == segment) => continue,
-                Directory::Segment(_) => Leftover::Orphaned,
-                Directory::Quarantined => Leftover::Quarantined,
-                Directory::Parked if Part::ALL.iter().any(|part| dir.join(part.name()).exists()) => Leftover::Parked,
-                Directory::Parked => continue,
-            };
-            self.directories.push(DirectoryReport { bytes: disk::usage(&dir), name, kind });
+    pub fn note_damage(&mut self, damage: &Damage) {
+        self.status = Status::Damaged;
+        self.reasons.push(damage.to_string());
+        self.unmendable.extend(matches!(damage, Damage::Tables(_)).then(|| damage.to_string()));
+    }
+
+    /// Looks in the palace and in its segments.
+    pub fn list_conflicts(&mut self, palace: &Path) -> std::io::Result<()> {
+        for name in disk::names(palace)? {
+            let inner = if SegmentId::parse(&name).is_some() { disk::names(&palace.join(&name))? } else { Vec::new() };
+            let inner: Vec<_> = inner.iter().map(|inner| format!("{name}/{inner}")).collect();
+            self.conflicts.extend([name].into_iter().chain(inner).filter(|name| names::is_sync_conflict(name)));
         }
         Ok(())
     }
 
+    /// The status that it has apart from its collections, given these reasons.
+    pub fn own_status(&self, reasons: &[String]) -> Status {
+        match (&self.error, reasons, &self.conflicts[..]) {
+            (_, [_, ..], _) => Status::Damaged,
+            (Some(_), ..) => Status::Unknown,
+            (None, [], [_, ..]) => Status::Incomplete,
+            (None, [], []) => Status::Healthy,
+        }
+    }
+
     pub fn conclude(mut self, error: Option<anyhow::Error>) -> Self {
-        let own = if error.is_some() { Status::Unknown } else { Status::Healthy };
+        self.error = self.error.or(error.map(|error| format!("{error:#}")));
+        let own = self.own_status(&self.reasons);
         self.status = self.collections.iter().map(|collection| collection.status).fold(own, Status::max);
-        self.error = error.map(|error| format!("{error:#}"));
         self
     }
+}
+
+/// The directories in a palace that are or were indexes. A live segment is listed as orphaned, for the caller to take out.
+pub fn directories(palace: &Path) -> std::io::Result<Vec<DirectoryReport>> {
+    let mut found = Vec::new();
+    for name in disk::names(palace)?.into_iter().filter(|name| !name.starts_with('.')) {
+        let dir = palace.join(&name);
+        let kind = match Directory::named(name.as_ref()) {
+            _ if !disk::if_found(dir.symlink_metadata())?.is_some_and(|meta| meta.is_dir()) => continue,
+            Directory::Segment(_) => Leftover::Orphaned,
+            Directory::Quarantined => Leftover::Quarantined,
+            Directory::Parked if Part::ALL.iter().any(|part| dir.join(part.name()).exists()) => Leftover::Parked,
+            Directory::Parked => continue,
+        };
+        found.push(DirectoryReport { bytes: disk::usage(&dir), name, kind });
+    }
+    Ok(found)
 }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Frame, HEARTBEAT, receive, send};
 use crate::sqlite::{Database, Direct, Error, Mode, Row, Statement};
-use crate::system::disk;
+use crate::system::{disk, locks};
 
 const ROWS_PER_FRAME: usize = 1024;
 
@@ -24,12 +24,14 @@ const ROWS_PER_FRAME: usize = 1024;
 pub enum Errand {
     Sql {
         path: OsString,
-        /// The file that the path must lead to: a palace can be renamed, and another take its name, at any time.
+        /// The file that the path must lead to.
         inode: u64,
         patience: Duration,
         mode: Mode,
         batch: Vec<Statement>,
     },
+    /// Answers with a row if some process is in a write transaction on this database.
+    FindWriter(OsString),
     /// Has the kernel hand over what was written to these scratch files, and then forget it.
     Drain(Vec<OsString>),
     /// Brings a part of a file into the kernel's cache.
@@ -40,14 +42,17 @@ impl Errand {
     fn run(&self) -> Result<Vec<Vec<Row>>, Error> {
         let outcome = match self {
             Self::Sql { path, inode, patience, mode, batch } => {
-                let in_place = || match fs::metadata(path) {
-                    Ok(meta) if meta.ino() == *inode => Ok(()),
+                return match fs::metadata(path) {
+                    Ok(meta) if meta.ino() == *inode || meta.ino() >= super::INVENTED_INODES => {
+                        Direct::new(path.into(), *patience).run(*mode, batch)
+                    }
                     _ => Err(Error::Failed("it was moved or replaced while in use".into())),
                 };
-                in_place()?;
-                let rows = Direct { path: path.into(), patience: *patience }.run(*mode, batch)?;
-                return in_place().map(|()| rows);
             }
+            Self::FindWriter(path) => match locks::is_being_written(path.as_ref()) {
+                Ok(found) => return Ok(vec![Vec::from_iter(found.then(Row::new))]),
+                Err(error) => Err(error),
+            },
             Self::Drain(paths) => paths.iter().try_for_each(|path| drain(path.as_ref())),
             Self::Preload(path, part) => preload(path.as_ref(), part),
         };
@@ -55,6 +60,7 @@ impl Errand {
     }
 }
 
+#[expect(clippy::disallowed_methods, reason = "the name is on no disk; removing it makes the kernel forget the file")]
 fn drain(path: &Path) -> io::Result<()> {
     // Read-only, or the kernel might send the pages through this handle instead of the writer's.
     File::open(path)?.sync_data()?;

@@ -20,7 +20,10 @@ const SYNC: &[u8; 4] = b"\xf7PFL";
 const FRAME_LEN: usize = 16;
 /// The kind, sequence number, text hash and time that start each body.
 const FIXED_LEN: usize = 25;
-const MAX_BODY: usize = 2 << 20;
+/// SQLite stores no longer row.
+const MAX_BODY: usize = 1 << 30;
+/// In place of a text hash, marks the deletion of a drawer that was found missing, among so many that it may be an accident.
+pub(super) const VANISHED: TextHash = TextHash(1);
 /// After this much without a record, the rest is taken for garbage or for the hole in a sparse file.
 const MAX_GAP: u64 = 256 << 20;
 
@@ -71,6 +74,11 @@ impl Record {
 
     pub fn delete(id: &DrawerId, seq: SeqId) -> Self {
         Self::new(Kind::Delete, id, seq, None, None)
+    }
+
+    /// Marks a deletion as one that nobody is known to have meant.
+    pub fn vanished(self, vanished: bool) -> Self {
+        Self { text: vanished.then_some(VANISHED), ..self }
     }
 
     pub fn anchor(anchor: Anchor) -> Self {
@@ -148,14 +156,19 @@ pub struct Scanner<'a> {
     at: u64,
     /// Where the last thing that was whole ends.
     end: u64,
+    /// What the heading says, if it is whole.
+    pub stated_dimension: Option<usize>,
 }
 
 impl<'a> Scanner<'a> {
     pub fn new(file: &'a File, collection: CollectionId, dimension: usize) -> anyhow::Result<Self> {
         let len = file.metadata()?.len();
+        let (vector_len, window) = (dimension * 4, Vec::new());
         let mut scanner =
-            Self { file, len, collection, vector_len: dimension * 4, window: Vec::new(), window_at: 0, at: 0, end: 0 };
+            Self { file, len, collection, vector_len, window, window_at: 0, at: 0, end: 0, stated_dimension: None };
         let found = scanner.view(0, HEADING_LEN)?.to_vec();
+        let stated = found.get(20..).and_then(<[u8]>::first_chunk).map(|word| u32::from_le_bytes(*word) as usize);
+        scanner.stated_dimension = stated.filter(|stated| found == heading(collection, *stated));
         if found == heading(collection, dimension) {
             (scanner.at, scanner.end) = (HEADING_LEN as u64, HEADING_LEN as u64);
         } else if heading(collection, dimension).starts_with(&found) {

@@ -26,7 +26,15 @@ fn changes() -> impl Strategy<Value = Vec<Change>> {
                 Operation::Delete,
             ];
             let operation = operations[usize::from(code)].clone();
-            Change { seq: SeqId(seq), id: format!("d{id}").into(), operation, text: None, digest: seq }
+            Change {
+                seq: SeqId(seq),
+                id: format!("d{id}").into(),
+                operation,
+                text: None,
+                torn: false,
+                dimension: None,
+                digest: seq,
+            }
         };
         (1..).zip(rows).map(change).collect()
     })
@@ -78,9 +86,29 @@ fn a_compacted_ledger_is_within_a_tenth_of_its_vectors() {
     let put =
         |n: u64| Ok(Record::put(&format!("drawer_{:057}", n % 100).into(), SeqId(n), None, vec![n as f32; 384].into()));
     ledger.append(0, (0..500).map(put)).unwrap();
-    ledger.rewrite(&ledger.read().unwrap(), Some(u64::MAX)).unwrap();
+    ledger.compact(&ledger.read().unwrap(), Retention { cutoff: u64::MAX, acknowledged: 0 }).unwrap();
     assert!(ledger.stamp().unwrap().unwrap().len < 100 * 384 * 4 * 11 / 10);
     assert_eq!(ledger.read().unwrap().live().count(), 100);
+}
+
+#[test]
+fn a_drawer_that_vanished_or_has_no_vector_keeps_its_old_ones() {
+    let (_dir, ledger) = scratch(1);
+    let [vanished, deleted, hole] = ["vanished", "deleted", "hole"].map(DrawerId::from);
+    let puts = [&vanished, &deleted, &hole].map(|id| Record::put(id, SeqId(1), None, [1.0].into()));
+    let ends = [
+        Record::delete(&vanished, SeqId(2)).vanished(true),
+        Record::delete(&deleted, SeqId(2)),
+        Record::hole(&hole, SeqId(2), None),
+    ];
+    ledger.append(0, puts.into_iter().chain(ends).map(|record| Ok(record.dated(5)))).unwrap();
+    for (acknowledged, left) in [(4, [2, 0, 2]), (5, [0, 0, 2])] {
+        let retention = Retention { cutoff: 9, acknowledged };
+        ledger.compact(&ledger.read().unwrap(), retention).unwrap();
+        let history = ledger.read().unwrap();
+        assert_eq!([&vanished, &deleted, &hole].map(|id| history.versions(id).len()), left);
+        assert_eq!(history.superseded_since(retention), None);
+    }
 }
 
 proptest! {
@@ -93,7 +121,7 @@ proptest! {
         prop_assert_eq!(current(&ledger.read().unwrap()), model(&changes));
 
         let cutoff = cutoff.index(changes.len() + 1);
-        ledger.rewrite(&ledger.read().unwrap(), Some(cutoff as u64)).unwrap();
+        ledger.compact(&ledger.read().unwrap(), Retention { cutoff: cutoff as u64, acknowledged: 0 }).unwrap();
         let history = ledger.read().unwrap();
         prop_assert_eq!(current(&history), model(&changes));
         let needed: Vec<_> = (cutoff..=changes.len()).flat_map(|end| model(&changes[..end])).collect();

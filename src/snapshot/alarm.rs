@@ -6,23 +6,23 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Vault;
-use super::manifest::{Census, Summary};
+use super::manifest::{Census, Ids, Summary};
 use crate::chroma::catalogue::{self, Schema};
-use crate::chroma::names::{self, DATABASE};
 use crate::chroma::{DrawerId, queue};
-use crate::sqlite::{Database, Direct, Mode};
+use crate::sqlite::{Database, Mode};
 use crate::state::{Room, read_json};
 use crate::system::disk::{self, Durability};
 
 /// Losing fewer than this is tidying up, whatever the share.
 const LEAST_LOSS: u64 = 10;
 const SAMPLE: u64 = 200;
+/// A longer id is left out of the sample, which is stored in each snapshot's manifest.
+const LONGEST_SAMPLED_ID: usize = 4096;
 /// MemPalace's repair makes and drops a collection of this name as it works.
 const TEMPORARY: &str = "__repair_tmp";
 
@@ -58,6 +58,26 @@ struct Watch {
     peaks: Census,
     /// The collections under alarm, each with the id of its pinned snapshot.
     raised: BTreeMap<String, Option<String>>,
+    /// The id that each collection in `peaks` had when it was last seen.
+    #[serde(default)]
+    ids: Ids,
+}
+
+impl Watch {
+    /// Takes note of a count, in which a collection may have a new name.
+    fn follow(&mut self, count: &Count) {
+        let peaks = std::mem::take(&mut self.peaks);
+        peaks.iter().for_each(|(name, peak)| self.reach(count.present_name(name, &self.ids).to_owned(), *peak));
+        let raised = std::mem::take(&mut self.raised).into_iter();
+        self.raised = raised.map(|(name, pinned)| (count.present_name(&name, &self.ids).to_owned(), pinned)).collect();
+        self.ids.retain(|_, id| count.ids.values().all(|live| live != id));
+        self.ids.extend(count.ids.clone());
+        count.drawers.iter().for_each(|(name, drawers)| self.reach(name.clone(), *drawers));
+    }
+
+    fn reach(&mut self, name: String, drawers: u64) {
+        self.peaks.entry(name).and_modify(|peak| *peak = drawers.max(*peak)).or_insert(drawers);
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,7 +98,7 @@ pub struct Review {
     pub cleared: Vec<String>,
 }
 
-fn has_shrunk(before: u64, now: u64) -> bool {
+pub fn has_shrunk(before: u64, now: u64) -> bool {
     before.saturating_sub(now) >= LEAST_LOSS.max(before.div_ceil(3))
 }
 
@@ -89,26 +109,39 @@ fn quote(word: &str) -> String {
     if plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
-type Samples = BTreeMap<String, Vec<DrawerId>>;
+/// A palace's collections by name.
+#[derive(Default)]
+pub struct Count {
+    pub drawers: Census,
+    pub ids: Ids,
+    pub samples: BTreeMap<String, Vec<DrawerId>>,
+}
+
+impl Count {
+    /// What the collection is called that had this name among `then`.
+    fn present_name<'a>(&'a self, name: &'a str, then: &Ids) -> &'a str {
+        self.ids.iter().find(|(_, id)| then.get(name) == Some(id)).map_or(name, |(name, _)| name)
+    }
+}
 
 /// The drawers in each collection, and if asked some of their ids.
-pub fn count(db: &mut dyn Database, mode: Mode, with_samples: bool) -> anyhow::Result<(Census, Samples)> {
-    let (mut census, mut samples) = (Census::new(), Samples::new());
+pub fn count(db: &mut dyn Database, mode: Mode, with_samples: bool) -> anyhow::Result<Count> {
+    let mut count = Count::default();
     let collections = match catalogue::read(db, mode)? {
         Schema::Known(collections) => collections,
         Schema::Unknown(reason) => anyhow::bail!(crate::chroma::Flaw::Unknown(reason)),
     };
     for collection in collections.iter().filter(|collection| !collection.name.ends_with(TEMPORARY)) {
         let drawers = queue::count(db, mode, collection)?;
-        *census.entry(collection.name.clone()).or_default() += drawers;
+        *count.drawers.entry(collection.name.clone()).or_default() += drawers;
+        count.ids.insert(collection.name.clone(), collection.id);
         if with_samples {
-            samples.insert(
-                collection.name.clone(),
-                queue::every_nth(db, mode, collection, drawers.div_ceil(SAMPLE).max(1))?,
-            );
+            let mut sample = queue::every_nth(db, mode, collection, drawers.div_ceil(SAMPLE).max(1))?;
+            sample.retain(|id| id.len() <= LONGEST_SAMPLED_ID);
+            count.samples.insert(collection.name.clone(), sample);
         }
     }
-    Ok((census, samples))
+    Ok(count)
 }
 
 impl Vault {
@@ -118,11 +151,12 @@ impl Vault {
 
     fn watches(&self) -> std::io::Result<Vec<Watch>> {
         let room = self.state.path(Room::Alarms);
-        Ok(disk::names(&room)?
+        let names = disk::names(&room)?;
+        names
             .iter()
             .filter(|name| name.ends_with(".json"))
-            .filter_map(|name| read_json(&room.join(name)))
-            .collect())
+            .filter_map(|name| read_json(&room.join(name)).transpose())
+            .collect()
     }
 
     /// The ids of the snapshots that alarms have pinned.
@@ -137,8 +171,12 @@ impl Vault {
             .into_iter()
             .map(|watch| watch.palace)
             .chain(self.list()?.into_iter().map(|summary| summary.palace));
-        let keys: std::collections::BTreeSet<_> = keys.filter(|key| !key.is_empty()).collect();
-        Ok(keys.iter().map(|key| self.root.join(key)).collect())
+        Ok(std::collections::BTreeSet::from_iter(keys).iter().filter_map(|key| self.palace_of(key)).collect())
+    }
+
+    /// When the palace was last taken for what it should be, in seconds since 1970.
+    pub fn acknowledged(&self, palace: &Path) -> anyhow::Result<u64> {
+        self.update_watch(palace, false, |watch| Ok(watch.acknowledged.as_second().try_into()?))
     }
 
     fn update_watch<T>(
@@ -152,7 +190,7 @@ impl Vault {
         lock.as_ref().map(File::lock).transpose()?;
         let key = self.key(palace);
         let before =
-            read_json(&self.watch_path(&key)).unwrap_or_else(|| Watch { palace: key.clone(), ..Watch::default() });
+            read_json(&self.watch_path(&key))?.unwrap_or_else(|| Watch { palace: key.clone(), ..Watch::default() });
         let mut watch = before.clone();
         let outcome = update(&mut watch)?;
         if remember && watch != before {
@@ -161,38 +199,48 @@ impl Vault {
         Ok(outcome)
     }
 
-    /// Counts a palace's drawers, and raises or clears its alarms.
-    pub fn review(&self, palace: &Path, look: Look) -> anyhow::Result<Review> {
-        let mut db = Direct { path: palace.join(DATABASE), patience: Duration::from_secs(1) };
+    /// Counts a palace's drawers, and raises or clears its alarms. `db` is `None` if its database is gone.
+    pub fn review(&self, palace: &Path, mut db: Option<&mut dyn Database>, look: Look) -> anyhow::Result<Review> {
         self.update_watch(palace, look == Look::Remember, |watch| {
             // While the database cannot be read, the alarms stay as they are.
-            let census = if look == Look::Recall {
-                None
-            } else if names::is_palace(palace) {
-                count(&mut db, Mode::Inspect, false).ok().map(|(census, _)| census)
-            } else {
-                Some(Census::new())
+            let counted = match &mut db {
+                _ if look == Look::Recall => None,
+                Some(db) => count(*db, Mode::Inspect, false).ok(),
+                None => Some(Count::default()),
             };
+            counted.iter().for_each(|counted| watch.follow(counted));
+            let present = Count { ids: watch.ids.clone(), ..Count::default() };
+            let present = counted.as_ref().filter(|counted| !counted.ids.is_empty()).unwrap_or(&present);
             let mut snapshots = self.list()?;
             snapshots.retain(|snapshot| snapshot.palace == watch.palace);
-            let recent = || snapshots.iter().filter(|snapshot| snapshot.time > watch.acknowledged);
-            for (name, &drawers) in recent().flat_map(|snapshot| &snapshot.drawers).chain(census.iter().flatten()) {
-                watch.peaks.entry(name.clone()).and_modify(|peak| *peak = drawers.max(*peak)).or_insert(drawers);
+            for snapshot in &mut snapshots {
+                let renamed =
+                    |(name, drawers): (&String, &u64)| (present.present_name(name, &snapshot.ids).to_owned(), *drawers);
+                snapshot.drawers = snapshot.drawers.iter().map(renamed).collect();
+                if snapshot.time > watch.acknowledged {
+                    snapshot.drawers.iter().for_each(|(name, drawers)| watch.reach(name.clone(), *drawers));
+                }
             }
             let mut review = Review::default();
             for (name, &peak) in &watch.peaks {
-                let now = census.as_ref().map(|census| census.get(name).copied().unwrap_or(0));
+                let now = counted.as_ref().map(|counted| counted.drawers.get(name).copied().unwrap_or(0));
                 let held = |snapshot: &&Summary| snapshot.drawers.get(name).copied().unwrap_or(0);
                 let (shrunk, was_raised) =
                     (now.is_some_and(|now| has_shrunk(peak, now)), watch.raised.contains_key(name));
-                if shrunk && !was_raised {
-                    // The fullest, since the last may have been taken while the drawers were going.
-                    let best = recent().max_by_key(held).or(snapshots.last()).filter(|best| Some(held(best)) > now);
+                if shrunk && watch.raised.get(name).is_none_or(Option::is_none) {
+                    // The nearest to the peak, since the last may have been taken while the drawers were going.
+                    let merit = |one: &&Summary| {
+                        (one.flaw.is_none(), one.time > watch.acknowledged, std::cmp::Reverse(held(one).abs_diff(peak)))
+                    };
+                    let best = snapshots.iter().filter(|one| Some(held(one)) > now).max_by_key(merit);
                     watch.raised.insert(name.clone(), best.map(|best| best.id.clone()));
                 }
                 let Some(pinned) = watch.raised.get(name) else { continue };
                 let pinned = snapshots.iter().find(|snapshot| Some(&snapshot.id) == pinned.as_ref());
-                if now.is_some() && !shrunk && pinned.is_none_or(|pinned| self.are_back(&mut db, pinned, name)) {
+                if now.is_some()
+                    && !shrunk
+                    && pinned.zip(db.as_mut()).is_none_or(|(pinned, db)| self.are_back(*db, pinned, name))
+                {
                     watch.raised.remove(name);
                     review.cleared.push(name.clone());
                     continue;
@@ -230,13 +278,13 @@ impl Vault {
     }
 
     /// Takes the palace as it is now for what it should be.
-    pub fn acknowledge(&self, palace: &Path) -> anyhow::Result<()> {
+    pub fn acknowledge(&self, palace: &Path, db: Option<&mut dyn Database>) -> anyhow::Result<()> {
         self.update_watch(palace, true, |watch| {
             *watch =
                 Watch { palace: std::mem::take(&mut watch.palace), acknowledged: Timestamp::now(), ..Watch::default() };
             Ok(())
         })?;
-        self.review(palace, Look::Remember).map(drop)
+        self.review(palace, db, Look::Remember).map(drop)
     }
 }
 

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use rustc_hash::FxHashSet;
 
 use crate::system::disk::{self, Access, Durability};
+use crate::system::removal::{Proof, remove};
 
 pub const SIZE: usize = 1 << 20;
 const PAGE: usize = 4096;
@@ -65,8 +66,15 @@ impl Blocks {
         Ok(stored)
     }
 
-    fn base_of(&self, name: &str) -> Option<Hash> {
-        String::from_utf8(self.stored(name, 1 + HASH_LEN).ok()?.strip_prefix(&[DIFFERENCE])?.to_vec()).ok()
+    /// The block that this one is stored against. One that is missing, or has no block's name, has none.
+    fn base_of(&self, name: &str) -> io::Result<Option<Hash>> {
+        let start = match self.stored(name, 1 + HASH_LEN) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) => {
+                return Ok(None);
+            }
+            start => start?,
+        };
+        Ok(start.strip_prefix(&[DIFFERENCE]).and_then(|base| String::from_utf8(base.to_vec()).ok()))
     }
 
     pub fn read(&self, name: &str) -> io::Result<Vec<u8>> {
@@ -93,11 +101,15 @@ impl Blocks {
     /// Returns its hash, and the bytes that it took. The caller syncs the directory.
     pub fn write(&self, bytes: &[u8], earlier: Option<&Hash>) -> io::Result<(Hash, u64)> {
         let name = hash(bytes);
-        if self.read(&name).is_ok() {
-            return Ok((name, 0));
-        }
-        let base = earlier.map(|earlier| self.base_of(earlier).unwrap_or_else(|| earlier.clone()));
-        let base = base.filter(|base| *base != name && self.base_of(base).is_none());
+        let is_new = match self.read(&name) {
+            Ok(_) => return Ok((name, 0)),
+            Err(_) => disk::if_found(self.dir.join(&name).symlink_metadata())?.is_none(),
+        };
+        // One that is stored again is stored whole, since others may be stored against it.
+        let base = earlier
+            .filter(|_| is_new)
+            .and_then(|earlier| Some(self.base_of(earlier).ok()?.unwrap_or_else(|| earlier.clone())));
+        let base = base.filter(|base| *base != name && matches!(self.base_of(base), Ok(None)));
         let mut stored = None;
         if let Some((base, old)) = base.and_then(|base| self.read(&base).ok().map(|old| (base, old))) {
             let mut masked = [&resemblance(bytes, &old), bytes].concat();
@@ -119,16 +131,20 @@ impl Blocks {
         Ok((name, stored.len() as u64))
     }
 
-    /// Removes every block that is neither needed nor the base of one that is.
+    /// Removes every block that is neither needed nor the base of one that is. If a needed one cannot be read, none goes.
     pub fn keep_only(&self, mut needed: FxHashSet<Hash>) -> io::Result<()> {
         let mut unseen: Vec<_> = needed.iter().cloned().collect();
         while let Some(name) = unseen.pop() {
-            unseen.extend(self.base_of(&name).filter(|base| needed.insert(base.clone())));
+            unseen.extend(self.base_of(&name)?.filter(|base| needed.insert(base.clone())));
         }
-        disk::names(&self.dir)?
-            .iter()
-            .filter(|name| !needed.contains(*name))
-            .try_for_each(|name| disk::remove(&self.dir.join(name)))
+        struct Unneeded;
+        impl Proof for Unneeded {}
+        // A draft's name starts with that of its block.
+        let is_ours =
+            |name: &&String| name.get(..HASH_LEN).is_some_and(|hash| hash.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let names = disk::names(&self.dir)?;
+        let mut unneeded = names.iter().filter(is_ours).filter(|name| !needed.contains(*name));
+        unneeded.try_for_each(|name| remove(&self.dir.join(name), &Unneeded))
     }
 }
 

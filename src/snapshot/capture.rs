@@ -17,10 +17,10 @@ use rayon::prelude::*;
 
 use super::blocks::{self, Blocks};
 use super::manifest::{Block, Content, Entry, Kind, Manifest, Name, Summary};
-use super::{Vault, VaultLock, alarm};
+use super::{Vault, VaultLock, alarm, soundness};
 use crate::chroma::index::{Files, Fingerprint, Health};
-use crate::chroma::names::{DATABASE, KNOWLEDGE_GRAPH, Part};
-use crate::chroma::{CollectionId, SegmentId};
+use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
+use crate::chroma::{CollectionId, Flaw, SegmentId};
 use crate::sqlite::copy::{LiveCopy, SIDECARS};
 use crate::sqlite::{Glimpse, Mode};
 use crate::state::seal::Seal;
@@ -53,9 +53,7 @@ struct Item {
 
 impl Item {
     fn is_database(&self) -> bool {
-        let named =
-            self.path.extension().is_some_and(|end| ["sqlite3", "sqlite", "db"].iter().any(|known| end == *known));
-        named && self.meta.is_file() && self.path.components().count() == 1
+        names::is_database(&self.path) && self.meta.is_file() && self.path.components().count() == 1
     }
 
     fn segment(&self) -> Option<SegmentId> {
@@ -102,7 +100,7 @@ impl Vault {
     pub fn create(&self, lock: &VaultLock, request: &Request<'_>) -> anyhow::Result<Summary> {
         let outcome = self.capture(request);
         // Gives back the scratch space, and after a failure the blocks too.
-        let swept = if outcome.is_ok() { Ok(disk::remove(&self.state.path(Room::Scratch))?) } else { self.sweep(lock) };
+        let swept = if outcome.is_ok() { Ok(self.clear_scratch()?) } else { self.sweep(lock) };
         swept.unwrap_or_else(|error| tracing::warn!("cannot tidy the vault: {error:#}"));
         outcome.with_context(|| format!("cannot take a snapshot of {}", request.palace.display()))
     }
@@ -119,9 +117,9 @@ impl Vault {
         }
         let dir = self.uncover(request.palace);
         let signature = signature(&dir, request.owns_graph)?;
-        disk::remove(&self.state.path(Room::Scratch))?;
+        self.clear_scratch()?;
         let scratch = self.state.enter(Room::Scratch)?;
-        let (time, items, database) = self.freeze(request, &dir, &scratch)?;
+        let Frozen { time, items, databases } = self.freeze(request, &dir, &scratch)?;
         crash::point("snapshot-frozen");
 
         let stamp = time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y%m%d-%H%M%S").to_string();
@@ -133,21 +131,32 @@ impl Vault {
         let mut names =
             std::iter::once(format!("{prefix}{stamp}")).chain((2..u32::MAX).map(|n| format!("{prefix}{stamp}-{n}")));
         let name = request.name.map(str::to_owned).or_else(|| names.find(is_free)).context("every name is taken")?;
-        let counted = database.map(|path| alarm::count(&mut Glimpse { path }, Mode::Inspect, true));
-        let (drawers, samples) = match counted.context("it has no database") {
-            Ok(Ok(counted)) => counted,
-            Ok(Err(error)) | Err(error) if request.kind == Kind::Automatic => return Err(error),
-            Ok(Err(error)) | Err(error) => {
-                tracing::warn!("{:?} is stored as it is: {error:#}", request.palace);
-                Default::default()
-            }
+        let flaw = databases.iter().find_map(|(name, copy)| soundness::flaw(name, copy).transpose()).transpose()?;
+        flaw.iter().for_each(|flaw| tracing::warn!("{:?} is damaged, and is stored as it is: {flaw}", request.palace));
+        let counted = chroma_copy(&databases).map(|path| alarm::count(&mut Glimpse { path }, Mode::Inspect, true));
+        let alarm::Count { drawers, ids, samples } = match counted {
+            Some(Err(error)) if flaw.is_none() && !error.is::<Flaw>() => return Err(error),
+            counted => counted.and_then(Result::ok).unwrap_or_default(),
         };
         let previous = all.iter().rev().filter(|other| other.palace == palace).find_map(|other| self.load(other).ok());
         let (entries, added_bytes) = store(&self.blocks(), &items, previous.as_ref(), request.progress)?;
         let bytes =
             entries.iter().map(|entry| if let Content::File { len, .. } = entry.content { len } else { 0 }).sum();
         let id = format!("{stamp}-{:08x}", fastrand::u32(..));
-        let summary = Summary { id, name, palace, time, kind: request.kind, drawers, bytes, added_bytes, signature };
+        let summary = Summary {
+            id,
+            name,
+            palace,
+            time,
+            kind: request.kind,
+            drawers,
+            bytes,
+            added_bytes,
+            signature,
+            ids,
+            checked: true,
+            flaw,
+        };
 
         disk::sync_dir(&self.state.path(Room::Blocks))?;
         crash::point("snapshot-stored");
@@ -160,13 +169,7 @@ impl Vault {
         Ok(manifest.summary)
     }
 
-    /// The moment, everything as it was then, and the copy of Chroma's database.
-    fn freeze(
-        &self,
-        request: &Request<'_>,
-        dir: &Path,
-        scratch: &Path,
-    ) -> anyhow::Result<(jiff::Timestamp, Vec<Item>, Option<PathBuf>)> {
+    fn freeze(&self, request: &Request<'_>, dir: &Path, scratch: &Path) -> anyhow::Result<Frozen> {
         let mut items = survey(dir, request.owns_graph)?;
         ensure!(!items.is_empty(), "it does not exist");
         let mut databases: Vec<_> = items.extract_if(.., |item| item.is_database()).collect();
@@ -192,8 +195,8 @@ impl Vault {
             std::thread::sleep(Duration::from_millis(fastrand::u64(5..50)));
         };
 
-        let has_database = databases.first().is_some_and(|item| item.path == Path::new(DATABASE));
-        let database = copies.first().filter(|_| has_database).map(|copy| copy.to.clone());
+        let copied: Vec<_> =
+            databases.iter().zip(&copies).map(|(item, copy)| (item.path.clone(), copy.to.clone())).collect();
         for (item, copy) in databases.into_iter().zip(copies) {
             for suffix in ["", SIDECARS[0], SIDECARS[1]] {
                 if let Some(file) = if_found(File::open(with_suffix(&copy.to, suffix)))? {
@@ -234,13 +237,13 @@ impl Vault {
                 });
             }
         }
-        if request.kind == Kind::PreRestore && !is_vouched_for(dir, database.as_deref()) {
+        if request.kind == Kind::PreRestore && !is_vouched_for(dir, chroma_copy(&copied)) {
             // What a restore removes may be the only copy of some vectors.
             walk(dir, state::DIR.into(), &mut items)?;
             let spare = Path::new(state::DIR).join(Room::Spare.name());
             items.retain(|item| !item.path.starts_with(&spare));
         }
-        Ok((time, items, database))
+        Ok(Frozen { time, items, databases: copied })
     }
 
     /// One try at a moment that fits all databases and indexes. `settle` accepts an index that is damaged.
@@ -289,6 +292,18 @@ impl Vault {
 
 type Indexes = BTreeMap<SegmentId, Files>;
 
+/// A palace as it was at one moment.
+struct Frozen {
+    time: jiff::Timestamp,
+    items: Vec<Item>,
+    /// Each database's name, and where its copy is.
+    databases: Vec<(PathBuf, PathBuf)>,
+}
+
+fn chroma_copy(databases: &[(PathBuf, PathBuf)]) -> Option<PathBuf> {
+    databases.iter().find(|(name, _)| name == Path::new(DATABASE)).map(|(_, copy)| copy.clone())
+}
+
 /// A stub is left out: it holds nothing, and Chroma writes it again on every load.
 fn fingerprints(dir: &Path) -> io::Result<BTreeMap<SegmentId, Fingerprint>> {
     let mut found = BTreeMap::new();
@@ -296,7 +311,7 @@ fn fingerprints(dir: &Path) -> io::Result<BTreeMap<SegmentId, Fingerprint>> {
         let path = dir.join(segment.to_string());
         let fingerprint = Files::open(&path)?.fingerprint()?;
         found.extend(
-            (!fingerprint.is_blank() && path.symlink_metadata().is_ok_and(|meta| meta.is_dir()))
+            (!fingerprint.is_blank() && if_found(path.symlink_metadata())?.is_some_and(|meta| meta.is_dir()))
                 .then_some((segment, fingerprint)),
         );
     }
@@ -315,20 +330,22 @@ fn copy_index(files: &Files, to: &Path) -> io::Result<Files> {
     Files::open(to)
 }
 
-/// Whether every collection that has a ledger was whole when the guard last saw its present index.
-fn is_vouched_for(dir: &Path, database: Option<&Path>) -> bool {
-    let Ok(state) = State::of(dir) else { return false };
-    let vouched = |id| {
-        let seal = Seal::load(&state, id).filter(|seal| !seal.unhealed && seal.lost == 0);
-        seal.is_some_and(|seal| {
-            Files::open(&dir.join(seal.segment.to_string())).and_then(|files| files.fingerprint()).ok()
-                == Some(seal.index)
-        })
+/// Whether the palace's own files hold all that palacefs's do: each ledger is that of a collection which was whole when
+/// the guard last saw its present index, and no heal has kept anything.
+fn is_vouched_for(dir: &Path, database: Option<PathBuf>) -> bool {
+    let look = || {
+        let state = State::of(dir).ok()?;
+        let live = alarm::count(&mut Glimpse { path: database? }, Mode::Inspect, false).ok()?;
+        let vouched = |name: &String| {
+            let id = CollectionId::parse(name.strip_suffix(".log")?)
+                .filter(|id| live.ids.values().any(|live| live == id))?;
+            let seal = Seal::load(&state, id).filter(|seal| !seal.unhealed && seal.lost == 0)?;
+            (Files::open(&dir.join(seal.segment.to_string())).ok()?.fingerprint().ok()? == seal.index).then_some(())
+        };
+        disk::names(&state.path(Room::Ledger)).ok()?.iter().try_for_each(vouched)?;
+        disk::names(&state.path(Room::Replaced)).ok()?.is_empty().then_some(())
     };
-    let ledgers = disk::names(&state.path(Room::Ledger)).unwrap_or_default();
-    let read = |path: &Path| alarm::count(&mut Glimpse { path: path.to_owned() }, Mode::Inspect, false);
-    let readable = database.is_some_and(|path| read(path).is_ok());
-    readable && ledgers.iter().filter_map(|name| CollectionId::parse(name.strip_suffix(".log")?)).all(vouched)
+    look().is_some()
 }
 
 fn store(

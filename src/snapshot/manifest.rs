@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::blocks::Hash;
-use crate::chroma::DrawerId;
+use crate::chroma::{CollectionId, DrawerId};
 use crate::state::TooNew;
 use crate::system::disk;
 
@@ -32,6 +32,7 @@ pub enum Kind {
 
 /// Drawers by the name of their collection. A repair keeps the names, and gives everything new ids.
 pub type Census = BTreeMap<String, u64>;
+pub type Ids = BTreeMap<String, CollectionId>;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Summary {
@@ -47,6 +48,14 @@ pub struct Summary {
     pub added_bytes: u64,
     /// Differs if any file of the palace was written since.
     pub signature: String,
+    /// The id of each collection in `drawers`, by which it is known after a rename.
+    #[serde(default)]
+    pub ids: Ids,
+    /// Whether its databases were checked when it was taken, and what was wrong with them.
+    #[serde(default)]
+    pub checked: bool,
+    #[serde(default)]
+    pub flaw: Option<String>,
 }
 
 /// A path, as text wherever it is text.
@@ -146,9 +155,26 @@ impl Manifest {
         let (body, sum) = rest.split_once('\n').context("its manifest is cut short")?;
         ensure!(sum.trim_end() == checksum(&text[..text.len() - sum.len()]), "its manifest does not match its hash");
         let manifest = Self { summary, ..serde_json::from_str(body)? };
-        let stays_inside =
-            |entry: &Entry| entry.path.as_path().components().all(|part| matches!(part, Component::Normal(_)));
-        ensure!(manifest.entries.iter().all(stays_inside), "its manifest names a file outside the palace");
+        // Each entry lies in a directory that the snapshot itself makes, so none is written through a symlink.
+        let mut dirs = std::collections::BTreeSet::new();
+        for entry in &manifest.entries {
+            let (path, is_dir) = (entry.path.as_path(), matches!(entry.content, Content::Directory));
+            let has_place = match path.parent() {
+                None => is_dir && !entry.beside,
+                Some(parent) => dirs.contains(&(entry.beside, parent)) || (entry.beside && parent == Path::new("")),
+            };
+            ensure!(has_place && stays_inside(path), "its manifest names a file outside the palace");
+            ensure!(!dirs.contains(&(entry.beside, path)), "its manifest names {} twice", path.display());
+            dirs.extend(is_dir.then_some((entry.beside, path)));
+            if let Content::File { len, blocks } = &entry.content {
+                let count = len.div_ceil(super::blocks::SIZE as u64);
+                ensure!(
+                    blocks.iter().all(|block| block.number < count),
+                    "its manifest has a block past the end of a file"
+                );
+            }
+        }
+        drop(dirs);
         Ok(manifest)
     }
 
@@ -157,6 +183,11 @@ impl Manifest {
         let lines = format!("{summary}\n{}\n", serde_json::to_string(self)?);
         Ok(format!("{lines}{}\n", checksum(&lines)))
     }
+}
+
+/// Whether a relative path has nothing but names in it.
+pub fn stays_inside(path: &Path) -> bool {
+    path.components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 fn checksum(text: &str) -> String {

@@ -13,13 +13,15 @@ use super::blocks;
 use super::capture::{self, Request};
 use super::manifest::{Content, Entry, Kind, Manifest, Summary};
 use super::{Vault, VaultLock};
-use crate::chroma::names::{Directory, KNOWLEDGE_GRAPH};
+use crate::chroma::names::{self, Directory, KNOWLEDGE_GRAPH};
 use crate::sqlite::copy::SIDECARS;
 use crate::sqlite::{Database, Direct, Mode, Statement};
 use crate::state;
 use crate::system::crash;
 use crate::system::disk::{self, Access, if_found, with_suffix};
-use crate::system::processes::{self, Busy};
+use crate::system::holders;
+use crate::system::processes::Busy;
+use crate::system::removal::{Scratch, remove};
 
 type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
@@ -32,7 +34,7 @@ impl Workplace {
         let prefix =
             format!(".palacefs-restoring-{}-", &blake3::hash(target.as_os_str().as_encoded_bytes()).to_hex()[..8]);
         for name in disk::names(parent)?.iter().filter(|name| name.starts_with(&prefix)) {
-            disk::remove(&parent.join(name))?;
+            remove(&parent.join(name), &Scratch)?;
         }
         fs::create_dir_all(parent)?;
         Ok(Self(parent.join(format!("{prefix}{:08x}", fastrand::u32(..)))))
@@ -41,7 +43,7 @@ impl Workplace {
 
 impl Drop for Workplace {
     fn drop(&mut self) {
-        let _ = disk::remove(&self.0).and_then(|()| disk::remove(&with_suffix(&self.0, ".graph")));
+        let _ = remove(&self.0, &Scratch).and_then(|()| remove(&with_suffix(&self.0, ".graph"), &Scratch));
     }
 }
 
@@ -88,7 +90,8 @@ impl Vault {
         let graph = palace.with_file_name(KNOWLEDGE_GRAPH);
         let with_graph = owns_graph && manifest.entries.iter().any(|entry| entry.beside);
         let require_unused = |dir: &Path| {
-            [dir, &graph].into_iter().take(1 + usize::from(with_graph)).try_for_each(processes::require_unused)
+            holders::require_unused(dir, &names::databases(dir))?;
+            if with_graph { holders::require_unused(&graph, std::slice::from_ref(&graph)) } else { Ok(()) }
         };
         require_unused(palace)?;
 
@@ -107,15 +110,21 @@ impl Vault {
         if !existed {
             Access::of(&draft.metadata()?).ensure_dir(palace)?;
         }
+        let has_graph = graph.try_exists()?;
         let request = Request { palace, owns_graph, name: None, kind: Kind::PreRestore, progress };
-        let replaced = (existed || (with_graph && graph.exists())).then(|| self.create(lock, &request)).transpose()?;
+        let replaced = (existed || (with_graph && has_graph)).then(|| self.create(lock, &request)).transpose()?;
         let before = replaced
             .as_ref()
             .map_or_else(|| capture::signature(&old, owns_graph), |replaced| Ok(replaced.signature.clone()))?;
         keep_leftovers(&old, &draft)?;
         crash::point("restore-saved");
 
-        disk::exchange(&work.0, palace)?;
+        disk::exchange(&work.0, palace).map_err(|error| match error.kind() {
+            io::ErrorKind::CrossesDevices => {
+                anyhow::anyhow!("{} cannot be swapped out while it is mounted; unmount it first", palace.display())
+            }
+            _ => error.into(),
+        })?;
         // Whoever came since the snapshot above has written, or is about to write, to what is now set aside.
         let undisturbed = require_unused(&work.0).and_then(|()| {
             let unchanged = capture::signature(&draft, owns_graph)? == before;
@@ -128,7 +137,9 @@ impl Vault {
         if undisturbed.is_err()
             && let Err(error) = disk::exchange(&work.0, palace)
         {
-            let kept = work.0.clone();
+            // Under a name that no later restore takes for its own leftover.
+            let safe = with_suffix(palace, &format!(".before-restore-{:08x}", fastrand::u32(..)));
+            let kept = fs::rename(&work.0, &safe).map_or_else(|_| work.0.clone(), |()| safe);
             std::mem::forget(work);
             return Err(error)
                 .with_context(|| format!("the palace was in use, and is now at {}; move it back", kept.display()));
@@ -144,7 +155,7 @@ impl Vault {
     }
 
     /// Writes each entry where `place` says, durably. Every block is checked against its hash on the way.
-    fn unpack(
+    pub(super) fn unpack(
         &self,
         manifest: &Manifest,
         dir: &Path,
@@ -205,11 +216,12 @@ fn keep_leftovers(old: &Path, new: &Path) -> io::Result<()> {
 
 /// A log left beside the old file would be played into the new one, so it is folded into the old one first.
 fn replace_database(new: &Path, old: &Path) -> io::Result<()> {
-    if with_suffix(old, "-wal").exists() || with_suffix(old, "-journal").exists() {
+    if with_suffix(old, "-wal").try_exists()? || with_suffix(old, "-journal").try_exists()? {
         // SQLite recovers at the first transaction, and checkpoints when the last connection closes.
-        let _ = Direct { path: old.to_owned(), patience: Duration::from_secs(1) }.run(Mode::Write, &[] as &[Statement]);
+        let _ = Direct::new(old.to_owned(), Duration::from_secs(1)).run(Mode::Write, &[] as &[Statement]);
     }
-    SIDECARS.iter().try_for_each(|suffix| disk::remove(&with_suffix(old, suffix)))?;
+    // The snapshot taken before the restore has what they held.
+    SIDECARS.iter().try_for_each(|suffix| remove(&with_suffix(old, suffix), &Scratch))?;
     fs::rename(new, old)?;
     disk::sync_parent(old)
 }

@@ -2,6 +2,11 @@
 
 use super::manifest::{Kind, Summary};
 use super::{Vault, VaultLock};
+use crate::system::removal::Proof;
+
+/// It is an automatic snapshot, and a newer one of the same palace is at least as sound.
+struct Superseded;
+impl Proof for Superseded {}
 
 const DAY: i64 = 24 * 3600;
 const DAILY: i64 = 7;
@@ -19,19 +24,27 @@ fn expired<'a>(automatic: &[&'a Summary], keep: usize, now: i64) -> Vec<&'a Summ
 
 impl Vault {
     /// Applies the retention, and then deletes from the oldest on until the vault fits `budget` or only the newest is left.
+    /// Snapshots of a damaged palace are counted apart and go first, so they never push a sound one out. Nor does one that
+    /// has no drawers to count, as of a schema that palacefs does not know.
     pub fn prune(&self, lock: &VaultLock, palace: &str, keep: usize, budget: u64) -> anyhow::Result<()> {
-        let (all, pinned) = (self.list()?, self.pinned()?);
+        let (all, pinned, now) = (self.list()?, self.pinned()?, jiff::Timestamp::now().as_second());
         let ours = all.iter().rev().filter(|summary| summary.palace == palace && summary.kind == Kind::Automatic);
-        let mut automatic: Vec<_> = ours.filter(|summary| !pinned.contains(&summary.id)).collect();
-        let doomed: Vec<_> =
-            expired(&automatic, keep, jiff::Timestamp::now().as_second()).into_iter().cloned().collect();
-        automatic.retain(|summary| doomed.iter().all(|gone| gone.id != summary.id));
-        self.delete(lock, &doomed)?;
-        for &oldest in automatic.iter().skip(1).rev() {
+        let ours: Vec<_> = ours.filter(|summary| !pinned.contains(&summary.id)).collect();
+        let grade =
+            |summary: &Summary| if summary.flaw.is_some() { 0 } else { 1 + u8::from(!summary.drawers.is_empty()) };
+        let mut classes =
+            [0, 1, 2].map(|class| Vec::from_iter(ours.iter().copied().filter(|summary| grade(summary) == class)));
+        let doomed: Vec<_> = classes.iter().flat_map(|class| expired(class, keep, now)).cloned().collect();
+        classes.iter_mut().for_each(|class| class.retain(|summary| doomed.iter().all(|gone| gone.id != summary.id)));
+        // An older release took snapshots unchecked, so one of those may be the last that is sound.
+        let has_sound = classes[2].iter().any(|summary| summary.checked);
+        let is_spare = |summary: &Summary| summary.checked || has_sound;
+        self.delete(lock, &Vec::from_iter(doomed.into_iter().filter(is_spare)), &Superseded)?;
+        for &oldest in classes.iter().flat_map(|class| class.iter().skip(1).rev()).filter(|summary| is_spare(summary)) {
             if self.usage() <= budget {
                 break;
             }
-            self.delete(lock, std::slice::from_ref(oldest))?;
+            self.delete(lock, std::slice::from_ref(oldest), &Superseded)?;
         }
         Ok(())
     }

@@ -39,13 +39,27 @@ pub struct LiveCopy {
     pub to: PathBuf,
     target: File,
     sums: Vec<u128>,
+    is_wal: bool,
 }
 
 impl LiveCopy {
     /// Does the bulk of the copying, with no lock.
     pub fn begin(from: &Path, to: &Path) -> io::Result<Self> {
         let (source, target) = (File::open(from)?, disk::options().write(true).create(true).truncate(true).open(to)?);
-        let mut copy = Self { hold: None, source, from: from.to_owned(), to: to.to_owned(), target, sums: Vec::new() };
+        let mut copy = Self {
+            hold: None,
+            source,
+            from: from.to_owned(),
+            to: to.to_owned(),
+            target,
+            sums: Vec::new(),
+            is_wal: false,
+        };
+        if copy.source.metadata()?.len() > 18 {
+            let mut write_version = [0];
+            copy.source.read_exact_at(&mut write_version, 18)?;
+            copy.is_wal = write_version == [2];
+        }
         if !copy.is_wal() {
             copy.refresh()?;
         }
@@ -53,25 +67,26 @@ impl LiveCopy {
     }
 
     pub fn is_wal(&self) -> bool {
-        let mut write_version = [0];
-        self.source.read_exact_at(&mut write_version, 18).is_ok() && write_version == [2]
+        self.is_wal
     }
 
     fn idle_stamp(&self) -> io::Result<Option<Stamp>> {
-        Ok((!with_suffix(&self.from, "-wal").exists()).then_some(Stamp::of(&self.source.metadata()?)))
+        Ok((!with_suffix(&self.from, "-wal").try_exists()?).then_some(Stamp::of(&self.source.metadata()?)))
     }
 
     /// Fixes the moment that the copy will show.
     pub fn freeze(&mut self) -> anyhow::Result<()> {
         let begin = || {
-            let db = Direct { path: self.from.clone(), patience: PATIENCE }.connect(&self.from, Mode::Inspect)?;
+            let db = Direct::new(self.from.clone(), PATIENCE).connect(&self.from, Mode::Inspect)?;
             db.execute_batch("BEGIN")?;
             db.query_row("PRAGMA schema_version", [], |_| Ok(())).map(|()| db)
         };
         self.hold = Some(match self.idle_stamp()?.filter(|_| self.is_wal()) {
             Some(stamp) => Hold::Idle(stamp),
             None => match begin() {
-                Ok(db) if self.is_wal() => Hold::Wal(db),
+                Ok(db) if db.query_row("PRAGMA journal_mode", [], |row| row.get::<_, String>(0))? == "wal" => {
+                    Hold::Wal(db)
+                }
                 Ok(db) => Hold::Rollback(db),
                 Err(error)
                     if matches!(

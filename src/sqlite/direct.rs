@@ -21,6 +21,8 @@ pub struct Direct {
     pub path: PathBuf,
     /// How long to wait for another process's lock.
     pub patience: Duration,
+    /// When to give up on a statement, with [`Error::TimeUp`].
+    pub deadline: Option<Instant>,
 }
 
 impl Database for Direct {
@@ -40,12 +42,22 @@ impl Database for Direct {
             {
                 self.read_rolled_back_copy(meta.len(), batch)
             }
-            outcome => Ok(outcome?),
+            outcome => match outcome.map_err(Error::from) {
+                Err(Error::Locked) if mode == Mode::PastWriter => self.read_rolled_back_copy(meta.len(), batch),
+                outcome => outcome,
+            },
         }
     }
 }
 
 impl Direct {
+    pub fn new(path: PathBuf, patience: Duration) -> Self {
+        Self { path, patience, deadline: None }
+    }
+
+    fn limit(&self, db: &mut Connection) -> rusqlite::Result<()> {
+        db.progress_handler(10_000, self.deadline.map(|deadline| move || Instant::now() > deadline))
+    }
     pub(super) fn connect(&self, path: &Path, mode: Mode) -> rusqlite::Result<Connection> {
         let access =
             if mode == Mode::Inspect { OpenFlags::SQLITE_OPEN_READ_ONLY } else { OpenFlags::SQLITE_OPEN_READ_WRITE };
@@ -62,13 +74,18 @@ impl Direct {
             std::thread::sleep(Duration::from_millis(if attempt < 2000 { 1 } else { 10 }));
             since.elapsed() < patience
         }))?;
+        self.limit(&mut db)?;
         Ok(db)
     }
 
     /// Connecting to a WAL database that nobody has open would create `-wal` and `-shm` files, under the feet of
     /// whoever is copying the palace. Without them the main file is the whole database, for as long as it stays the same.
     fn read_idle_wal(&self, batch: &[Statement]) -> Option<Result<Vec<Vec<Row>>, Error>> {
-        let idle = || (!with_suffix(&self.path, "-wal").exists()).then(|| fs::metadata(&self.path).ok()).flatten();
+        let idle = || {
+            matches!(with_suffix(&self.path, "-wal").try_exists(), Ok(false))
+                .then(|| fs::metadata(&self.path).ok())
+                .flatten()
+        };
         let before = Stamp::of(&idle()?);
         let mut write_version = [0];
         fs::File::open(&self.path).ok()?.read_exact_at(&mut write_version, 18).ok()?;
@@ -77,13 +94,15 @@ impl Direct {
         }
         let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI;
         let rows = Connection::open_with_flags(uri(&self.path, "immutable=1"), flags)
-            .and_then(|db| transact(&db, Mode::Inspect, batch));
+            .and_then(|mut db| self.limit(&mut db).and_then(|()| transact(&db, Mode::Inspect, batch)));
         (Stamp::of(&idle()?) == before).then(|| Ok(rows?))
     }
 
     fn read_rolled_back_copy(&self, len: u64, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
         if len > COPY_LIMIT {
-            return Err(Error::Failed("an interrupted transaction awaits its rollback; run `palacefs heal`".into()));
+            return Err(Error::Failed(
+                "a transaction is unfinished; if no process is writing, run `palacefs heal`".into(),
+            ));
         }
         let scratch = tempfile::tempdir().map_err(failed)?;
         let copy = scratch.path().join("copy");
@@ -110,6 +129,13 @@ pub(super) fn transact(db: &Connection, mode: Mode, batch: &[Statement]) -> rusq
     db.create_scalar_function("text_hash", 1, FunctionFlags::SQLITE_DETERMINISTIC, |call| {
         Ok(call.get_raw(0).as_bytes().ok().map(|text| xxh3_64(text).cast_signed()))
     })?;
+    db.create_scalar_function("is_torn", 1, FunctionFlags::SQLITE_DETERMINISTIC, |call| {
+        Ok(match call.get_raw(0) {
+            ValueRef::Null => false,
+            ValueRef::Text(text) => !is_json_object(text),
+            _ => true,
+        })
+    })?;
     db.execute_batch(if mode == Mode::Write { "BEGIN IMMEDIATE" } else { "BEGIN" })?;
     let mut answers = Vec::new();
     for statement in batch {
@@ -124,6 +150,13 @@ pub(super) fn transact(db: &Connection, mode: Mode, batch: &[Statement]) -> rusq
     Ok(answers)
 }
 
+/// Python's JSON has words for numbers that are not finite, which SQLite's and serde's lack.
+fn is_json_object(text: &[u8]) -> bool {
+    let parses = |text: &str| text.starts_with('{') && serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok();
+    let finite = |text: &str| text.replace("NaN", "0").replace("Infinity", "0");
+    std::str::from_utf8(text).is_ok_and(|text| parses(text.trim_start()) || parses(&finite(text)))
+}
+
 fn failed(error: std::io::Error) -> Error {
     Error::Failed(error.to_string())
 }
@@ -134,6 +167,7 @@ impl From<rusqlite::Error> for Error {
             Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => Self::Locked,
             Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => Self::Corrupt(error.to_string()),
             Some(ErrorCode::DiskFull) => Self::Full,
+            Some(ErrorCode::OperationInterrupted) => Self::TimeUp,
             _ => Self::Failed(error.to_string()),
         }
     }

@@ -15,7 +15,7 @@ use rusqlite::{Connection, OpenFlags, ffi};
 
 use super::direct::{transact, uri};
 use super::{Database, Error, Mode, Row, Statement};
-use crate::system::disk::with_suffix;
+use crate::system::disk::{if_found, with_suffix};
 
 const VFS: &CStr = c"palacefs-glimpse";
 
@@ -26,14 +26,30 @@ pub struct Glimpse {
 
 impl Database for Glimpse {
     fn run(&mut self, _: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
+        let wal = if_found(with_suffix(&self.path, "-wal").symlink_metadata());
         let has_wal =
-            with_suffix(&self.path, "-wal").symlink_metadata().is_ok_and(|wal| wal.is_file() && wal.len() > 0);
+            wal.map_err(|error| Error::Failed(error.to_string()))?.is_some_and(|wal| wal.is_file() && wal.len() > 0);
         let db = open_unlocked(&self.path, if has_wal { "" } else { "immutable=1" }, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
         db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
         // Exclusive mode keeps the WAL's index in this process instead of in `-shm`. A writable schema, on a connection
         // that cannot write, makes SQLite accept a first page that already counts pages still to be written.
         db.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA writable_schema = ON")?;
         Ok(transact(&db, Mode::Inspect, batch)?)
+    }
+}
+
+/// A covered database that this process has locked all others out of, so that SQLite needs no lock of its own.
+#[cfg(feature = "mount")]
+pub struct Exclusive {
+    pub path: PathBuf,
+}
+
+#[cfg(feature = "mount")]
+impl Database for Exclusive {
+    fn run(&mut self, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
+        let db = open_unlocked(&self.path, "", OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        db.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
+        Ok(transact(&db, mode, batch)?)
     }
 }
 

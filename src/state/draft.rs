@@ -1,6 +1,6 @@
 //! The next generation of an index: written aside, made durable, and swapped with the live directory in one step.
 //!
-//! Live files are never written in place, so whoever opens the palace after a crash, with or without palacefs, finds one
+//! Unless the disk is full, live files are never written in place, so whoever opens the palace after a crash, with or without palacefs, finds one
 //! whole generation. The generation that was swapped out serves as the next draft, which then needs only the records
 //! that it missed: a publication costs what changed, at the price of a second copy on disk.
 
@@ -15,8 +15,11 @@ use parking_lot::FairMutex;
 use crate::chroma::header::{Geometry, Slot};
 use crate::chroma::index::{Files, Fingerprint, Index, Outline, read_record};
 use crate::chroma::names::{DATABASE, Part};
+#[cfg(feature = "mount")]
+use crate::chroma::{DrawerId, header::Header, header::Tag, pickle::Form, pickle::IdMap, vector::Stored};
 use crate::system::crash;
 use crate::system::disk::{self, Access, Stamp, if_found};
+use crate::system::removal::{Scratch, remove};
 
 /// Held for the moment in which a segment's name passes to other files, and never while waiting for SQLite.
 pub type WriterLock = FairMutex<()>;
@@ -59,7 +62,7 @@ impl Draft {
         )?;
         let dir_access = like(live.to_owned(), fs::Metadata::is_dir, palace.join("."))?;
         if fs::symlink_metadata(&dir).is_ok_and(|meta| !meta.is_dir()) {
-            fs::remove_file(&dir)?;
+            remove(&dir, &Scratch)?;
         }
         dir_access.ensure_dir(&dir)?;
         dir_access.apply(&File::open(&dir)?)?;
@@ -69,7 +72,7 @@ impl Draft {
 
     /// Makes it a segment with no index.
     pub fn clear(&mut self) -> io::Result<()> {
-        Part::ALL.into_iter().try_for_each(|part| disk::remove(&self.dir.join(part.name())))
+        Part::ALL.into_iter().try_for_each(|part| remove(&self.dir.join(part.name()), &Scratch))
     }
 
     pub fn create(&mut self, part: Part) -> io::Result<File> {
@@ -83,7 +86,7 @@ impl Draft {
     pub fn follow(&mut self, base: &Index, lag: Option<&Lag>) -> io::Result<File> {
         let header = &base.outline.header;
         let len = header.geometry.offset(header.count);
-        let Some(spare) = self.unshared_data()? else {
+        let Some(spare) = unshared_data(&self.dir)? else {
             let mut copy = self.create(Part::Data)?;
             (&*base.data).rewind()?;
             io::copy(&mut io::Read::take(&*base.data, len), &mut copy)?;
@@ -114,14 +117,6 @@ impl Draft {
         Ok(Lag { live: lag.live, spare: Stamp::of(&data.metadata()?), slots: Vec::new() })
     }
 
-    /// The draft's data file, unless a backup links to it or a load, which takes a shared `flock`, is still reading it.
-    fn unshared_data(&self) -> io::Result<Option<File>> {
-        let Ok(file) = disk::options().write(true).open(self.dir.join(Part::Data.name())) else { return Ok(None) };
-        let meta = file.metadata()?;
-        let unshared = meta.is_file() && meta.nlink() == 1 && file.try_lock().is_ok() && file.unlock().is_ok();
-        Ok(unshared.then_some(file))
-    }
-
     /// Writes everything but the data file.
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn describe(&mut self, outline: &Outline, pickle: &[u8]) -> io::Result<()> {
@@ -142,25 +137,95 @@ impl Draft {
         crash::point("draft-written");
         self.written.iter().try_for_each(File::sync_all)?;
         disk::sync_dir(&self.dir)?;
-        let fingerprint = self.files()?.fingerprint()?;
         crash::point("draft-synced");
         let turn = writer.lock();
-        if Files::open(&self.live)?.fingerprint()? != expected {
+        if Files::open_readable(&self.live)?.fingerprint()? != expected {
             return Err(Overtaken.into());
         }
         match if_found(fs::symlink_metadata(&self.live))? {
             Some(_) => disk::exchange(&self.dir, &self.live)?,
-            None => fs::rename(&self.dir, &self.live)?,
+            None => disk::move_dir(&self.dir, &self.live)?,
         }
         self.kept = true;
         crash::point("swapped");
         hand_over_strays(&self.dir, &self.live);
+        let fingerprint = Files::open_readable(&self.live).and_then(|files| files.fingerprint());
         drop(turn);
         disk::sync_parent(&self.live)?;
         disk::sync_parent(&self.dir)?;
         crash::point("swap-synced");
-        Ok(fingerprint)
+        Ok(fingerprint?)
     }
+}
+
+/// What must stay free after [`Draft::publish_in_place`], for the transaction that follows a persist.
+#[cfg(feature = "mount")]
+pub const RESERVE: u64 = 256 << 10;
+
+#[cfg(feature = "mount")]
+impl Draft {
+    /// Makes it a directory from which these vectors can be salvaged, and leaves it where it is.
+    pub fn keep_vectors(mut self, geometry: Geometry, vectors: &[(DrawerId, Stored)]) -> anyhow::Result<()> {
+        let mut header = Header { entry: Some((0, 0)), ..Header::empty(geometry, 100) };
+        header.set_count(vectors.len() as u32);
+        let tags: Vec<_> = (1..=vectors.len() as u64).map(|label| Tag { label, deleted: false }).collect();
+        let records =
+            vectors.iter().zip(&tags).flat_map(|((_, stored), tag)| geometry.record(*tag, &[], &stored.values));
+        self.create(Part::Data)?.write_all(&Vec::from_iter(records))?;
+        let labels = vectors.iter().map(|(id, _)| id.clone()).zip(1..).collect();
+        let ids = IdMap { last_label: vectors.len() as u64, labels, ..IdMap::default() };
+        let norms = vectors.iter().map(|(_, stored)| stored.norm).collect();
+        let outline = Outline::new(header, ids, tags, norms, Default::default())?;
+        self.describe(&outline, &outline.ids.encode(Form::Dict))?;
+        self.written.iter().try_for_each(File::sync_all)?;
+        disk::sync_dir(&self.dir)?;
+        self.kept = true;
+        Ok(())
+    }
+
+    /// For a disk with no room for a second generation: writes the changed records into the live data file, as Chroma
+    /// itself would, and then moves the draft's other files in. A crash in between leaves an index that needs a heal.
+    pub fn publish_in_place(
+        self,
+        outline: &Outline,
+        records: &BTreeMap<Slot, Vec<u8>>,
+        expected: Fingerprint,
+        writer: &WriterLock,
+    ) -> anyhow::Result<(Fingerprint, File)> {
+        self.written.iter().try_for_each(File::sync_all)?;
+        let (header, _turn) = (&outline.header, writer.lock());
+        if Files::open(&self.live)?.fingerprint()? != expected {
+            return Err(Overtaken.into());
+        }
+        let full = || io::Error::from_raw_os_error(libc::ENOSPC);
+        let data = unshared_data(&self.live)?.ok_or_else(full)?;
+        let (len, needed) = (data.metadata()?.len(), header.geometry.offset(header.count));
+        if disk::free_space(&self.live)? < needed.saturating_sub(len) + RESERVE {
+            return Err(full().into());
+        }
+        // The new slots come first: no header counts them yet, so a failure there leaves the index as it was.
+        let first_new = (len.div_ceil(header.geometry.offset(1)) as Slot).min(header.count);
+        if let Err(error) = write_records(&data, header.geometry, records.range(first_new..)) {
+            data.set_len(len)?;
+            return Err(error.into());
+        }
+        write_records(&data, header.geometry, records.range(..first_new))?;
+        data.sync_data()?;
+        crash::point("patched-in-place");
+        for part in [Part::Length, Part::Links, Part::Header, Part::Pickle] {
+            fs::rename(self.dir.join(part.name()), self.live.join(part.name()))?;
+        }
+        disk::sync_dir(&self.live)?;
+        Ok((Files::open(&self.live)?.fingerprint()?, data))
+    }
+}
+
+/// A segment's data file, unless a backup links to it or a load, which takes a shared `flock`, is still reading it.
+fn unshared_data(dir: &Path) -> io::Result<Option<File>> {
+    let Ok(file) = disk::options().write(true).open(dir.join(Part::Data.name())) else { return Ok(None) };
+    let meta = file.metadata()?;
+    let unshared = meta.is_file() && meta.nlink() == 1 && file.try_lock().is_ok() && file.unlock().is_ok();
+    Ok(unshared.then_some(file))
 }
 
 impl Drop for Draft {
@@ -174,7 +239,15 @@ impl Drop for Draft {
 /// Writes changed records into a data file, neighbours in one call.
 #[tracing::instrument(level = "debug", skip_all)]
 pub fn patch(data: &File, geometry: Geometry, records: &BTreeMap<Slot, Vec<u8>>) -> io::Result<()> {
-    let mut records = records.iter().peekable();
+    write_records(data, geometry, records.iter())
+}
+
+fn write_records<'a>(
+    data: &File,
+    geometry: Geometry,
+    records: impl Iterator<Item = (&'a Slot, &'a Vec<u8>)>,
+) -> io::Result<()> {
+    let mut records = records.peekable();
     while let Some((&first, record)) = records.next() {
         let (mut run, mut next) = (record.clone(), first + 1);
         while let Some((_, record)) = records.next_if(|(slot, _)| **slot == next && run.len() < 1 << 20) {

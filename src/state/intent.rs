@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{Room, State, read_json};
 use crate::chroma::{SegmentId, names};
 use crate::system::disk::{self, Durability, if_found};
+use crate::system::removal::Scratch;
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -48,7 +49,7 @@ pub fn pending(state: &State, palace: &Path) -> io::Result<Vec<Intent>> {
     let mut intents = Vec::new();
     for name in disk::names(&room)? {
         let Some(segment) = names::origin(&name) else { continue };
-        let before = read_json::<Record>(&room.join(&name)).map(|record| record.inode);
+        let before = read_json::<Record>(&room.join(&name))?.map(|record| record.inode);
         let renamed = name.ends_with(".json") && before != Some(occupant(palace, segment)?);
         intents.push(Intent { segment, renamed, name });
     }
@@ -57,8 +58,7 @@ pub fn pending(state: &State, palace: &Path) -> io::Result<Vec<Intent>> {
 
 impl Intent {
     pub fn finish(self, state: &State) -> io::Result<()> {
-        let path = state.path(Room::Intents).join(self.name);
-        disk::remove(&path)?;
-        disk::sync_parent(&path)
+        state.remove(Room::Intents, &self.name, &Scratch)?;
+        disk::sync_dir(&state.path(Room::Intents))
     }
 }

@@ -17,6 +17,8 @@ use crate::system::disk::{Durability, Stamp};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seal {
     pub segment: SegmentId,
+    #[serde(default)]
+    pub dimension: Option<usize>,
     pub index: Fingerprint,
     /// Counts the indexes that have been published.
     pub generation: u64,
@@ -35,6 +37,12 @@ pub struct Seal {
     pub lost: u64,
     /// Something is wrong, and was only reported.
     pub unhealed: bool,
+    /// What is still wrong with the collection.
+    #[serde(default)]
+    pub fault: Option<String>,
+    /// The disk had no room for the ledger, which lacks some rows up to `anchor`.
+    #[serde(default)]
+    pub unrecorded: bool,
 }
 
 impl Seal {
@@ -43,7 +51,7 @@ impl Seal {
     }
 
     pub fn load(state: &State, collection: CollectionId) -> Option<Self> {
-        read_json(&Self::path(state, collection))
+        read_json(&Self::path(state, collection)).ok()?
     }
 
     #[cfg(feature = "mount")]
@@ -52,7 +60,7 @@ impl Seal {
         crate::system::disk::names(&room)
             .ok()?
             .iter()
-            .filter_map(|name| read_json::<Self>(&room.join(name)))
+            .filter_map(|name| read_json::<Self>(&room.join(name)).ok()?)
             .find(|seal| seal.segment == segment)
     }
 

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::removal::{Scratch, remove};
+
 /// Differs whenever a file was written, truncated or replaced. Setting the mtime back does not fool it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
@@ -58,13 +60,18 @@ pub fn usage(path: &Path) -> u64 {
     meta.blocks() * 512 + entries.map(|entry| usage(&entry.path())).sum::<u64>()
 }
 
-/// Removes a file or a tree, if there is one.
-pub fn remove(path: &Path) -> io::Result<()> {
-    match if_found(fs::symlink_metadata(path))? {
-        Some(meta) if meta.is_dir() => fs::remove_dir_all(path),
-        Some(_) => fs::remove_file(path),
-        None => Ok(()),
-    }
+/// The bytes that an ordinary user can still write to the filesystem of `path`.
+#[cfg(feature = "mount")]
+pub fn free_space(path: &Path) -> io::Result<u64> {
+    let space = rustix::fs::statvfs(path)?;
+    Ok(space.f_bavail.saturating_mul(space.f_frsize))
+}
+
+/// Whether something failed for want of space.
+#[cfg(feature = "mount")]
+pub fn is_full(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(io::Error::kind);
+    matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
 }
 
 pub fn sync_dir(dir: &Path) -> io::Result<()> {
@@ -75,23 +82,44 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), sync_dir)
 }
 
-/// Swaps two names. It is one step wherever the filesystem can do that, and three renames elsewhere.
+/// Swaps two directories. It is one step wherever the filesystem can do that, and three moves elsewhere, between which
+/// `old` is at a name beside `new`.
 pub fn exchange(new: &Path, old: &Path) -> io::Result<()> {
     use rustix::fs::{CWD, RenameFlags, renameat_with};
     use rustix::io::Errno;
     match renameat_with(CWD, new, CWD, old, RenameFlags::EXCHANGE) {
-        Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {
-            let aside = with_suffix(new, ".swap");
-            remove(&aside)?;
-            fs::rename(old, &aside)?;
-            if let Err(error) = fs::rename(new, old) {
-                fs::rename(&aside, old)?;
+        Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP | Errno::XDEV) => {
+            let aside = with_suffix(new, &format!(".swap-{:08x}", fastrand::u32(..)));
+            move_dir(old, &aside)?;
+            if let Err(error) = move_dir(new, old) {
+                move_dir(&aside, old)?;
                 return Err(error);
             }
             fs::rename(&aside, new)
         }
         outcome => Ok(outcome?),
     }
+}
+
+/// Renames a directory. overlayfs refuses that for one from a lower layer, whose entries then move one by one into a
+/// new directory, which can be renamed from then on. After a failure they are moved back.
+pub fn move_dir(from: &Path, to: &Path) -> io::Result<()> {
+    let error = match fs::rename(from, to) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => error,
+        outcome => return outcome,
+    };
+    // Through a mount of palacefs, some entries are hidden and others may not be moved.
+    let (meta, is_guarded) = (fs::symlink_metadata(from)?, super::mounts::guarding(from).is_some());
+    if !meta.is_dir() || is_guarded {
+        return Err(error);
+    }
+    let move_entries = |from: &Path, to: &Path| {
+        let names = fs::read_dir(from)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+        names.iter().try_for_each(|name| move_dir(&from.join(name), &to.join(name)))?;
+        sync_dir(to).and_then(|()| fs::remove_dir(from))
+    };
+    Access::of(&meta).ensure_dir(to)?;
+    move_entries(from, to).inspect_err(|_| drop(move_entries(to, from)))
 }
 
 /// A path to whatever a descriptor refers to, also after it was renamed or covered by a mount.
@@ -164,7 +192,7 @@ impl Access {
 
     /// A new, empty file in place of whatever had the name. Other links to the old file keep their bytes.
     pub fn create(self, path: &Path) -> io::Result<File> {
-        remove(path)?;
+        remove(path, &Scratch)?;
         let file = options().write(true).create_new(true).open(path)?;
         self.apply(&file)?;
         Ok(file)
@@ -178,6 +206,9 @@ impl Access {
                 sync_parent(path)
             }
             Err(_) if fs::symlink_metadata(path).is_ok_and(|meta| meta.is_dir()) => Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                Err(io::Error::other(format!("{:?} is not a real directory", path.file_name().unwrap_or_default())))
+            }
             Err(error) => Err(error),
         }
     }
@@ -203,7 +234,7 @@ impl Access {
             fs::rename(&draft, path)
         });
         if outcome.is_err() {
-            let _ = fs::remove_file(&draft);
+            let _ = remove(&draft, &Scratch);
         }
         outcome?;
         if durability == Durability::Synced { sync_parent(path) } else { Ok(()) }

@@ -45,6 +45,41 @@ pub fn guarding(path: &Path) -> Option<Mount> {
     all().into_iter().rfind(|mount| mount.is_palacefs() && path.starts_with(&mount.point))
 }
 
+/// Tells whether a mount is still in the table, for one system call while the table stays the same.
+#[cfg(feature = "mount")]
+pub struct Presence {
+    table: std::fs::File,
+    point: PathBuf,
+    source: String,
+    /// `None` after a change that has not been read yet.
+    known: Option<bool>,
+}
+
+#[cfg(feature = "mount")]
+impl Presence {
+    pub fn of(point: &Path, source: &str) -> std::io::Result<Self> {
+        let table = std::fs::File::open("/proc/self/mountinfo")?;
+        Ok(Self { table, point: point.to_owned(), source: source.to_owned(), known: None })
+    }
+
+    pub fn is_mounted(&mut self) -> super::Answer {
+        use std::io::{Read, Seek};
+        use std::os::fd::AsFd;
+
+        use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+        if poll(&mut [PollFd::new(self.table.as_fd(), PollFlags::POLLPRI)], PollTimeout::ZERO) != Ok(0)
+            || self.known.is_none()
+        {
+            let mut table = Vec::new();
+            let read = self.table.rewind().and_then(|()| self.table.read_to_end(&mut table));
+            let mut mounts = table.split(|&byte| byte == b'\n').filter_map(parse);
+            self.known =
+                read.ok().map(|_| mounts.any(|mount| mount.point == self.point && mount.source == self.source));
+        }
+        self.known.into()
+    }
+}
+
 fn parse(line: &[u8]) -> Option<Mount> {
     let mut fields = line.split(|&byte| byte == b' ');
     let point = OsString::from_vec(unescape(fields.nth(4)?)).into();

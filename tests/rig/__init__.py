@@ -13,7 +13,7 @@ import pytest
 
 from .clients import PATIENCE, TOOLS, Client, Refused
 
-__all__ = ["BINARY", "PICKLE", "TOOLS", "WITHOUT_MOUNT", "Refused", "Rig", "files", "until"]
+__all__ = ["BINARY", "PICKLE", "TOOLS", "WITHOUT_MOUNT", "Refused", "Rig", "failing", "files", "until"]
 
 BINARY = os.environ["PALACEFS"]
 WITHOUT_MOUNT = "PALACEFS_WITHOUT_MOUNT" in os.environ
@@ -34,6 +34,12 @@ def files(directory):
     return {str(path.relative_to(directory)): path.read_bytes() for path in found}
 
 
+def failing(calls, error, paths):
+    """A command prefix under which these calls on these files fail."""
+    only = [word for path in paths for word in ("-P", str(path))]
+    return ["strace", "-f", "-o", os.devnull, *only, "-e", f"trace={calls}", "-e", f"inject={calls}:error={error}"]
+
+
 def mounts_below(directory):
     points = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
     points = [Path(os.fsdecode(point.decode("unicode_escape").encode("latin-1"))) for point in points]
@@ -49,13 +55,19 @@ class Rig:
         self.env = {"HOME": str(home), "PATH": os.environ["PATH"], "ANONYMIZED_TELEMETRY": "False"}
         # Tests of the schedule turn it on; elsewhere it would only add noise.
         self.env["PALACEFS_SNAPSHOT_EVERY"] = "0s"
+        self.env |= {name: os.environ[name] for name in ["PALACEFS_LOG"] if name in os.environ}
         self.log = (home / "daemon.log").open("a")
         self.daemon, self.children, self.clients = None, [], []
         self.live, self.options = {}, {}
 
-    def run(self, *arguments, exit=0, env=None, **how):
+    def run(self, *arguments, exit=0, env=None, under=(), **how):
         done = subprocess.run(
-            [BINARY, *arguments], capture_output=True, text=True, env=self.env | (env or {}), timeout=PATIENCE, **how
+            [*under, BINARY, *arguments],
+            capture_output=True,
+            text=True,
+            env=self.env | (env or {}),
+            timeout=PATIENCE,
+            **how,
         )
         assert exit in (None, done.returncode), f"exit {done.returncode}: {done.stdout}{done.stderr}"
         return done
@@ -69,6 +81,11 @@ class Rig:
             palace["collections"] for palace in self.json(command, self.palace, *arguments, **how)["palaces"]
         )
         return collection
+
+    def problems(self, exit=1):
+        """All that `status` says is not protected, as one text."""
+        status = self.json("status", self.root, exit=exit)
+        return "\n".join(status["problems"] + [text for palace in status["palaces"] for text in palace["problems"]])
 
     def entries(self, verdict):
         lines = map(json.loads, self.run("log", self.root, "--json").stdout.splitlines())
@@ -84,13 +101,13 @@ class Rig:
             return os.path.ismount(self.root)
         return False
 
-    def mount(self, *flags, crash_at=None):
+    def mount(self, *flags, crash_at=None, under=()):
         """Returns once the work at mount is done, or the daemon has died of `crash_at`."""
         if WITHOUT_MOUNT:
             pytest.skip("this binary was built without the mount")
         env = self.env | ({"PALACEFS_CRASH_AT": crash_at} if crash_at else {})
         self.daemon = self.spawn(
-            BINARY, "mount", "-f", *flags, self.root, env=env, stdout=subprocess.PIPE, stderr=self.log
+            *under, BINARY, "mount", "-f", *flags, self.root, env=env, stdout=subprocess.PIPE, stderr=self.log
         )
         with self.daemon.stdout:
             assert self.daemon.stdout.readline().startswith(b"mounted") or crash_at

@@ -4,6 +4,8 @@ Forking after the import and before any client exists gives a fresh Chroma in mi
 Drawer n at a given version always has the same text and vector, so any process can tell right from wrong.
 """
 
+import contextlib
+import importlib
 import json
 import os
 import resource
@@ -13,6 +15,13 @@ import sys
 
 import chromadb
 import numpy as np
+
+# What a first client would import, which is most of the time that one takes to start.
+LAZY = """api.rust api.segment db.impl.sqlite execution.executor.local segment.impl.manager.local
+    segment.impl.metadata.sqlite telemetry.product.posthog"""
+for module in LAZY.split():
+    with contextlib.suppress(ImportError):
+        importlib.import_module(f"chromadb.{module}")
 
 
 class Client:
@@ -51,6 +60,25 @@ class Client:
     def revector(self, ns, version):
         self.col.update(ids=[f"drawer_{n}" for n in ns], embeddings=[self.vector(n, version) for n in ns])
 
+    def put_odd(self, name, text, n):
+        self.col.upsert(ids=[name], embeddings=[self.vector(n, 0)], documents=[text])
+
+    def has_odd(self, name, n):
+        return bool(np.allclose(self.col.get(ids=[name], include=["embeddings"])["embeddings"][0], self.vector(n, 0)))
+
+    def containing(self, text):
+        return len(self.col.get(where_document={"$contains": text}, include=[])["ids"])
+
+    def directions(self):
+        """The drawers whose vector points the right way, whatever its length."""
+        got = self.col.get(include=["embeddings", "metadatas"])
+        found = zip(got["ids"], got["embeddings"], got["metadatas"], strict=True)
+        pairs = ((int(name.split("_")[1]), vector, metadata["version"]) for name, vector, metadata in found)
+        return [n for n, vector, v in pairs if np.corrcoef(vector, self.vector(n, v))[0, 1] > 0.9999]
+
+    def modify(self, **changes):
+        self.col.modify(**changes)
+
     def drop(self):
         self.db.delete_collection(self.col.name)
 
@@ -80,8 +108,9 @@ class Client:
     def _fetch(self, ids, into):
         try:
             got = self.col.get(ids=ids, include=["embeddings"])
-            into.update(zip(got["ids"], got["embeddings"], strict=False))
-        except chromadb.errors.ChromaError:
+            into.update(dict(zip(got["ids"], got["embeddings"], strict=True)))
+        except Exception:
+            # Asked for a lost vector, 0.6 raises any kind of error, or returns fewer vectors than ids.
             for one in ids if len(ids) > 1 else []:
                 self._fetch([one], into)
 

@@ -24,6 +24,7 @@ class Refused(Exception):
 def server(stack):
     ours, theirs = socket.socketpair()
     env = {"HOME": "/nonexistent", "ANONYMIZED_TELEMETRY": "False", "OPENBLAS_NUM_THREADS": "1"}
+    env["ORT_DISABLE_TELEMETRY"] = "1"
     command = [TOOLS / stack / "bin/python", "-B", Path(__file__).with_name("chroma_server.py"), str(theirs.fileno())]
     subprocess.Popen(command, pass_fds=[theirs.fileno()], env=env, cwd="/", stderr=subprocess.DEVNULL)
     theirs.close()

@@ -3,13 +3,16 @@
 //! This is written by hand because a torn pickle must yield the entries before the tear, which a parser that returns a
 //! value or an error cannot do.
 
-use std::io::BufRead;
+use std::io::{BufRead, Read};
 use std::sync::Arc;
 
 use crate::chroma::header::MAX_SLOTS;
 use crate::chroma::{Flaw, require};
 
-const MAX_STRING: usize = 1 << 20;
+/// SQLite stores no longer id.
+const MAX_STRING: usize = 1_000_000_000;
+/// Up to here a string gets its memory at once, and beyond only as it is really read.
+const SHORT_STRING: usize = 1 << 16;
 const MAX_STACK: usize = 1 << 20;
 const MAX_DICTS: usize = 64;
 const MAX_PROTOCOL: u8 = 5;
@@ -164,8 +167,12 @@ impl Machine {
 
     fn bytes(&mut self, input: &mut impl BufRead, len: usize) -> Result<&[u8], Flaw> {
         require!(len <= MAX_STRING, "the pickle announces a string of {len} bytes");
-        self.scratch.resize(len, 0);
-        if input.read_exact(&mut self.scratch).is_err() {
+        self.scratch.resize(len.min(SHORT_STRING), 0);
+        let mut read = input.read_exact(&mut self.scratch);
+        if len > SHORT_STRING {
+            read = read.and_then(|()| input.take((len - SHORT_STRING) as u64).read_to_end(&mut self.scratch).map(drop));
+        }
+        if read.is_err() || self.scratch.len() < len {
             return Err(self.cut_short());
         }
         Ok(&self.scratch)
@@ -188,7 +195,7 @@ impl Machine {
 
     fn cut_short(&mut self) -> Flaw {
         self.ran_out = true;
-        damaged("is cut short")
+        super::cut_short()
     }
 }
 

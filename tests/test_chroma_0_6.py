@@ -1,0 +1,89 @@
+"""chromadb 0.6 persists and purges in mid-batch, inside a transaction that nobody else can see."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rig import PICKLE, Refused, until
+
+
+def verdict(rig):
+    """Whole through the mount, on bare disk, and from the ledger alone."""
+    rig.close_clients()
+    rig.audit(stack="legacy")
+    rig.unmount()
+    rig.audit(stack="legacy")
+    shutil.rmtree(rig.segment())
+    shutil.rmtree(rig.palace / ".palacefs/replaced", ignore_errors=True)
+    rig.run("heal", rig.palace)
+    rig.audit(stack="legacy")
+
+
+def start(rig, wal=False, **options):
+    rig.options = options
+    rig.client("legacy").close()
+    rig.sql(f"PRAGMA journal_mode = {'WAL' if wal else 'DELETE'}")
+    return rig.mount()
+
+
+def test_a_lone_writers_persists_are_published_as_they_are(rig, wal):
+    start(rig, wal, sync=1000).client("legacy").put(0, 1400, batch=350).put(0, 700, 1, batch=350).delete(100, 900)
+    assert rig.entries("absorbed") == rig.entries("failed") == rig.entries("healed") == []
+    verdict(rig)
+
+
+@pytest.mark.parametrize(("dim", "batch"), [(24, 130), (384, 1200)], ids=["small", "locking readers out"])
+def test_two_writers_that_take_turns_lose_nothing(rig, wal, dim, batch):
+    start(rig, wal, dim=dim, sync=100 if batch < 1000 else 500).client("legacy").put(0, 10).close()
+    writers = [rig.client("legacy"), rig.client("legacy")]
+    for turn in range(4):
+        first = 10 + turn * (batch + 7)
+        writers[turn % 2].put(first, first + batch, batch=batch)
+        writers[1 - turn % 2].put(first + batch, first + batch + 7)
+    assert rig.entries("absorbed") and rig.entries("failed") == []
+    rig.crash()
+    rig.audit(stack="legacy")
+
+
+def test_a_check_in_the_middle_of_its_transaction_takes_no_vector_for_a_ghost(rig):
+    writer = start(rig).client("legacy").put(0, 100)
+    segment = rig.segment()
+    before = (segment / PICKLE).read_bytes()
+    writer.inject(segment / PICKLE, "delay_enter=60s:when=2", "openat")
+    with ThreadPoolExecutor() as pool:
+        batch = pool.submit(writer.put, 100, 350, batch=250)
+        until(lambda: (segment / PICKLE).read_bytes() != before, "the first persist")
+        rig.sql("SELECT 1 FROM segments")
+        writer.tracers[0].kill()
+        batch.result()
+    assert rig.entries("healed") == []
+    verdict(rig)
+
+
+def test_a_transaction_that_never_commits_leaves_nothing_of_itself(rig):
+    writer = start(rig).client("legacy").put(0, 100)
+    writer.inject(rig.segment() / PICKLE, "signal=KILL:when=2", "openat")
+    with pytest.raises(Refused):
+        writer.put(50, 300, version=1, batch=250)
+    verdict(rig)
+
+
+def test_index_writes_that_fail_unnoticed_leave_the_rows_in_the_queue(rig):
+    writer = start(rig).client("legacy").put(0, 100)
+    writer.inject(rig.segment() / "data_level0.bin", "error=ENOSPC:when=20+").put(50, 300, version=1, batch=250)
+    assert rig.entries("failed")
+    verdict(rig)
+
+
+@pytest.mark.parametrize("ledger", [False, True])
+def test_a_parameter_changed_by_a_later_chroma_costs_no_vector(rig, ledger):
+    rig.client("legacy").put(0, 250).close()
+    if ledger:
+        rig.mount().unmount()
+    rig.client().call("modify", configuration={"hnsw": {"sync_threshold": 150}})
+    rig.close_clients()
+    rig.client().put(250, 550).close()
+    rig.mount().client().put(550, 750).close()
+    assert rig.report()["with_vector"] == 750
+    assert sorted(rig.client().call("directions")) == list(range(750))

@@ -1,0 +1,98 @@
+"""Processes that reach the covered files: through an earlier bind mount, an old working directory or a lazy unmount."""
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import subprocess
+
+import pytest
+
+from rig import Refused, until
+
+
+@pytest.fixture
+def volume(rig):
+    """The root under a second path, as a container has it."""
+    path = rig.home / "volume"
+    path.mkdir()
+    subprocess.run(["mount", "--bind", "--make-private", rig.root, path], check=True)
+    return path
+
+
+def test_a_holder_under_another_path_is_named_by_mount_and_heal(rig, volume):
+    outsider = rig.seed().client(palace=str(volume / "palace")).put(250, 260)
+    for command in ("mount", "heal"):
+        assert f"(pid {outsider.pid}) holds {volume}/palace" in rig.run(command, rig.palace, exit=1).stderr
+    outsider.close()
+    rig.mount().verdict()
+
+
+def test_a_holder_that_no_process_table_shows_is_noticed(rig):
+    rig.seed().client()
+    blind = ["unshare", "--pid", "--fork", "--mount-proc"]
+    for command in ("mount", "heal"):
+        assert "in a container" in rig.run(command, rig.palace, exit=1, under=blind).stderr
+
+
+@pytest.mark.parametrize("database", ["palace/chroma.sqlite3", "knowledge_graph.sqlite3", "palace/later.sqlite3"])
+def test_a_latecomer_under_the_mount_finds_each_database_locked(rig, wal, volume, database):
+    def write(root):
+        with contextlib.closing(sqlite3.connect(root / database, timeout=0.2)) as db, db:
+            db.execute("CREATE TABLE IF NOT EXISTS ballast (x)")
+            db.execute("INSERT INTO ballast VALUES (1)")
+            return db.execute("SELECT count(*) FROM ballast").fetchone()[0]
+
+    rig.seed(wal)
+    early = int("later" not in database and write(rig.root))
+    rig.mount()
+    assert write(rig.root) == early + 1
+    with pytest.raises(sqlite3.OperationalError, match="locked"):
+        write(volume)
+    rig.unmount()
+    assert write(volume) == early + 2
+
+
+@pytest.mark.parametrize("how", [shutil.copy, os.rename])
+def test_a_file_replaced_from_an_old_working_directory_is_seen_as_it_is(rig, volume, how):
+    older, then = shutil.copy(rig.seed().palace / "chroma.sqlite3", volume / "older"), dict(rig.live)
+    (rig.root / "config.json").write_text("{}")
+    rig.mount().client().put(250, 600).close()
+    assert (rig.root / "config.json").read_text() == "{}"
+    until(lambda: not rig.json("status", exit=None)["palaces"][0]["users"], "the client's files to be closed")
+    # The guard's own look at the database may hold it open for a moment longer.
+    rig.run("check", "--quick")
+    how(older, volume / "palace/chroma.sqlite3")
+    (volume / "config.json").write_text('{"longer": true}')
+    assert (rig.root / "config.json").read_text() == '{"longer": true}'
+    rig.live = then
+    rig.client().put(700, 850).close()
+    rig.verdict()
+
+
+def test_a_live_transaction_survives_a_lazy_unmount(rig):
+    rig.seed().mount()
+    with contextlib.closing(sqlite3.connect(rig.palace / "chroma.sqlite3", isolation_level=None)) as db:
+        db.executescript("PRAGMA cache_size = 5; CREATE TABLE ballast (x); BEGIN")
+        db.execute("UPDATE embedding_metadata SET string_value = hex(zeroblob(900)) WHERE key = 'wing'")
+        subprocess.run(["fusermount3", "-uz", rig.root], check=True)
+        assert "unmounted lazily" in rig.problems()
+        assert "locked" in rig.run("check", "--quick", exit=2).stdout
+        assert (rig.palace / "chroma.sqlite3-journal").exists()
+    assert rig.daemon.wait(60) == 0
+    rig.daemon = None
+    rig.verdict()
+
+
+@pytest.mark.parametrize("stack", ["new", "legacy"])
+def test_a_writer_that_carries_on_after_a_lazy_unmount_is_refused_and_loses_nothing(rig, wal, stack):
+    rig.client(stack).put(0, 250).close()
+    rig.sql(f"PRAGMA journal_mode = {'WAL' if wal else 'DELETE'}")
+    writer = rig.mount().client(stack).put(250, 390)
+    subprocess.run(["fusermount3", "-uz", rig.root], check=True)
+    with pytest.raises(Refused):
+        writer.put(390, 540, batch=150)
+    writer.close()
+    assert rig.daemon.wait(60) == 0
+    rig.audit(stack=stack)
+    rig.run("check", rig.palace)
