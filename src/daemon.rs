@@ -56,7 +56,7 @@ pub fn serve(
 ) -> anyhow::Result<()> {
     let (orders, inbox) = channel();
     prepare_process(orders.clone())?;
-    let guard = Arc::new(Guard::new(root.to_owned(), covered, options)?);
+    let guard = Arc::new(Guard::new(covered, options)?);
     let palaces = guard.palaces();
     report_panics(guard.clone());
     preflight::require_usable_state(&guard, &palaces)?;
@@ -101,8 +101,8 @@ pub fn serve(
     loop {
         let Ok(order) = inbox.recv_timeout(if stopping { STOP_RETRY } else { Duration::MAX }) else {
             // The work after the end sees to whatever was written meanwhile.
-            stopping =
-                !guard.mount.is_detached() && undisturbed(&guard.palaces(), &|| detach(root, Manner::Orderly)).is_err();
+            stopping = !guard.mount.is_detached()
+                && undisturbed(&guard.palaces(), &|| detach(&guard.mount.root(), Manner::Orderly)).is_err();
             continue;
         };
         match order {
@@ -172,7 +172,7 @@ fn settle(palace: &Arc<Palace>) {
 
 /// Never lazily: a client of a detached mount and one of the bare files would not see each other's locks.
 fn unmount(guard: &Guard) -> anyhow::Result<()> {
-    let root = &guard.mount.root;
+    let root = &guard.mount.root();
     if guard.mount.is_detached() {
         return Ok(());
     }

@@ -68,7 +68,6 @@ pub struct Options {
 
 /// What the palaces of a mount have in common.
 pub struct Mount {
-    pub root: PathBuf,
     pub options: Options,
     pub audit: Mutex<Audit>,
     pub stir: Stir,
@@ -84,9 +83,14 @@ pub struct Mount {
 }
 
 impl Mount {
+    /// Its path, which changes when a directory above it is renamed.
+    pub fn root(&self) -> PathBuf {
+        fs::read_link(disk::path_of(&self.covered)).unwrap_or_default()
+    }
+
     /// The mount has appeared, under this name in the mount table.
     pub fn attached(&self, source: &str) -> io::Result<()> {
-        let _ = self.presence.set(Mutex::new(Presence::of(&self.root, source)?));
+        let _ = self.presence.set(Mutex::new(Presence::of(disk::path_of(&self.covered), source)?));
         Ok(())
     }
 
@@ -139,11 +143,11 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn new(root: PathBuf, covered: File, options: Options) -> anyhow::Result<Self> {
+    pub fn new(covered: File, options: Options) -> anyhow::Result<Self> {
         let audit = Mutex::new(Audit::open(State::of(&disk::path_of(&covered))?)?);
         let (stir, fences, problems, presence, told_detached, ended) = Default::default();
         let covered = Arc::new(covered);
-        let mount = Mount { root, options, audit, stir, covered, fences, problems, presence, told_detached, ended };
+        let mount = Mount { options, audit, stir, covered, fences, problems, presence, told_detached, ended };
         Ok(Self { mount: Arc::new(mount), palaces: DashMap::new() })
     }
 
@@ -151,8 +155,9 @@ impl Guard {
     pub fn other_palaces(&self) -> Vec<PathBuf> {
         let covered = disk::path_of(&self.mount.covered);
         let found = names::find_any_palaces(&covered).into_iter().filter(|dir| !names::is_palace(dir));
-        let found = found.filter_map(|dir| Some(self.mount.root.join(dir.strip_prefix(&covered).ok()?)));
-        let is_copy = |palace: &Path| names::looks_like_backup(palace.strip_prefix(&self.mount.root).unwrap_or(palace));
+        let found = found.filter_map(|dir| Some(self.mount.root().join(dir.strip_prefix(&covered).ok()?)));
+        let is_copy =
+            |palace: &Path| names::looks_like_backup(palace.strip_prefix(&self.mount.root()).unwrap_or(palace));
         found.filter(|palace| !is_copy(palace) || self.mount.options.configured.as_ref() == Some(palace)).collect()
     }
 
@@ -166,7 +171,7 @@ impl Guard {
 
     /// The palace at a path in the mount, found without going through the mount.
     pub fn palace_at(&self, path: &Path) -> anyhow::Result<Arc<Palace>> {
-        let dir = File::open(disk::path_of(&self.mount.covered).join(path.strip_prefix(&self.mount.root)?))?;
+        let dir = File::open(disk::path_of(&self.mount.covered).join(path.strip_prefix(&self.mount.root())?))?;
         self.palace(&dir).ok_or_else(|| anyhow::anyhow!("it holds no {DATABASE}"))
     }
 

@@ -1,6 +1,9 @@
 """chromadb 0.6 persists and purges in mid-batch, inside a transaction that nobody else can see."""
 
+import contextlib
+import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,6 +77,21 @@ def test_index_writes_that_fail_unnoticed_leave_the_rows_in_the_queue(rig):
     writer.inject(rig.segment() / "data_level0.bin", "error=ENOSPC:when=20+").put(50, 300, version=1, batch=250)
     assert rig.entries("failed")
     verdict(rig)
+
+
+def test_a_writer_whose_index_files_died_with_the_daemon_is_refused_or_kept(rig):
+    rig.client("legacy").put(0, 10).close()
+    rig.run("mount", rig.root)
+    writer = rig.client("legacy").put(10, 250)
+    first = rig.json("status")["pid"]
+    os.kill(first, signal.SIGKILL)
+    until(lambda: "died" in rig.run("log", rig.root, exit=None).stdout and rig.serving(), "the next daemon")
+    for low in range(250, 650, 100):
+        with contextlib.suppress(Refused):
+            writer.call("write_in_a_new_thread", how="upsert", ns=list(range(low, low + 100)), version=0)
+            rig.live.update(dict.fromkeys(range(low, low + 100), 0))
+    rig.close_clients()
+    rig.audit(stack="legacy")
 
 
 @pytest.mark.parametrize("ledger", [False, True])

@@ -11,6 +11,7 @@ import pytest
 from rig import PICKLE, damage, files
 
 FTS = "embedding_fulltext_search"
+TABLE_LEAF = 0x0D
 
 
 def script(text):
@@ -89,7 +90,29 @@ def test_a_database_in_wal_mode_stays_in_it(rig):
     rig.verdict()
 
 
+def alter_a_text(rig):
+    """One byte of the table's copy, and not of the index's or the full-text table's."""
+    path, text = rig.palace / "chroma.sqlite3", b"chroma:documentmemory 17 version 0"
+    data = path.read_bytes()
+    at = next(found.start() for found in re.finditer(text, data) if data[found.start() // 4096 * 4096] == TABLE_LEAF)
+    damage.poke(path, at + 15, b"X")
+
+
+def lose_a_write(rig):
+    """The last page of a table is as it was before six more drawers."""
+    path = rig.palace / "chroma.sqlite3"
+    old = path.read_bytes()
+    rig.client().put(250, 256).close()
+    ((root,),) = rig.sql("SELECT rootpage FROM sqlite_master WHERE name = 'embeddings'")
+    start = (int.from_bytes(old[(root - 1) * 4096 + 8 :][:4]) - 1) * 4096
+    damage.poke(path, start, old[start : start + 4096])
+
+
 UNMENDABLE = {
+    "texts missing": (
+        script("DELETE FROM embedding_metadata WHERE key = 'chroma:document' AND id <= 40"),
+        "40 texts are missing",
+    ),
     "empty": (lambda rig: os.truncate(rig.palace / "chroma.sqlite3", 0), "database is empty"),
     "no vector segment": (script("DELETE FROM segments WHERE scope = 'VECTOR'"), "has 0 vector segments"),
     "no metadata segment": (script("DELETE FROM segments WHERE scope = 'METADATA'"), "has 0 metadata segments"),
@@ -109,6 +132,18 @@ def test_damage_to_the_tables_is_named_by_every_command_and_left_alone(rig, kind
         assert reason in rig.run(command, exit=1).stdout
     assert reason in rig.mount().problems()
     assert ((rig.palace / "chroma.sqlite3").read_bytes(), (segment / "data_level0.bin").read_bytes()) == before
+
+
+@pytest.mark.parametrize(
+    ("inflict", "reason"),
+    [(alter_a_text, "1 texts in embedding_metadata differ"), (lose_a_write, "6 drawers are missing")],
+)
+def test_an_index_is_not_made_again_from_a_table_that_is_the_damaged_one(rig, inflict, reason):
+    inflict(rig.seed())
+    before = (rig.palace / "chroma.sqlite3").read_bytes()
+    for command in ("check", "heal"):
+        assert reason in rig.run(command, exit=1).stdout
+    assert (rig.palace / "chroma.sqlite3").read_bytes() == before
 
 
 @pytest.mark.parametrize("mounted", [False, True])

@@ -1,12 +1,14 @@
 """Nothing is deleted because nothing refers to it."""
 
+import contextlib
 import os
 import shutil
+import sqlite3
 import time
 
 import pytest
 
-from rig import damage, failing, files, until
+from rig import PICKLE, damage, failing, files, until
 
 READS = "read,pread64,readv,preadv,preadv2"
 
@@ -46,6 +48,30 @@ def test_gc_keeps_a_dropped_collection_and_counts_what_only_it_has(rig):
     rig.close_clients()
     (fate,) = rig.json("gc")["directories"]
     assert fate["kept"].startswith("50 of its vectors have no other copy")
+
+
+@pytest.mark.parametrize("command", ["gc", "heal"])
+def test_a_data_file_without_its_header_is_no_stub(rig, command):
+    segment = rig.seed().segment()
+    data = (segment / "data_level0.bin").read_bytes()
+    for name in ("header.bin", "link_lists.bin", PICKLE):
+        (segment / name).unlink()
+    if command == "gc":
+        segment.rename(f"{segment}.drift-20260101-000000")
+    rig.run(command, exit=None)
+    assert data in [path.read_bytes() for path in rig.palace.rglob("data_level0.bin")]
+
+
+def test_a_database_overwritten_through_sqlite_is_not_taken_for_a_drop(rig):
+    rig.seed().run("heal")
+    ledger, paths = rig.ledger(), (rig.home / "other/chroma.sqlite3", rig.palace / "chroma.sqlite3")
+    rig.mount("--grace", "0s").client(palace=str(rig.home / "other"), live={}).put(5000, 5300).close()
+    with contextlib.closing(sqlite3.connect(paths[0])) as other, contextlib.closing(sqlite3.connect(paths[1])) as own:
+        other.backup(own)
+    rig.unmount()
+    shutil.rmtree(rig.root / ".palacefs/alarms", ignore_errors=True)
+    outlast_the_grace(rig)
+    assert ledger.exists()
 
 
 def test_gc_takes_a_recorded_change_or_deletion_for_proof(rig):

@@ -5,6 +5,7 @@ import os
 import shutil
 import sqlite3
 import subprocess
+import sys
 
 import pytest
 
@@ -96,3 +97,29 @@ def test_a_writer_that_carries_on_after_a_lazy_unmount_is_refused_and_loses_noth
     assert rig.daemon.wait(60) == 0
     rig.audit(stack=stack)
     rig.run("check", rig.palace)
+
+
+def test_a_database_keeps_its_lock_when_a_link_to_it_is_removed_from_beneath(rig, volume):
+    database = rig.seed().mount().palace / "chroma.sqlite3"
+    begin = "import sqlite3, sys; sqlite3.connect(sys.argv[1], timeout=0).execute('BEGIN IMMEDIATE')"
+    with contextlib.closing(sqlite3.connect(database, isolation_level=None)) as db:
+        db.execute("BEGIN IMMEDIATE")
+        os.link(database, rig.root / "link")
+        (volume / "link").unlink()
+        assert b"locked" in subprocess.run([sys.executable, "-c", begin, database], capture_output=True).stderr
+
+
+def test_a_mount_whose_parent_is_renamed_is_not_taken_for_a_detached_one(rig):
+    def place(parent):
+        rig.root = rig.home / parent / "root"
+        rig.palace = rig.root / "palace"
+
+    place("old")
+    rig.root.mkdir(parents=True)
+    rig.seed().mount()
+    (rig.home / "old").rename(rig.home / "new")
+    place("new")
+    # Any change to the table of mounts makes the daemon look for its own.
+    subprocess.run(["mount", "-t", "tmpfs", "none", rig.home / ".mempalace"], check=True)
+    rig.client().put(250, 400)
+    rig.verdict()

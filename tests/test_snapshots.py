@@ -173,6 +173,17 @@ def test_a_damaged_palace_is_saved_with_its_ledger_before_it_is_replaced(rig):
     rig.verdict()
 
 
+def test_a_palace_with_a_sound_index_is_saved_with_its_ledger_too(rig):
+    rig.seed().run("snapshot", "create", "--name", "early")
+    rig.client().put(250, 290).close()
+    rig.run("heal")
+    rig.sql("DELETE FROM embeddings_queue")
+    replaced = rig.json("snapshot", "restore", "early")["replaced"]
+    rig.run("snapshot", "restore", replaced["name"])
+    rig.run("heal")
+    rig.verdict()
+
+
 def test_a_palace_with_a_corrupt_database_can_be_restored(seeded):
     seeded.run("snapshot", "create", "--name", "good")
     (seeded.palace / "chroma.sqlite3").write_bytes(b"garbage" * 999)

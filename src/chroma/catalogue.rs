@@ -41,6 +41,9 @@ pub struct Collection {
     pub id: CollectionId,
     pub name: String,
     pub dialect: Dialect,
+    /// SQLite's count of changes to the schema when this was read. Chroma's own work leaves it alone.
+    #[cfg_attr(not(feature = "mount"), expect(dead_code))]
+    schema_version: i64,
     pub segment: SegmentId,
     pub metadata_segment: SegmentId,
     /// `None` until the first write.
@@ -62,12 +65,14 @@ pub fn read(db: &mut dyn Database, mode: Mode) -> Result<Schema, sqlite::Error> 
         JOIN segments v ON v.collection = c.id AND v.scope = 'VECTOR'
         JOIN segments m ON m.collection = c.id AND m.scope = 'METADATA' ORDER BY c.name, c.id";
     let settings = "SELECT segment_id, key, str_value, int_value FROM segment_metadata";
-    let [migrations, rows, settings] = match query(db, mode, [MIGRATIONS, collections, settings].map(bare)) {
+    let statements = [MIGRATIONS, collections, settings, "PRAGMA schema_version"].map(bare);
+    let [migrations, rows, settings, version] = match query(db, mode, statements) {
         Err(failure @ sqlite::Error::Failed(_)) => return other_schema(db, mode)?.ok_or(failure),
         answers => answers?,
     };
+    let version = version.first().and_then(|row| row[0].integer()).unwrap_or(0);
     let collections = dialect(&migrations).and_then(|dialect| {
-        let collections: Option<_> = rows.iter().map(|row| collection(row, &settings, dialect)).collect();
+        let collections: Option<_> = rows.iter().map(|row| collection(row, &settings, dialect, version)).collect();
         collections.ok_or_else(|| "a collection or segment has an id that is no UUID".into())
     });
     Ok(collections.map_or_else(Schema::Unknown, Schema::Known))
@@ -107,7 +112,7 @@ fn dialect(migrations: &[Row]) -> Result<Dialect, String> {
     Ok(dialect)
 }
 
-fn collection(row: &Row, settings: &[Row], dialect: Dialect) -> Option<Collection> {
+fn collection(row: &Row, settings: &[Row], dialect: Dialect, schema_version: i64) -> Option<Collection> {
     let dimension = row[2].integer().map(|number| number.clamp(0, u32::MAX.into()) as usize);
     let parameters = parameters(row, settings, dialect);
     let unknown = match parameters {
@@ -122,6 +127,7 @@ fn collection(row: &Row, settings: &[Row], dialect: Dialect) -> Option<Collectio
         id: CollectionId::parse(row[0].text()?)?,
         name: row[1].text().unwrap_or_default().to_owned(),
         dialect,
+        schema_version,
         segment: SegmentId::parse(row[3].text()?)?,
         metadata_segment: SegmentId::parse(row[5].text()?)?,
         dimension,
@@ -157,11 +163,15 @@ pub fn exists(db: &mut dyn Database, mode: Mode) -> Result<bool, sqlite::Error> 
     query(db, mode, [bare(sql)]).map(|[rows]| !rows.is_empty())
 }
 
-/// Whether any row of a collection is left. Chroma removes them all when it drops one.
+/// Whether a collection that is no longer listed went otherwise than by Chroma's drop, which leaves none of its rows,
+/// and which does not count as a change to the schema as a restore by SQLite does.
 #[cfg(feature = "mount")]
 pub fn has_traces(db: &mut dyn Database, collection: &Collection) -> Result<bool, sqlite::Error> {
     let sql = "SELECT 1 FROM collections WHERE id = ?1 UNION ALL SELECT 1 FROM segments WHERE collection = ?1
+        UNION ALL SELECT 1 FROM pragma_schema_version WHERE schema_version != ?3
         UNION ALL SELECT 1 FROM embeddings WHERE segment_id = ?2 LIMIT 1";
-    let ids = [sqlite::Value::Text(collection.id.to_string()), collection.metadata_segment.into()];
+    let (id, version) =
+        (sqlite::Value::Text(collection.id.to_string()), sqlite::Value::Integer(collection.schema_version));
+    let ids = [id, collection.metadata_segment.into(), version];
     query(db, Mode::Read, [Statement::new(sql, ids)]).map(|[rows]| !rows.is_empty())
 }

@@ -130,6 +130,12 @@ impl Files {
         Ok(if blank { Fingerprint::default() } else { Fingerprint(self.stamps) })
     }
 
+    /// Whether it is certain to hold no vector. A blank one with no header may be a stub that is being written, or all
+    /// that is left of an index.
+    pub fn is_empty(&self) -> io::Result<bool> {
+        Ok(self.fingerprint()?.is_blank() && (self.len(Part::Header) > 0 || self.len(Part::Data) == 0))
+    }
+
     /// The header, the files' sizes and the pickle's envelope. `Ok(None)` is an unflushed segment.
     pub fn sniff(&self) -> anyhow::Result<Option<Header>> {
         if let Some(flaw) = &self.misfit {

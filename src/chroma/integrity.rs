@@ -60,8 +60,53 @@ pub fn is_about_full_text(complaint: &str) -> bool {
     !complaint.starts_with("***") && (complaint.contains(FULL_TEXT) || complaint.to_lowercase().contains("fts5"))
 }
 
+/// Runs `look` again if it finds damage: SQLite reports a read that fails as a corrupt page.
+pub fn confirmed<T>(mut look: impl FnMut() -> Result<Option<T>, Error>) -> Result<Option<T>, Error> {
+    match look() {
+        Ok(Some(_)) | Err(Error::Corrupt(_)) => look(),
+        outcome => outcome,
+    }
+}
+
 /// The worst damage to a database whose schema palacefs knows. It is an error if not even the schema can be read.
 pub fn inspect(db: &mut dyn Database) -> Result<Option<Damage>, Error> {
+    let damage = first_damage(db)?;
+    let Some(Damage::Derived(what)) = &damage else { return Ok(damage) };
+    Ok(loss_in_tables(db, !what.starts_with("the full-text"))?.map(Damage::Tables).or(damage))
+}
+
+/// When a table and what follows from it disagree, either may be the one that is wrong. This looks for a second witness
+/// against the table. `index_disagrees` if one of SQLite's own indexes is the first.
+fn loss_in_tables(db: &mut dyn Database, index_disagrees: bool) -> Result<Option<String>, Error> {
+    let missing = "SELECT count(*) FROM embedding_fulltext_search_content
+        WHERE id IN (SELECT id FROM embeddings NOT INDEXED)
+        AND id NOT IN (SELECT id FROM embedding_metadata NOT INDEXED WHERE key = 'chroma:document')";
+    let altered = "SELECT count(*) FROM embedding_metadata m NOT INDEXED
+        CROSS JOIN embedding_fulltext_search_content f ON f.id = m.id WHERE m.key = 'chroma:document' AND f.c0 IS NOT m.string_value";
+    let unlisted = "SELECT count(DISTINCT id) FROM embedding_metadata NOT INDEXED WHERE id NOT IN (SELECT id FROM embeddings NOT INDEXED)";
+    for (sql, applies, loss) in [
+        (missing, true, "texts are missing from embedding_metadata, and only the full-text table has them"),
+        (
+            altered,
+            index_disagrees,
+            "texts in embedding_metadata differ from the full-text table's, and an index is out of step",
+        ),
+        (unlisted, index_disagrees, "drawers are missing from embeddings, though their texts are there"),
+    ] {
+        match applies.then(|| select(db, sql)) {
+            Some(Ok(rows)) if let Some(count @ 1..) = rows.first().and_then(|row| row[0].integer()) => {
+                return Ok(Some(format!("{count} {loss}")));
+            }
+            // A full-text table that is damaged or missing is no witness.
+            Some(Err(Error::Failed(reason))) if is_about_full_text(&reason) => {}
+            Some(Err(error)) if !matches!(error, Error::Corrupt(_)) => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(None)
+}
+
+fn first_damage(db: &mut dyn Database) -> Result<Option<Damage>, Error> {
     let tables = select(db, "SELECT name, rootpage, sql FROM sqlite_schema WHERE type = 'table'")?;
     let named = |name| tables.iter().find(|table| table[0].text() == Some(name));
     if named("segments").is_none() && named("embeddings").is_none() {

@@ -81,11 +81,13 @@ impl Heal {
             Ok(Some(damage @ Damage::Derived(_))) => self.mend_database(&venue, damage),
             _ => Ok(()),
         };
+        // Damaged tables do not say truly which drawers exist, so the index is not made to match them.
+        let only_look = self.dry_run || matches!(damage, Ok(Some(Damage::Tables(_))));
         let mut report =
-            venue.visit(if self.dry_run { Licence::Inspect } else { Licence::Heal }, &Supplied::default(), &events);
+            venue.visit(if only_look { Licence::Inspect } else { Licence::Heal }, &Supplied::default(), &events);
         damage.iter().flatten().for_each(|damage| report.note_damage(damage));
         let mut report = report.conclude(damage.map_err(Into::into).and(mended).err());
-        if let Some(command) = self.embed_with.as_ref().filter(|_| !self.dry_run && report.error.is_none()) {
+        if let Some(command) = self.embed_with.as_ref().filter(|_| !only_look && report.error.is_none()) {
             let supplied = embed_lost(command, &venue, &mut report)?;
             if !supplied.is_empty() {
                 let again = venue.visit(Licence::Heal, &supplied, &events);
@@ -106,7 +108,7 @@ impl Heal {
             .chain(failed(&report).then_some(Status::Unknown))
             .fold(report.own_status(&report.unmendable), Status::max);
         if !self.json {
-            self.print(&report);
+            print(&report, only_look);
         }
         Ok(report)
     }
@@ -121,45 +123,44 @@ impl Heal {
         }
         Ok(())
     }
+}
 
-    fn print(&self, report: &PalaceReport) {
-        report.unmendable.iter().for_each(|reason| say(format_args!("  not mended: {}", clean(reason))));
-        check::print_conflicts(report);
-        if let Some(error) = &report.error {
-            output::complain(&anyhow::anyhow!("cannot heal {}: {error}", report.path));
+fn print(report: &PalaceReport, only_look: bool) {
+    report.unmendable.iter().for_each(|reason| say(format_args!("  not mended: {}", clean(reason))));
+    check::print_conflicts(report);
+    if let Some(error) = &report.error {
+        output::complain(&anyhow::anyhow!("cannot heal {}: {error}", report.path));
+    }
+    let (recovered, mended) = if only_look { ("would recover", "would be mended") } else { ("recovered", "mended") };
+    for collection in &report.collections {
+        let line = |text: String| say(format_args!("  {}: {}", clean(&collection.name), clean(text)));
+        if let Some(error) = &collection.error {
+            output::complain(&anyhow::anyhow!("cannot heal {} in {}: {error}", collection.name, report.path));
         }
-        let (recovered, mended) =
-            if self.dry_run { ("would recover", "would be mended") } else { ("recovered", "mended") };
-        for collection in &report.collections {
-            let line = |text: String| say(format_args!("  {}: {}", clean(&collection.name), clean(text)));
-            if let Some(error) = &collection.error {
-                output::complain(&anyhow::anyhow!("cannot heal {} in {}: {error}", collection.name, report.path));
+        collection.unmendable.iter().for_each(|reason| line(format!("not mended: {reason}")));
+        match collection.status {
+            _ if collection.error.is_some() => {}
+            Status::Healthy => line(format!("healthy, with all {} vectors", collection.drawers)),
+            Status::Unknown => collection.reasons.iter().cloned().for_each(line),
+            _ if !collection.recoverable.is_empty() => line(format!("{recovered} {}", check::sources(collection))),
+            Status::Damaged if collection.unmendable.is_empty() && collection.lost.is_empty() => {
+                line(format!("{mended}: {}", collection.reasons.join("; ")))
             }
-            collection.unmendable.iter().for_each(|reason| line(format!("not mended: {reason}")));
-            match collection.status {
-                _ if collection.error.is_some() => {}
-                Status::Healthy => line(format!("healthy, with all {} vectors", collection.drawers)),
-                Status::Unknown => collection.reasons.iter().cloned().for_each(line),
-                _ if !collection.recoverable.is_empty() => line(format!("{recovered} {}", check::sources(collection))),
-                Status::Damaged if collection.unmendable.is_empty() && collection.lost.is_empty() => {
-                    line(format!("{mended}: {}", collection.reasons.join("; ")))
-                }
-                Status::Damaged | Status::Incomplete => {}
-            }
-            for (ids, what) in [
-                (
-                    &collection.doubtful,
-                    "drawers changed after the only copy of their vector was made; --embed-with makes sure of them",
-                ),
-                (
-                    &collection.lost,
-                    "vectors have no copy anywhere; --embed-with makes them again from their drawers' texts",
-                ),
-            ] {
-                if !ids.is_empty() {
-                    line(format!("{} {what}:", ids.len()));
-                    ids.iter().for_each(|id| say(format_args!("    {}", clean(id))));
-                }
+            Status::Damaged | Status::Incomplete => {}
+        }
+        for (ids, what) in [
+            (
+                &collection.doubtful,
+                "drawers changed after the only copy of their vector was made; --embed-with makes sure of them",
+            ),
+            (
+                &collection.lost,
+                "vectors have no copy anywhere; --embed-with makes them again from their drawers' texts",
+            ),
+        ] {
+            if !ids.is_empty() {
+                line(format!("{} {what}:", ids.len()));
+                ids.iter().for_each(|id| say(format_args!("    {}", clean(id))));
             }
         }
     }

@@ -193,7 +193,7 @@ fn refuse(holders: Vec<Holder>, root: &Path) -> anyhow::Result<()> {
 /// palacefs's own files are in formats that it knows, and in directories that it can write to.
 pub fn require_usable_state(guard: &Guard, palaces: &[Arc<Palace>]) -> anyhow::Result<()> {
     let usable = State::of(&disk::path_of(&guard.mount.covered))?.require_usable();
-    usable.with_context(|| format!("cannot guard {}", guard.mount.root.display()))?;
+    usable.with_context(|| format!("cannot guard {}", guard.mount.root().display()))?;
     for palace in palaces.iter().filter(|palace| palace.is_in_use()) {
         let check = || {
             let state = State::of(palace.dir())?;

@@ -173,6 +173,10 @@ impl Nodes {
             found.is_none_or(|meta| key(&meta) != node.key || (node.handles == 0 && seen(&meta) != node.seen))
         });
         if node.nature == Nature::Ordinary && is_changed {
+            if node.handles > 0 {
+                // It stays its file's node, under whichever name that file is found next.
+                return false;
+            }
             node.nature = Nature::Outdated;
         }
         node.handles += u32::from(node.nature != Nature::Outdated);
@@ -234,7 +238,10 @@ impl Nodes {
             })
         };
         let same_file = |id: &INodeNo| {
-            fits(id) && table.locate(*id).and_then(|file| file.metadata()).is_ok_and(|m| key(&m) == key(&meta))
+            // The number of an inode that is open cannot have passed to another file.
+            let is_open = table.nodes.get(id).is_some_and(|node| node.handles > 0);
+            fits(id)
+                && (is_open || table.locate(*id).and_then(|file| file.metadata()).is_ok_and(|m| key(&m) == key(&meta)))
         };
         let known = table
             .by_link

@@ -182,13 +182,18 @@ impl Passthrough {
 
     /// `index_link` is for what is named like an index file, in a directory that is no palace yet.
     fn open_ordinary(&self, open: &Open, link: Option<&Link>, index_link: Option<&Link>) -> io::Result<(Handle, bool)> {
+        let needs_fence = open.flags & libc::O_ACCMODE == libc::O_RDWR
+            && link.is_some_and(|link| names::is_database(link.1.as_ref()));
+        // Before the open, which may truncate.
+        if let (true, Target::Existing(id)) = (needs_fence, &open.target) {
+            self.guard.mount.fences.raise(&path_of(&*self.nodes.locate(*id)?))?;
+        }
         let (file, readable) = self.open_real(open, index_link)?;
         let cached = match index_link {
             Some((_, name)) => name != Part::Pickle.name() && self.may_cache_index(open, &file)?,
             None => readable,
         };
-        if open.flags & libc::O_ACCMODE == libc::O_RDWR && link.is_some_and(|link| names::is_database(link.1.as_ref()))
-        {
+        if needs_fence {
             self.guard.mount.fences.raise(&path_of(&file))?;
         }
         let (mut commits, mut ticket) = (None, None);

@@ -37,7 +37,7 @@ impl Palace {
             keeper.books.dropped.clear();
             keeper.forget_dropped(&collections)?;
 
-            let vault = Vault::under_mount(&self.mount.root, self.mount.covered.try_clone()?)?;
+            let vault = Vault::under_mount(&self.mount.root(), self.mount.covered.try_clone()?)?;
             let cutoff = now().saturating_sub(self.mount.options.grace.as_secs());
             if !vault.review(keeper.site.name, Some(keeper.site.db), Look::Count)?.standing.is_empty() {
                 self.board.lock().erasure_due = Some(self.erasure_time(cutoff));

@@ -104,13 +104,17 @@ impl Palace {
         }
     }
 
-    /// Fails a pickle of Chroma 0.6 whose vectors have gone to files that were swapped out after it had opened them.
+    /// Fails a pickle of Chroma 0.6 unless its vectors have just gone to the live files. They may have gone to files that
+    /// were swapped out after it had opened them, or to a mount whose daemon has died.
     fn require_live_files(&self, segment: SegmentId) -> io::Result<()> {
         let mut board = self.board.lock();
         let is_python = board.dialect == Some(Dialect::Python);
         let writes = board.foreign_writes.extract_if(.., |(written, ..)| *written == segment).filter(|_| is_python);
         let held: Vec<_> = writes.filter_map(|(_, part, file)| Some((part, file.upgrade()?))).collect();
         drop(board);
+        if is_python && held.is_empty() {
+            return Err(io::Error::from_raw_os_error(libc::EIO));
+        }
         for (part, file) in held {
             let live = self.dir().join(segment.to_string()).join(part.name()).symlink_metadata()?;
             if live.ino() != file.metadata()?.ino() {

@@ -70,8 +70,8 @@ impl Palace {
     /// Backups and half-finished copies look like any palace. Only one that is in use is healed, and its persists staged.
     pub fn is_in_use(&self) -> bool {
         let path = self.path();
-        let by_name =
-            path.ends_with("palace") && !names::looks_like_backup(path.strip_prefix(&self.mount.root).unwrap_or(&path));
+        let by_name = path.ends_with("palace")
+            && !names::looks_like_backup(path.strip_prefix(&self.mount.root()).unwrap_or(&path));
         by_name || self.mount.options.configured.as_ref() == Some(&path) || self.board.lock().loaded
     }
 

@@ -234,7 +234,7 @@ fn verify(files: &Files, diagnosis: &Diagnosis) -> anyhow::Result<()> {
 /// A stub is not worth keeping, nor is the part of a runaway link file that no header allows.
 fn tidy_replaced(dir: &Path) -> anyhow::Result<()> {
     let files = Files::open(dir)?;
-    if files.fingerprint()?.is_blank() {
+    if files.is_empty()? {
         Part::ALL.into_iter().try_for_each(|part| remove(&dir.join(part.name()), &Scratch))?;
         let _ = fs::remove_dir(dir);
         return Ok(());

@@ -42,7 +42,7 @@ pub fn inspect(db: &mut dyn Database) -> Result<Option<Damage>, sqlite::Error> {
     match catalogue::read(db, Mode::Inspect) {
         Ok(Schema::Unknown(_)) => Ok(None),
         Err(locked @ sqlite::Error::Locked) => Err(locked),
-        _ => integrity::inspect(db),
+        _ => integrity::confirmed(|| integrity::inspect(db)),
     }
 }
 

@@ -106,7 +106,7 @@ impl Diagnosis {
             Health::Unflushed => (Live::Nothing, None),
             Health::Flawed(unknown @ Flaw::Unknown(_)) => (Live::Nothing, Some(unknown)),
             Health::Flawed(damage) => {
-                let salvage = Files::open_readable(&dir)?;
+                let salvage = Files::open(&dir).or_else(|_| Files::open_readable(&dir))?;
                 let unopened = salvage.failure().map(str::to_owned);
                 match Salvage::read(salvage, collection.geometry()) {
                     Ok(salvage) => {

@@ -93,7 +93,7 @@ impl Inventory {
             }
         }
         let files = Files::open(dir)?;
-        if files.fingerprint()?.is_blank() || files.len(Part::Data) == 0 {
+        if files.is_empty()? || files.len(Part::Data) == 0 {
             return Ok(None);
         }
         let (owner, header) = (self.0.iter().find(|held| Some(held.segment) == origin), files.header()?.ok());

@@ -20,11 +20,10 @@ use super::manifest::{Block, Content, Entry, Kind, Manifest, Name, Summary};
 use super::{Vault, VaultLock, alarm, soundness};
 use crate::chroma::index::{Files, Fingerprint, Health};
 use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
-use crate::chroma::{CollectionId, Flaw, SegmentId};
+use crate::chroma::{Flaw, SegmentId};
 use crate::sqlite::copy::{LiveCopy, SIDECARS};
 use crate::sqlite::{Glimpse, Mode};
-use crate::state::seal::Seal;
-use crate::state::{self, Room, State};
+use crate::state::{self, Room};
 use crate::system::crash;
 use crate::system::disk::{self, Durability, if_found, with_suffix};
 
@@ -237,7 +236,7 @@ impl Vault {
                 });
             }
         }
-        if request.kind == Kind::PreRestore && !is_vouched_for(dir, chroma_copy(&copied)) {
+        if request.kind == Kind::PreRestore {
             // What a restore removes may be the only copy of some vectors.
             walk(dir, state::DIR.into(), &mut items)?;
             let spare = Path::new(state::DIR).join(Room::Spare.name());
@@ -328,24 +327,6 @@ fn copy_index(files: &Files, to: &Path) -> io::Result<Files> {
         copy.set_modified(meta.modified()?)?;
     }
     Files::open(to)
-}
-
-/// Whether the palace's own files hold all that palacefs's do: each ledger is that of a collection which was whole when
-/// the guard last saw its present index, and no heal has kept anything.
-fn is_vouched_for(dir: &Path, database: Option<PathBuf>) -> bool {
-    let look = || {
-        let state = State::of(dir).ok()?;
-        let live = alarm::count(&mut Glimpse { path: database? }, Mode::Inspect, false).ok()?;
-        let vouched = |name: &String| {
-            let id = CollectionId::parse(name.strip_suffix(".log")?)
-                .filter(|id| live.ids.values().any(|live| live == id))?;
-            let seal = Seal::load(&state, id).filter(|seal| !seal.unhealed && seal.lost == 0)?;
-            (Files::open(&dir.join(seal.segment.to_string())).ok()?.fingerprint().ok()? == seal.index).then_some(())
-        };
-        disk::names(&state.path(Room::Ledger)).ok()?.iter().try_for_each(vouched)?;
-        disk::names(&state.path(Room::Replaced)).ok()?.is_empty().then_some(())
-    };
-    look().is_some()
 }
 
 fn store(

@@ -19,7 +19,7 @@ pub fn flaw(name: &Path, copy: &Path) -> Result<Option<String>, Error> {
         (Direct::new(copy.to_owned(), Default::default()), Glimpse { path: copy.to_owned() });
     let db: &mut dyn crate::sqlite::Database =
         if with_suffix(copy, SIDECARS[0]).exists() { &mut direct } else { &mut glimpse };
-    let mut look = || {
+    let look = || {
         if name != Path::new(DATABASE) {
             // Another program's file may merely be named like a database, and its full-text tables are its own affair.
             let complaint = integrity::first_complaint(db)?;
@@ -37,7 +37,7 @@ pub fn flaw(name: &Path, copy: &Path) -> Result<Option<String>, Error> {
             None => Ok(Some("it is empty".into())),
         }
     };
-    let flaw = match look() {
+    let flaw = match integrity::confirmed(look) {
         Err(Error::Corrupt(reason)) => Some(reason),
         outcome => outcome?,
     };

@@ -49,7 +49,8 @@ pub fn guarding(path: &Path) -> Option<Mount> {
 #[cfg(feature = "mount")]
 pub struct Presence {
     table: std::fs::File,
-    point: PathBuf,
+    /// A link to the covered directory.
+    covered: PathBuf,
     source: String,
     /// `None` after a change that has not been read yet.
     known: Option<bool>,
@@ -57,9 +58,9 @@ pub struct Presence {
 
 #[cfg(feature = "mount")]
 impl Presence {
-    pub fn of(point: &Path, source: &str) -> std::io::Result<Self> {
+    pub fn of(covered: PathBuf, source: &str) -> std::io::Result<Self> {
         let table = std::fs::File::open("/proc/self/mountinfo")?;
-        Ok(Self { table, point: point.to_owned(), source: source.to_owned(), known: None })
+        Ok(Self { table, covered, source: source.to_owned(), known: None })
     }
 
     pub fn is_mounted(&mut self) -> super::Answer {
@@ -73,8 +74,8 @@ impl Presence {
             let mut table = Vec::new();
             let read = self.table.rewind().and_then(|()| self.table.read_to_end(&mut table));
             let mut mounts = table.split(|&byte| byte == b'\n').filter_map(parse);
-            self.known =
-                read.ok().map(|_| mounts.any(|mount| mount.point == self.point && mount.source == self.source));
+            let point = read.and_then(|_| self.covered.read_link()).ok();
+            self.known = point.map(|point| mounts.any(|mount| mount.point == point && mount.source == self.source));
         }
         self.known.into()
     }

@@ -12,6 +12,7 @@ import resource
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import chromadb
 import numpy as np
@@ -50,6 +51,10 @@ class Client:
             documents=[f"memory {n} version {version}" for n in ns] if self.texts else None,
             metadatas=[{"wing": f"wing_{n % 5}", "version": version} for n in ns],
         )
+
+    def write_in_a_new_thread(self, **call):
+        """0.6 has a connection for each thread, so this opens the database afresh and keeps the open index."""
+        ThreadPoolExecutor(1).submit(self.write, **call).result()
 
     def delete(self, ns):
         self.col.delete(ids=[f"drawer_{n}" for n in ns])
