@@ -157,7 +157,7 @@ impl Guard {
         let found = names::find_any_palaces(&covered).into_iter().filter(|dir| !names::is_palace(dir));
         let found = found.filter_map(|dir| Some(self.mount.root().join(dir.strip_prefix(&covered).ok()?)));
         let is_copy =
-            |palace: &Path| names::looks_like_backup(palace.strip_prefix(&self.mount.root()).unwrap_or(palace));
+            |palace: &Path| names::looks_like_backup(palace.strip_prefix(self.mount.root()).unwrap_or(palace));
         found.filter(|palace| !is_copy(palace) || self.mount.options.configured.as_ref() == Some(palace)).collect()
     }
 
@@ -171,7 +171,7 @@ impl Guard {
 
     /// The palace at a path in the mount, found without going through the mount.
     pub fn palace_at(&self, path: &Path) -> anyhow::Result<Arc<Palace>> {
-        let dir = File::open(disk::path_of(&self.mount.covered).join(path.strip_prefix(&self.mount.root())?))?;
+        let dir = File::open(disk::path_of(&self.mount.covered).join(path.strip_prefix(self.mount.root())?))?;
         self.palace(&dir).ok_or_else(|| anyhow::anyhow!("it holds no {DATABASE}"))
     }
 

@@ -75,6 +75,7 @@ pub enum Licence {
 }
 
 impl Licence {
+    #[cfg_attr(not(feature = "mount"), expect(unused_variables))]
     fn permits(self, step: &Step) -> bool {
         match self {
             Self::Heal => true,

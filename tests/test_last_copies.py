@@ -64,14 +64,14 @@ def test_a_data_file_without_its_header_is_no_stub(rig, command):
 
 def test_a_database_overwritten_through_sqlite_is_not_taken_for_a_drop(rig):
     rig.seed().run("heal")
-    ledger, paths = rig.ledger(), (rig.home / "other/chroma.sqlite3", rig.palace / "chroma.sqlite3")
+    ledger, paths = rig.ledger().read_bytes(), (rig.home / "other/chroma.sqlite3", rig.palace / "chroma.sqlite3")
     rig.mount("--grace", "0s").client(palace=str(rig.home / "other"), live={}).put(5000, 5300).close()
     with contextlib.closing(sqlite3.connect(paths[0])) as other, contextlib.closing(sqlite3.connect(paths[1])) as own:
         other.backup(own)
     rig.unmount()
     shutil.rmtree(rig.root / ".palacefs/alarms", ignore_errors=True)
     outlast_the_grace(rig)
-    assert ledger.exists()
+    assert ledger in [path.read_bytes() for path in rig.palace.glob(".palacefs/ledger/*")]
 
 
 def test_gc_takes_a_recorded_change_or_deletion_for_proof(rig):

@@ -60,7 +60,7 @@ impl Rounds {
             .arg0("palacefs")
             .arg(COMMAND)
             .args(&self.flags)
-            .arg(&self.guard.mount.root())
+            .arg(self.guard.mount.root())
             .args(palaces.map(|palace| palace.path()))
             .args(self.guard.other_palaces());
         let mut slot = self.child.lock();

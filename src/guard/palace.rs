@@ -71,7 +71,7 @@ impl Palace {
     pub fn is_in_use(&self) -> bool {
         let path = self.path();
         let by_name = path.ends_with("palace")
-            && !names::looks_like_backup(path.strip_prefix(&self.mount.root()).unwrap_or(&path));
+            && !names::looks_like_backup(path.strip_prefix(self.mount.root()).unwrap_or(&path));
         by_name || self.mount.options.configured.as_ref() == Some(&path) || self.board.lock().loaded
     }
 
