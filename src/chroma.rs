@@ -12,7 +12,6 @@ pub mod names;
 pub mod parameters;
 pub mod pickle;
 pub mod queue;
-#[cfg(feature = "mount")]
 pub mod resend;
 pub mod salvage;
 pub mod vector;

@@ -5,25 +5,25 @@ mod embed;
 mod gc;
 mod heal;
 mod log;
+#[cfg(mount)]
+mod maintenance;
 mod manual;
-#[cfg(feature = "mount")]
+#[cfg(mount)]
 mod mount;
 mod output;
+mod palace_client;
 mod quarantine;
-#[cfg(feature = "mount")]
+#[cfg(mount)]
 mod run;
-#[cfg(feature = "mount")]
+#[cfg(mount)]
 mod service;
-#[cfg(feature = "mount")]
+#[cfg(mount)]
 mod settings;
 mod snapshot;
-#[cfg(feature = "mount")]
+#[cfg(mount)]
 mod status;
-#[cfg(feature = "mount")]
-mod tend;
+mod stores;
 mod uninstall;
-mod vaults;
-mod venue;
 
 use std::process::ExitCode;
 
@@ -31,7 +31,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::format::FmtSpan;
 
-use crate::system::processes::Busy;
+use crate::os::processes::Busy;
 
 /// The exit codes of every command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,11 +42,11 @@ pub enum Exit {
     /// The command could not do its work.
     Failed = 2,
     /// `run` alone, whose lower codes are its command's.
-    #[cfg(feature = "mount")]
+    #[cfg(mount)]
     Unguarded = 125,
-    #[cfg(feature = "mount")]
+    #[cfg(mount)]
     NotRunnable = 126,
-    #[cfg(feature = "mount")]
+    #[cfg(mount)]
     NotFound = 127,
 }
 
@@ -72,11 +72,11 @@ Set PALACEFS_LOG=debug for diagnostics.";
 
 #[derive(Subcommand)]
 enum Command {
-    #[cfg(feature = "mount")]
+    #[cfg(mount)]
     Mount(mount::Mount),
-    #[cfg(feature = "mount")]
+    #[cfg(mount)]
     Unmount(mount::Unmount),
-    #[cfg(feature = "mount")]
+    #[cfg(mount)]
     Status(status::Status),
     Log(log::Log),
     Check(check::Check),
@@ -87,31 +87,31 @@ enum Command {
     #[command(alias = "ack")]
     Acknowledge(snapshot::Acknowledge),
     Gc(gc::Gc),
-    #[cfg(feature = "mount")]
+    #[cfg(mount)]
     Run(run::Run),
-    #[cfg(feature = "mount")]
+    #[cfg(mount)]
     #[command(subcommand)]
     Service(service::Service),
     Uninstall(uninstall::Uninstall),
     Completions(manual::Completions),
     Man(manual::Man),
-    #[cfg(feature = "mount")]
-    #[command(name = crate::daemon::rounds::COMMAND, hide = true)]
-    Tend(tend::Tend),
-    #[cfg(feature = "mount")]
-    #[command(name = crate::helper::COMMAND, hide = true)]
-    Helper,
+    #[cfg(mount)]
+    #[command(name = crate::mount::daemon::scheduler::COMMAND, hide = true)]
+    Maintenance(maintenance::Maintenance),
+    #[cfg(mount)]
+    #[command(name = crate::mount::sql_worker::COMMAND, hide = true)]
+    SqlWorker,
 }
 
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     start_tracing(&command);
     let outcome = match command {
-        #[cfg(feature = "mount")]
+        #[cfg(mount)]
         Command::Mount(command) => command.run(),
-        #[cfg(feature = "mount")]
+        #[cfg(mount)]
         Command::Unmount(command) => command.run(),
-        #[cfg(feature = "mount")]
+        #[cfg(mount)]
         Command::Status(command) => command.run(),
         Command::Log(command) => command.run(),
         Command::Check(command) => command.run(),
@@ -121,17 +121,17 @@ pub fn main() -> ExitCode {
         Command::Snapshot(command) => command.run(),
         Command::Acknowledge(command) => command.run(),
         Command::Gc(command) => command.run(),
-        #[cfg(feature = "mount")]
+        #[cfg(mount)]
         Command::Run(command) => command.run(),
-        #[cfg(feature = "mount")]
+        #[cfg(mount)]
         Command::Service(command) => command.run(),
         Command::Uninstall(command) => command.run(),
         Command::Completions(command) => command.run(Cli::command()),
         Command::Man(command) => command.run(Cli::command()),
-        #[cfg(feature = "mount")]
-        Command::Tend(command) => command.run(),
-        #[cfg(feature = "mount")]
-        Command::Helper => crate::helper::serve().map(|()| Exit::Done).map_err(Into::into),
+        #[cfg(mount)]
+        Command::Maintenance(command) => command.run(),
+        #[cfg(mount)]
+        Command::SqlWorker => crate::mount::sql_worker::serve().map(|()| Exit::Done).map_err(Into::into),
     };
     let exit = outcome.unwrap_or_else(|error| {
         output::complain(&error);
@@ -140,9 +140,17 @@ pub fn main() -> ExitCode {
     ExitCode::from(exit as u8)
 }
 
+#[cfg(mount)]
+use mount::stop_guarding;
+
+#[cfg(not(mount))]
+fn stop_guarding(_: &std::path::Path) -> anyhow::Result<()> {
+    Ok(())
+}
+
 fn start_tracing(command: &Command) {
     let default = match command {
-        #[cfg(feature = "mount")]
+        #[cfg(mount)]
         Command::Mount(_) => "error,palacefs=info",
         _ => "error,palacefs=warn",
     };

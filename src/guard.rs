@@ -2,57 +2,64 @@
 //!
 //! Each palace has three locks, taken in this order:
 //!
-//! 1. The *keeper*, for long work that may wait for SQLite: admissions, persists and heals take turns at it.
+//! 1. The *coordinator*, for long work that may wait for SQLite: admissions, persists and heals take turns at it.
 //! 2. The *writer lock*, for the moment in which a segment's files or name change. It is never held while waiting for
 //!    SQLite, so a rename can take it although the kernel holds the palace's directory locked until the answer.
-//! 3. The *board*, which says who is using the palace. It is the only one that FUSE's own threads take.
+//! 3. The *activity lock*, which says who is using the palace. It is the only one that FUSE's own threads take.
 
+mod activity;
 mod admission;
-mod board;
+mod coordinator;
 mod database;
 mod erasure;
 mod fence;
 mod fold;
 mod index_file;
-mod keeper;
 mod load;
 mod palace;
 mod persist;
 mod publication;
-mod recent;
 mod redo;
 mod rename;
+mod row_history;
 mod sparse;
 mod stage;
+mod status;
 mod uncommitted;
-mod vetting;
+mod validation;
 mod watcher;
+pub mod worker;
 
+use crate::os::Errno;
+use crate::os::file::FileId;
+use crate::os::file::Stat;
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-pub use admission::{DatabaseUse, Ticket};
+pub use admission::{DatabaseUse, OpenHandle};
 use dashmap::DashMap;
 pub use index_file::{IndexFile, Opening};
 pub use load::Private;
 pub use palace::Palace;
 use parking_lot::{Condvar, Mutex};
 pub use rename::{End, rename};
+pub use status::{PalaceStatus, Progress, Writer};
+use worker::Worker;
 
 use crate::chroma::SegmentId;
 use crate::chroma::names::{self, DATABASE};
 use crate::heal::Event;
-use crate::state::State;
-use crate::state::audit::{Audit, Entry, Verdict};
-use crate::system::mounts::Presence;
-use crate::system::processes::{Pid, Process};
-use crate::system::removal::{self, Requested};
-use crate::system::{Answer, disk};
+use crate::os::mounts::Presence;
+use crate::os::processes::{Pid, Process};
+use crate::os::removal::{self, Requested};
+use crate::os::{Answer, disk};
+use crate::sqlite;
+use crate::store::State;
+use crate::store::audit::{Audit, Entry, Verdict};
 
 pub struct Options {
     /// Whether damage is mended at mount and at admission, or only reported.
@@ -64,13 +71,15 @@ pub struct Options {
     /// All the settings, each as a flag of `mount`.
     pub flags: Vec<String>,
     pub events: Box<dyn Fn(Event) + Send + Sync>,
+    /// Makes the way to the database of the palace at a directory.
+    pub worker: fn(&Path) -> Box<dyn Worker>,
 }
 
 /// What the palaces of a mount have in common.
 pub struct Mount {
     pub options: Options,
     pub audit: Mutex<Audit>,
-    pub stir: Stir,
+    pub changes: ChangeSignal,
     /// The directory that the mount covers.
     pub covered: Arc<File>,
     pub fences: fence::Fences,
@@ -116,9 +125,9 @@ impl Mount {
 
 /// Says that some palace has been written to, moved or removed.
 #[derive(Default)]
-pub struct Stir(Mutex<bool>, Condvar);
+pub struct ChangeSignal(Mutex<bool>, Condvar);
 
-impl Stir {
+impl ChangeSignal {
     pub fn note(&self) {
         if !std::mem::replace(&mut *self.0.lock(), true) {
             self.1.notify_all();
@@ -127,27 +136,27 @@ impl Stir {
 
     /// Whether there has been one since the last call, or is one by `deadline`.
     pub fn wait(&self, deadline: Option<Instant>) -> bool {
-        let mut stirred = self.0.lock();
+        let mut changed = self.0.lock();
         match deadline {
-            Some(deadline) => drop(self.1.wait_while_until(&mut stirred, |stirred| !*stirred, deadline)),
-            None => self.1.wait_while(&mut stirred, |stirred| !*stirred),
+            Some(deadline) => drop(self.1.wait_while_until(&mut changed, |changed| !*changed, deadline)),
+            None => self.1.wait_while(&mut changed, |changed| !*changed),
         }
-        std::mem::take(&mut *stirred)
+        std::mem::take(&mut *changed)
     }
 }
 
 pub struct Guard {
     pub mount: Arc<Mount>,
     /// By device and inode, so that a palace stays the same one when it is renamed.
-    palaces: DashMap<(u64, u64), Arc<Palace>>,
+    palaces: DashMap<FileId, Arc<Palace>>,
 }
 
 impl Guard {
     pub fn new(covered: File, options: Options) -> anyhow::Result<Self> {
         let audit = Mutex::new(Audit::open(State::of(&disk::path_of(&covered))?)?);
-        let (stir, fences, problems, presence, told_detached, ended) = Default::default();
+        let (changes, fences, problems, presence, told_detached, ended) = Default::default();
         let covered = Arc::new(covered);
-        let mount = Mount { options, audit, stir, covered, fences, problems, presence, told_detached, ended };
+        let mount = Mount { options, audit, changes, covered, fences, problems, presence, told_detached, ended };
         Ok(Self { mount: Arc::new(mount), palaces: DashMap::new() })
     }
 
@@ -165,7 +174,7 @@ impl Guard {
     pub fn palace(&self, dir: &File) -> Option<Arc<Palace>> {
         fs::symlink_metadata(disk::path_of(dir).join(DATABASE)).ok().filter(Metadata::is_file)?;
         let meta = dir.metadata().ok()?;
-        let entry = self.palaces.entry((meta.dev(), meta.ino()));
+        let entry = self.palaces.entry(meta.id());
         entry.or_try_insert_with(|| Palace::new(self.mount.clone(), dir)).ok().map(|palace| palace.clone())
     }
 
@@ -177,7 +186,7 @@ impl Guard {
 
     /// The palace that a directory has been, even if its database is gone.
     pub fn known(&self, dir: &Metadata) -> Option<Arc<Palace>> {
-        self.palaces.get(&(dir.dev(), dir.ino())).map(|palace| palace.clone())
+        self.palaces.get(&dir.id()).map(|palace| palace.clone())
     }
 
     /// The palace in which a thread is in the middle of persisting a segment, whatever was renamed since it began.
@@ -202,23 +211,23 @@ impl Guard {
         let (path, meta) = (disk::path_of(dir), dir.metadata()?);
         let only_state = || {
             fs::read_dir(&path)
-                .is_ok_and(|mut all| all.all(|one| one.is_ok_and(|e| e.file_name() == crate::state::DIR)))
+                .is_ok_and(|mut all| all.all(|one| one.is_ok_and(|e| e.file_name() == crate::store::DIR)))
         };
         let mut outcome = remove();
         // Work that is still going on can put a file back; with the database gone, it ends soon.
         for attempt in 0..50 {
-            let not_empty = outcome
-                .as_ref()
-                .is_err_and(|error| matches!(error.raw_os_error(), Some(libc::ENOTEMPTY | libc::EEXIST)));
+            let not_empty = outcome.as_ref().is_err_and(|error| {
+                matches!(error.kind(), io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::AlreadyExists)
+            });
             if !not_empty || !only_state() {
                 break;
             }
             std::thread::sleep(Duration::from_millis(attempt));
-            let _ = removal::remove_below(&path, crate::state::DIR.as_ref(), &Requested);
+            let _ = removal::remove_below(&path, crate::store::DIR.as_ref(), &Requested);
             outcome = remove();
         }
         outcome?;
-        if let Some((_, palace)) = self.palaces.remove(&(meta.dev(), meta.ino())) {
+        if let Some((_, palace)) = self.palaces.remove(&meta.id()) {
             palace.close();
         }
         Ok(())
@@ -234,7 +243,7 @@ pub struct Caller {
 
 impl Caller {
     pub fn of(thread: u32) -> Self {
-        let process = if crate::helper::is_helper(Pid(thread)) { Some(Pid(thread)) } else { Pid::of_thread(thread) };
+        let process = if worker::is_worker(Pid(thread)) { Some(Pid(thread)) } else { Pid::of_thread(thread) };
         Self { thread: Pid(thread), process: process.unwrap_or(Pid::UNKNOWN) }
     }
 
@@ -252,7 +261,7 @@ impl Caller {
             match outcome.recv_timeout(Duration::from_millis(100)) {
                 Ok(outcome) => return outcome,
                 Err(RecvTimeoutError::Timeout) if self.thread.is_dying() != Answer::Yes => {}
-                Err(_) => return Err(io::Error::from_raw_os_error(libc::EIO)),
+                Err(_) => return Err(Errno::Io.error()),
             }
         }
     }
@@ -260,13 +269,11 @@ impl Caller {
 
 /// The errno that tells a client why the guard's work failed.
 fn errno(error: &anyhow::Error) -> io::Error {
-    let code = match error.downcast_ref() {
-        Some(crate::sqlite::Error::Locked) => Some(libc::EBUSY),
-        Some(crate::sqlite::Error::Full) => Some(libc::ENOSPC),
-        _ => error
-            .downcast_ref()
-            .and_then(io::Error::raw_os_error)
-            .filter(|code| matches!(*code, libc::ENOSPC | libc::EDQUOT)),
+    let errno = match (error.downcast_ref(), error.downcast_ref().map(io::Error::kind)) {
+        (Some(sqlite::Error::Locked), _) => Errno::Busy,
+        (Some(sqlite::Error::Full), _) | (_, Some(io::ErrorKind::StorageFull)) => Errno::NoSpace,
+        (_, Some(io::ErrorKind::QuotaExceeded)) => Errno::QuotaExceeded,
+        _ => Errno::Io,
     };
-    io::Error::from_raw_os_error(code.unwrap_or(libc::EIO))
+    errno.error()
 }

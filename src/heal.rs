@@ -8,14 +8,16 @@ pub mod database;
 pub mod diagnosis;
 pub mod embed;
 pub mod evidence;
+mod expected;
 pub mod gc;
+pub mod intent;
 pub mod inventory;
 mod numbering;
 pub mod plan;
 pub mod quarantine;
 pub mod report;
+pub mod seal;
 mod vector_set;
-mod wanted;
 
 use std::path::{Path, PathBuf};
 
@@ -28,10 +30,10 @@ use self::report::{CollectionReport, PalaceReport};
 use crate::chroma::SegmentId;
 use crate::chroma::catalogue::{self, Collection, Schema};
 use crate::chroma::integrity::Damage;
+use crate::heal::seal::Seal;
+use crate::index::draft::{Overtaken, WriterLock};
 use crate::sqlite::{Database, Mode};
-use crate::state::State;
-use crate::state::draft::{Overtaken, WriterLock};
-use crate::state::seal::Seal;
+use crate::store::State;
 
 /// How often to start over when the palace changes in mid-heal.
 const ATTEMPTS: usize = 5;
@@ -44,7 +46,7 @@ pub enum Event {
 }
 
 /// A palace, and the means to read and change it.
-pub struct Site<'a> {
+pub struct PalaceContext<'a> {
     /// Where its files are. For the daemon that is under the mount, while `db` goes through it.
     pub dir: &'a Path,
     /// Its path as users know it.
@@ -55,31 +57,27 @@ pub struct Site<'a> {
     pub events: &'a (dyn Fn(Event) + Sync),
 }
 
-impl Site<'_> {
+impl PalaceContext<'_> {
     pub fn segment_dir(&self, segment: SegmentId) -> PathBuf {
         self.dir.join(segment.to_string())
     }
 }
 
-/// How far a visit may go.
+/// What a pass over a palace may change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Licence {
+pub enum RepairMode {
     Inspect,
     /// Only note how things stand, since the disk has no room for more.
-    #[cfg(feature = "mount")]
     Observe,
     /// Bring the ledger up to date, and leave the palace's own files alone.
-    #[cfg(feature = "mount")]
     Record,
     Heal,
 }
 
-impl Licence {
-    #[cfg_attr(not(feature = "mount"), expect(unused_variables))]
+impl RepairMode {
     fn permits(self, step: &Step) -> bool {
         match self {
             Self::Heal => true,
-            #[cfg(feature = "mount")]
             Self::Record => step.is_bookkeeping(),
             _ => false,
         }
@@ -90,31 +88,30 @@ pub struct Outcome {
     /// The collection as it was found, with the steps that it needed.
     pub report: CollectionReport,
     /// `None` after an inspection, and for a collection that is empty or unknown.
-    #[cfg_attr(not(feature = "mount"), expect(dead_code))]
     pub seal: Option<Seal>,
 }
 
-/// Diagnoses one collection, and does as much of the plan as the licence allows.
-pub fn treat(
-    site: &mut Site<'_>,
+/// Diagnoses one collection, and does as much of the plan as the repair mode allows.
+pub fn heal_collection(
+    context: &mut PalaceContext<'_>,
     collection: &Collection,
-    licence: Licence,
+    repair: RepairMode,
     supplied: &Supplied,
 ) -> anyhow::Result<Outcome> {
     let mut first_report = None;
     for _ in 0..ATTEMPTS {
-        let mode = if licence == Licence::Inspect { Mode::Inspect } else { Mode::Read };
-        let diagnosis = match Diagnosis::make(site, collection, mode, supplied) {
+        let mode = if repair == RepairMode::Inspect { Mode::Inspect } else { Mode::Read };
+        let diagnosis = match Diagnosis::make(context, collection, mode, supplied) {
             Err(error) if error.is::<Overtaken>() => continue,
             outcome => outcome?,
         };
         let steps = plan::plan(&diagnosis);
         let report = first_report.take().unwrap_or_else(|| {
             let report = CollectionReport::of(&diagnosis, &steps);
-            (site.events)(Event::Plan { collection: collection.name.clone(), steps: report.plan.clone() });
+            (context.events)(Event::Plan { collection: collection.name.clone(), steps: report.plan.clone() });
             report
         });
-        if licence == Licence::Inspect || !diagnosis.is_treatable() {
+        if repair == RepairMode::Inspect || !diagnosis.is_healable() {
             // Freeing it takes a tenth as long as making it.
             rayon::spawn(move || drop(diagnosis));
             return Ok(Outcome { report, seal: None });
@@ -124,11 +121,11 @@ pub fn treat(
         }
         // These move the rows that the later steps refer to, so the diagnosis is made again after them.
         let renumbering: Vec<_> = steps.iter().filter(|step| step.is_renumbering()).cloned().collect();
-        if licence == Licence::Heal && !renumbering.is_empty() {
-            apply::edit_database(site, collection, &renumbering)?;
+        if repair == RepairMode::Heal && !renumbering.is_empty() {
+            apply::edit_database(context, collection, &renumbering)?;
         } else {
-            let (permitted, left): (Vec<Step>, Vec<Step>) = steps.into_iter().partition(|step| licence.permits(step));
-            match apply::apply(site, &diagnosis, &permitted, &left, report.fault_after(&left)) {
+            let (permitted, left): (Vec<Step>, Vec<Step>) = steps.into_iter().partition(|step| repair.permits(step));
+            match apply::apply(context, &diagnosis, &permitted, &left, report.fault_after(&left)) {
                 Err(error) if error.is::<Overtaken>() => {}
                 seal => return Ok(Outcome { report, seal: Some(seal?) }),
             }
@@ -139,31 +136,31 @@ pub fn treat(
 }
 
 /// Treats every collection. A failure is part of the report, and does not keep the others from being treated.
-pub fn visit(site: &mut Site<'_>, licence: Licence, supplied: &Supplied) -> PalaceReport {
-    let mut report = PalaceReport::new(site.name);
+pub fn heal_palace(context: &mut PalaceContext<'_>, repair: RepairMode, supplied: &Supplied) -> PalaceReport {
+    let mut report = PalaceReport::new(context.name);
     let mut run = || {
-        let mode = if licence == Licence::Inspect { Mode::Inspect } else { Mode::Read };
-        let collections = match catalogue::read(site.db, mode)? {
+        let mode = if repair == RepairMode::Inspect { Mode::Inspect } else { Mode::Read };
+        let collections = match catalogue::read(context.db, mode)? {
             Schema::Known(collections) => collections,
             Schema::Unknown(reason) => anyhow::bail!("unknown format: {reason}"),
         };
-        for defect in database::defects(site.db, mode, site.dir)? {
+        for defect in database::defects(context.db, mode, context.dir)? {
             report.note_damage(&Damage::Tables(defect));
         }
-        if licence == Licence::Heal {
-            site.state.require_usable()?;
-            quarantine::finish_renames(site).context("cannot finish an interrupted rename")?;
+        if repair == RepairMode::Heal {
+            context.state.require_usable()?;
+            quarantine::finish_renames(context).context("cannot finish an interrupted rename")?;
         }
         for collection in &collections {
-            let outcome = treat(site, collection, licence, supplied);
+            let outcome = heal_collection(context, collection, repair, supplied);
             report
                 .collections
                 .push(outcome.map_or_else(|error| CollectionReport::failed(collection, &error), |done| done.report));
         }
-        report.directories = report::directories(site.dir)?;
+        report.directories = report::directories(context.dir)?;
         report.directories.retain(|dir| collections.iter().all(|live| live.segment.to_string() != dir.name));
         Ok(())
     };
-    let outcome = run().and(report.list_conflicts(site.dir).map_err(Into::into));
+    let outcome = run().and(report.list_conflicts(context.dir).map_err(Into::into));
     report.conclude(outcome.err())
 }

@@ -19,10 +19,10 @@ use serde::{Deserialize, Serialize};
 use crate::chroma::queue::Change;
 use crate::chroma::vector::{Vector, floats};
 use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash};
-use crate::state::{Room, State, TooNew, now};
-use crate::system::crash;
-use crate::system::disk::{self, Durability, Stamp, if_found};
-use crate::system::window::Window;
+use crate::os::crash;
+use crate::os::disk::{self, Durability, Stamp, if_found};
+use crate::os::window::Window;
+use crate::store::{State, StateDir, TooNew, now};
 
 const DROPPED: &str = ".dropped-";
 const DAMAGED: &str = ".damaged-";
@@ -105,15 +105,15 @@ impl Ledger {
     }
 
     fn path(&self) -> PathBuf {
-        self.state.path(Room::Ledger).join(format!("{}.log", self.collection))
+        self.state.path(StateDir::Ledger).join(format!("{}.log", self.collection))
     }
 
     /// The file, under its own name or the one that it got when its collection was dropped.
     fn locate(&self) -> io::Result<PathBuf> {
-        let (room, prefix) = (self.state.path(Room::Ledger), format!("{}{DROPPED}", self.collection));
-        let dropped = disk::names(&room)?.into_iter().rfind(|name| name.starts_with(&prefix));
+        let (state_dir, prefix) = (self.state.path(StateDir::Ledger), format!("{}{DROPPED}", self.collection));
+        let dropped = disk::names(&state_dir)?.into_iter().rfind(|name| name.starts_with(&prefix));
         let has_own = self.stamp()?.is_some();
-        Ok(dropped.filter(|_| !has_own).map_or_else(|| self.path(), |name| room.join(name)))
+        Ok(dropped.filter(|_| !has_own).map_or_else(|| self.path(), |name| state_dir.join(name)))
     }
 
     /// Takes back a ledger that was set aside, since its collection has returned with an earlier database.
@@ -127,7 +127,6 @@ impl Ledger {
     }
 
     /// Fails if a later palacefs wrote the file.
-    #[cfg(feature = "mount")]
     pub fn require_known(&self) -> anyhow::Result<()> {
         let file =
             disk::options().open(self.locate()?).ok().filter(|file| file.metadata().is_ok_and(|meta| meta.is_file()));
@@ -177,7 +176,7 @@ impl Ledger {
     /// Appends durably at `end`, where the last whole record ends. After a failure the file is as it was.
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn append(&self, end: u64, records: impl Iterator<Item = io::Result<Record>>) -> io::Result<()> {
-        self.state.enter(Room::Ledger)?;
+        self.state.enter(StateDir::Ledger)?;
         let path = self.path();
         let file =
             if end == 0 { self.state.files().create(&path)? } else { disk::options().write(true).open(&path)? };
@@ -210,8 +209,8 @@ impl Ledger {
 
     /// Writes a damaged file anew, with what could be read of it and then `records`. The damaged file is kept beside it.
     pub fn rebuild(&self, history: &History, records: impl Iterator<Item = io::Result<Record>>) -> io::Result<()> {
-        let (path, room) = (self.path(), self.state.enter(Room::Ledger)?);
-        let mut names = (now()..).map(|time| room.join(format!("{}{DAMAGED}{time}", self.collection)));
+        let (path, state_dir) = (self.path(), self.state.enter(StateDir::Ledger)?);
+        let mut names = (now()..).map(|time| state_dir.join(format!("{}{DAMAGED}{time}", self.collection)));
         let kept = names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
         match if_found(fs::symlink_metadata(&path))? {
             Some(meta) if meta.is_file() => {
@@ -224,9 +223,8 @@ impl Ledger {
     }
 
     /// Writes the file anew, without the versions that have expired.
-    #[cfg(any(test, feature = "mount"))]
     pub fn compact(&self, history: &History, retention: Retention) -> io::Result<()> {
-        self.state.enter(Room::Ledger)?;
+        self.state.enter(StateDir::Ledger)?;
         self.rewrite(history, retention, history.anchor.map(Record::anchor).into_iter().map(Ok))
     }
 

@@ -2,19 +2,18 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, bail};
 
 use crate::chroma::names;
-use crate::system::disk::{self, if_found};
-use crate::system::mounts;
+use crate::os::disk::{self, if_found};
+use crate::os::mounts;
 
 const PALACE_VARIABLES: [&str; 3] = ["MEMPALACE_PALACE_PATH", "MEMPALACE_PALACE", "MEMPAL_PALACE_PATH"];
 
 fn variable(name: &str) -> Option<OsString> {
-    std::env::var_os(name).filter(|value| !value.as_bytes().trim_ascii().is_empty())
+    std::env::var_os(name).filter(|value| !value.as_encoded_bytes().trim_ascii().is_empty())
 }
 
 /// The places in which MemPalace looks for its directory, in its order.
@@ -45,7 +44,7 @@ fn first_home() -> anyhow::Result<PathBuf> {
 /// Whether the MemPalace that is installed with this command is one of those, like 3.3.5, that know only `~/.mempalace`.
 /// `None` if none is found there.
 fn knows_one_home(command: &OsStr) -> Option<bool> {
-    let command = crate::system::processes::find_program(command)?;
+    let command = crate::os::processes::find_program(command)?;
     let prefixes = [Some(command.clone()), command.canonicalize().ok()].into_iter().flatten();
     let pythons =
         prefixes.filter_map(|command| command.parent()?.with_file_name("lib").read_dir().ok()).flatten().flatten();
@@ -57,7 +56,6 @@ fn knows_one_home(command: &OsStr) -> Option<bool> {
 }
 
 /// The palaces that a command may use. There are two if nothing is installed yet and its MemPalace's version is unknown.
-#[cfg(feature = "mount")]
 pub fn palaces_of(command: &OsStr) -> anyhow::Result<Vec<PathBuf>> {
     if let Some(path) = named_palace()? {
         return Ok(vec![path]);
@@ -81,7 +79,7 @@ pub fn palace() -> anyhow::Result<PathBuf> {
     // One that palacefs guards stays the one, though its palace be removed or hidden by a dead mount.
     let is_guarded = |dir: &&PathBuf| {
         let is_mounted = |dir: PathBuf| mounts::guarding(&dir).is_some_and(|mount| mount.point == dir);
-        disk::real_path(dir).is_ok_and(is_mounted) || dir.join(crate::state::DIR).is_dir()
+        disk::real_path(dir).is_ok_and(is_mounted) || dir.join(crate::store::DIR).is_dir()
     };
     let dirs = config_dirs()?;
     let dir = dirs.iter().find(is_install).or_else(|| dirs.iter().find(is_guarded));
@@ -125,11 +123,9 @@ fn palace_setting(config: &Path) -> anyhow::Result<Option<String>> {
 /// Expands a leading `~` or `~user`, which no shell has done for a path from a file or in quotes.
 pub fn expand(path: &Path) -> PathBuf {
     let mut components = path.components();
-    let home = match components.next().map(|first| first.as_os_str().as_bytes()) {
+    let home = match components.next().map(|first| first.as_os_str().as_encoded_bytes()) {
         Some(b"~") => std::env::home_dir(),
-        Some([b'~', user @ ..]) => {
-            OsStr::from_bytes(user).to_str().and_then(|name| Some(nix::unistd::User::from_name(name).ok()??.dir))
-        }
+        Some([b'~', user @ ..]) => str::from_utf8(user).ok().and_then(crate::os::processes::home_of),
         _ => None,
     };
     home.map_or_else(|| path.to_owned(), |home| home.join(components))

@@ -1,4 +1,4 @@
-//! Snapshots of whole palaces, kept in the vault: `.palacefs/snapshots` beside them, where they outlive any palace.
+//! Snapshots of whole palaces, kept in the snapshot store: `.palacefs/snapshots` beside them, where they outlive any palace.
 //!
 //! A snapshot is a manifest that names blocks. The blocks are durable before the manifest appears, and a block is removed
 //! only when every manifest could be read and none needs it. So a kill or a full disk leaves at most unused blocks.
@@ -8,8 +8,8 @@ mod blocks;
 pub mod capture;
 pub mod manifest;
 pub mod restore;
-#[cfg(feature = "mount")]
-pub mod retention;
+mod retention;
+pub mod schedule;
 mod soundness;
 
 use std::fs::File;
@@ -22,15 +22,15 @@ use rustc_hash::FxHashSet;
 
 use self::blocks::Blocks;
 use self::manifest::{Manifest, Summary};
-use crate::state::{self, Room, State, TooNew};
-use crate::system::removal::{self, Proof, Scratch};
-use crate::system::{crash, disk};
+use crate::os::removal::{self, Proof, Scratch};
+use crate::os::{crash, disk};
+use crate::store::{self, State, StateDir, TooNew};
 
-/// How far above an unmounted palace its vault is looked for.
+/// How far above an unmounted palace its snapshot store is looked for.
 const SEARCH_HEIGHT: usize = 4;
 
-pub struct Vault {
-    /// The directory that holds the vault, as users know it.
+pub struct SnapshotStore {
+    /// The directory that holds the snapshot store, as users know it.
     pub root: PathBuf,
     /// The way to the same directory that leads under any mount.
     covered: PathBuf,
@@ -38,17 +38,17 @@ pub struct Vault {
     state: State,
 }
 
-/// Keeps other commands from changing the vault.
-pub struct VaultLock {
+/// Keeps other commands from changing the snapshot store.
+pub struct StoreLock {
     _dir: File,
 }
 
-impl Vault {
-    /// The vault of an unmounted palace: the nearest above it, or else a new one in its parent.
+impl SnapshotStore {
+    /// The snapshot store of an unmounted palace: the nearest above it, or else a new one in its parent.
     pub fn above(palace: &Path) -> anyhow::Result<Self> {
         let mut root = palace.parent().context("a palace cannot be the root directory")?;
         for dir in palace.ancestors().skip(1).take(SEARCH_HEIGHT) {
-            match disk::if_found(dir.join(state::DIR).join(Room::Snapshots.name()).metadata()) {
+            match disk::if_found(dir.join(store::DIR).join(StateDir::Snapshots.name()).metadata()) {
                 // Another user's.
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
                 Ok(None) => {}
@@ -63,7 +63,6 @@ impl Vault {
         Ok(Self { root: root.to_owned(), covered: root.to_owned(), _handle: None, state })
     }
 
-    #[cfg(feature = "mount")]
     pub fn under_mount(root: &Path, covered: File) -> anyhow::Result<Self> {
         let path = disk::path_of(&covered);
         Ok(Self { root: root.to_owned(), state: State::of(&path)?, covered: path, _handle: Some(covered) })
@@ -73,7 +72,7 @@ impl Vault {
         self.covered != self.root
     }
 
-    /// A palace's path below the root, which is how the vault tells palaces apart.
+    /// A palace's path below the root, which is how the snapshot store tells palaces apart.
     pub fn key(&self, palace: &Path) -> String {
         palace.strip_prefix(&self.root).unwrap_or(palace).to_string_lossy().into_owned()
     }
@@ -89,30 +88,30 @@ impl Vault {
     }
 
     fn blocks(&self) -> Blocks {
-        Blocks { dir: self.state.path(Room::Blocks), access: self.state.files() }
+        Blocks { dir: self.state.path(StateDir::Blocks), access: self.state.files() }
     }
 
     fn manifest_path(&self, id: &str) -> PathBuf {
-        self.state.path(Room::Snapshots).join(format!("{id}.snapshot"))
+        self.state.path(StateDir::Snapshots).join(format!("{id}.snapshot"))
     }
 
     /// Waits for other commands. `waiting` is called if there is one.
-    pub fn lock(&self, waiting: impl FnOnce()) -> anyhow::Result<VaultLock> {
+    pub fn lock(&self, waiting: impl FnOnce()) -> anyhow::Result<StoreLock> {
         let enter = || {
             self.state.require_usable()?;
-            self.state.enter(Room::Blocks)?;
-            anyhow::Ok(File::open(self.state.enter(Room::Snapshots)?)?)
+            self.state.enter(StateDir::Blocks)?;
+            anyhow::Ok(File::open(self.state.enter(StateDir::Snapshots)?)?)
         };
         let dir = enter().with_context(|| format!("cannot keep snapshots in {}", self.root.display()))?;
         if dir.try_lock().is_err() {
             waiting();
             dir.lock()?;
         }
-        Ok(VaultLock { _dir: dir })
+        Ok(StoreLock { _dir: dir })
     }
 
     fn ids(&self) -> io::Result<Vec<String>> {
-        let names = disk::names(&self.state.path(Room::Snapshots))?;
+        let names = disk::names(&self.state.path(StateDir::Snapshots))?;
         Ok(names.iter().filter_map(|name| name.strip_suffix(".snapshot")).map(str::to_owned).collect())
     }
 
@@ -146,7 +145,7 @@ impl Vault {
     }
 
     /// Reads back every byte of a snapshot, compares it with its hash, and has SQLite check the databases.
-    pub fn verify(&self, _: &VaultLock, summary: &Summary) -> anyhow::Result<()> {
+    pub fn verify(&self, _: &StoreLock, summary: &Summary) -> anyhow::Result<()> {
         let (blocks, manifest) = (self.blocks(), self.load(summary)?);
         manifest.entries.iter().try_for_each(|entry| {
             let read = entry.blocks().par_iter().try_for_each(|block| blocks.read(&block.hash).map(drop));
@@ -161,22 +160,22 @@ impl Vault {
     }
 
     /// Removes snapshots, and the blocks that only they needed. Returns the bytes freed.
-    pub fn delete(&self, lock: &VaultLock, doomed: &[Summary], proof: &impl Proof) -> anyhow::Result<u64> {
+    pub fn delete(&self, lock: &StoreLock, doomed: &[Summary], proof: &impl Proof) -> anyhow::Result<u64> {
         let before = self.usage();
-        doomed
-            .iter()
-            .try_for_each(|summary| self.state.remove(Room::Snapshots, &format!("{}.snapshot", summary.id), proof))?;
-        disk::sync_dir(&self.state.path(Room::Snapshots))?;
+        doomed.iter().try_for_each(|summary| {
+            self.state.remove(StateDir::Snapshots, &format!("{}.snapshot", summary.id), proof)
+        })?;
+        disk::sync_dir(&self.state.path(StateDir::Snapshots))?;
         crash::point("snapshot-deleted");
         self.sweep(lock).context("its blocks stay until the next snapshot is deleted")?;
         Ok(before.saturating_sub(self.usage()))
     }
 
     fn clear_scratch(&self) -> io::Result<()> {
-        removal::remove_below(&self.covered, &Path::new(state::DIR).join(Room::Scratch.name()), &Scratch)
+        removal::remove_below(&self.covered, &Path::new(store::DIR).join(StateDir::Scratch.name()), &Scratch)
     }
 
-    fn sweep(&self, _: &VaultLock) -> anyhow::Result<()> {
+    fn sweep(&self, _: &StoreLock) -> anyhow::Result<()> {
         self.clear_scratch()?;
         let mut needed = FxHashSet::default();
         for id in self.ids()? {
@@ -188,6 +187,9 @@ impl Vault {
     }
 
     pub fn usage(&self) -> u64 {
-        [Room::Blocks, Room::Snapshots].into_iter().map(|room| disk::usage(&self.state.path(room))).sum()
+        [StateDir::Blocks, StateDir::Snapshots]
+            .into_iter()
+            .map(|state_dir| disk::usage(&self.state.path(state_dir)))
+            .sum()
     }
 }

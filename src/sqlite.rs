@@ -1,16 +1,15 @@
-//! Ways to reach a SQLite file. Each runs a batch of statements as one transaction and then lets go of the file,
+//! Ways to reach an SQLite file. Each runs a batch of statements as one transaction and then lets go of the file,
 //! so palacefs never holds a lock, or a descriptor, between two calls.
 
 pub mod copy;
 mod direct;
-mod glimpse;
 pub mod rebuild;
+mod unlocked;
 
 pub use direct::Direct;
-#[cfg(feature = "mount")]
-pub use glimpse::Exclusive;
-pub use glimpse::Glimpse;
 use serde::{Deserialize, Serialize};
+pub use unlocked::Exclusive;
+pub use unlocked::UnlockedDb;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Value {

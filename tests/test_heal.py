@@ -43,7 +43,7 @@ def test_damage_through_the_mount_is_healed_before_the_next_load(rig, kind):
 def test_a_process_that_came_before_the_damage_still_loads_a_whole_index(rig, kind):
     early = rig.seed().mount().client()
     ANY_DAMAGE[kind][0](rig, rig.segment())
-    assert all(right for _, _, right in early.call("contents"))
+    assert sorted(early.call("contents")) == [[n, 0, True] for n in range(250)]
 
 
 def test_a_palace_of_any_name_is_healed_when_chroma_loads_it_and_not_before(rig):

@@ -1,5 +1,6 @@
 """The ledger has every vector, the right one, and for no longer than it should."""
 
+import json
 import os
 import random
 import shutil
@@ -95,6 +96,13 @@ def test_a_damaged_ledger_is_noticed_rebuilt_and_harms_no_index(rig, spoil):
 def test_rot_that_changes_no_time_is_found_by_check(rig):
     rig.seed(space="l2").mount().unmount()
     damage.each_slot(140, struct.pack("<f", 0.5), [3])(rig, rig.segment())
+    # No call writes to a file and keeps its change time, so the seal is given the new one.
+    data, (path,) = (rig.segment() / "data_level0.bin").stat(), rig.palace.glob(".palacefs/seals/*.json")
+    seal = json.loads(path.read_text())
+    (stamp,) = (stamp for stamp in seal["index"] if stamp["inode"] == data.st_ino)
+    stamp["changed"] = divmod(data.st_ctime_ns, 10**9)
+    path.write_text(json.dumps(seal))
+    rig.mount().unmount()
     assert rig.report(exit=1)["recoverable"] == {"ledger": 1}
     rig.run("heal")
     rig.verdict()

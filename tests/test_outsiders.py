@@ -123,3 +123,14 @@ def test_a_mount_whose_parent_is_renamed_is_not_taken_for_a_detached_one(rig):
     subprocess.run(["mount", "-t", "tmpfs", "none", rig.home / ".mempalace"], check=True)
     rig.client().put(250, 400)
     rig.verdict()
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "exit"), [("header.bin", "rb", 0), ("header.bin", "r+b", 1), ("../chroma.sqlite3", "rb", 1)]
+)
+def test_only_a_reader_of_an_index_file_lets_a_heal_go_ahead(rig, name, mode, exit):
+    segment = rig.seed().segment()
+    os.truncate(segment / "link_lists.bin", 10)
+    with (segment / name).open(mode):
+        rig.run("heal", exit=exit)
+    rig.run("check", exit=exit)

@@ -75,8 +75,12 @@ def test_a_stale_process_that_writes_alone_keeps_the_queue_and_the_state_bounded
     rig.run("quarantine", rig.segment())
     rig.client().put(10, 10 + min(sync, 1000), batch=500).close()
     server.put(2000, 2000 + count, batch=batch)
-    assert rig.sql("SELECT count(*) FROM embeddings_queue")[0][0] <= sync + batch
-    assert sync == 50_000 or len(rig.entries("absorbed")) >= count // sync - 1
+    if sync <= count:
+        assert rig.sql("SELECT count(*) FROM embeddings_queue")[0][0] <= sync + batch
+        assert len(rig.entries("absorbed")) >= count // sync - 1
+    else:
+        server.close()
+        until(lambda: rig.watermark() == len(rig.live), "the guard to fold what Chroma never persists")
     rig.verdict()
     state = sum(path.stat().st_size for path in (rig.palace / ".palacefs").rglob("*") if path.is_file())
     assert state < 4 * len(rig.live) * 236 + 65536
@@ -269,19 +273,19 @@ def test_a_process_that_holds_the_index_leaves_its_files_looking_as_they_are(rig
     assert sorted(os.listdir(rig.palace)) == names and not (segment / ".palacefs-cached").exists()
 
 
-def test_a_program_that_looks_for_the_helpers_names_finds_none_and_disturbs_no_persist(rig):
+def test_a_program_that_looks_for_the_workers_names_finds_none_and_disturbs_no_persist(rig):
     writer = rig.seed().mount().client().put(250, 300)
     assert not any((rig.palace / f".palacefs-scratch-{(1 << 62) + n}").exists() for n in range(200))
     writer.put(300, 400)
     assert rig.watermark() == 400 and rig.entries("absorbed") == []
 
 
-def test_the_guard_outlives_its_helper(rig):
+def test_the_guard_outlives_its_sql_worker(rig):
     writer = rig.seed().mount().client().put(250, 300)
-    for children in Path(f"/proc/{rig.daemon.pid}/task").glob("*/children"):
-        for helper in children.read_text().split():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(int(helper), signal.SIGKILL)
+    tasks = Path(f"/proc/{rig.daemon.pid}/task").glob("*/children")
+    children = [pid for task in tasks for pid in task.read_text().split()]
+    (worker,) = (pid for pid in children if Path(f"/proc/{pid}/cmdline").read_bytes() == b"palacefs\0helper\0")
+    os.kill(int(worker), signal.SIGKILL)
     writer.put(300, 500)
     rig.verdict()
 

@@ -42,7 +42,6 @@ pub struct Collection {
     pub name: String,
     pub dialect: Dialect,
     /// SQLite's count of changes to the schema when this was read. Chroma's own work leaves it alone.
-    #[cfg_attr(not(feature = "mount"), expect(dead_code))]
     schema_version: i64,
     pub segment: SegmentId,
     pub metadata_segment: SegmentId,
@@ -165,7 +164,6 @@ pub fn exists(db: &mut dyn Database, mode: Mode) -> Result<bool, sqlite::Error> 
 
 /// Whether a collection that is no longer listed went otherwise than by Chroma's drop, which leaves none of its rows,
 /// and which does not count as a change to the schema as a restore by SQLite does.
-#[cfg(feature = "mount")]
 pub fn has_traces(db: &mut dyn Database, collection: &Collection) -> Result<bool, sqlite::Error> {
     let sql = "SELECT 1 FROM collections WHERE id = ?1 UNION ALL SELECT 1 FROM segments WHERE collection = ?1
         UNION ALL SELECT 1 FROM pragma_schema_version WHERE schema_version != ?3

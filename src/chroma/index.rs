@@ -1,8 +1,8 @@
 //! A segment directory as a whole, judged in two depths: [`Files::sniff`] reads a few bytes, [`Files::validate`] all.
 
+use crate::os::file::FileAt;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -15,8 +15,8 @@ use super::names::Part;
 use super::pickle::{self, IdMap};
 use super::vector::{Stored, floats};
 use super::{Flaw, require};
-use crate::system::disk::{self, Stamp, if_found};
-use crate::system::window::Window;
+use crate::os::disk::{self, Stamp, if_found};
+use crate::os::window::Window;
 
 const READ_CHUNK: usize = 1 << 18;
 
@@ -206,7 +206,7 @@ impl Files {
         let (ids, tags) = (ids?, tags?);
         let links = Links::parse(&header, self.stream(Part::Links))?;
         let norms = floats(&self.read(Part::Length, u64::from(header.count) * 4)?).collect();
-        Ok(Some(Index { outline: Outline::new(header, ids, tags, norms, links)?, data: data.clone() }))
+        Ok(Some(Index { metadata: IndexMetadata::new(header, ids, tags, norms, links)?, data: data.clone() }))
     }
 
     fn check_records(&self, header: &Header) -> anyhow::Result<Vec<Tag>> {
@@ -225,12 +225,12 @@ impl Files {
         Ok(tags)
     }
 
-    /// Calls `visit` on up to `count` whole records, until it returns false.
+    /// Calls `heal_palace` on up to `count` whole records, until it returns false.
     pub fn each_record(
         &self,
         geometry: Geometry,
         count: u32,
-        mut visit: impl FnMut(Slot, &[u8]) -> anyhow::Result<bool>,
+        mut heal_palace: impl FnMut(Slot, &[u8]) -> anyhow::Result<bool>,
     ) -> anyhow::Result<()> {
         let Some(data) = self.get(Part::Data) else { return Ok(()) };
         let count = u64::from(count).min(self.len(Part::Data) / geometry.offset(1)) as u32;
@@ -240,7 +240,7 @@ impl Files {
             chunk.resize(per_chunk.min((count - first) as usize) * geometry.record_len(), 0);
             self.note(Part::Data, data.read_exact_at(&mut chunk, geometry.offset(first)))?;
             for (slot, record) in (first..).zip(chunk.chunks(geometry.record_len())) {
-                if !visit(slot, record)? {
+                if !heal_palace(slot, record)? {
                     return Ok(());
                 }
             }
@@ -277,7 +277,7 @@ impl Read for Cursor<'_> {
 }
 
 /// All of an index but its vectors and its lowest level. Its labels and its ids match one to one.
-pub struct Outline {
+pub struct IndexMetadata {
     pub header: Header,
     pub ids: IdMap,
     pub tags: Vec<Tag>,
@@ -286,7 +286,7 @@ pub struct Outline {
     slots: FxHashMap<Label, Slot>,
 }
 
-impl Outline {
+impl IndexMetadata {
     pub fn new(header: Header, ids: IdMap, tags: Vec<Tag>, norms: Vec<f32>, links: Links) -> Result<Self, Flaw> {
         require!(
             tags.len() == header.count as usize && norms.len() == tags.len(),
@@ -327,13 +327,13 @@ impl Outline {
 
 /// An index that passed full validation.
 pub struct Index {
-    pub outline: Outline,
+    pub metadata: IndexMetadata,
     pub data: Arc<File>,
 }
 
 impl Index {
     pub fn record(&self, slot: Slot) -> io::Result<Vec<u8>> {
-        read_record(&self.data, self.outline.header.geometry, slot)
+        read_record(&self.data, self.metadata.header.geometry, slot)
     }
 
     pub fn stored(&self, slot: Slot) -> io::Result<Stored> {
@@ -341,9 +341,9 @@ impl Index {
     }
 
     pub fn stored_through(&self, window: &mut Window, slot: Slot) -> io::Result<Stored> {
-        let geometry = self.outline.header.geometry;
+        let geometry = self.metadata.header.geometry;
         let values = geometry.values(window.read(&self.data, geometry.offset(slot), geometry.record_len())?);
-        Ok(Stored { values, norm: self.outline.norms[slot as usize] })
+        Ok(Stored { values, norm: self.metadata.norms[slot as usize] })
     }
 }
 

@@ -9,7 +9,7 @@ use jiff::{Timestamp, ZonedDateTime};
 
 use super::SegmentId;
 
-pub const DATABASE: &str = "chroma.sqlite3";
+pub use crate::store::DATABASE;
 pub const KNOWLEDGE_GRAPH: &str = "knowledge_graph.sqlite3";
 const QUARANTINE_MARKS: [&str; 2] = [".drift-", ".corrupt-"];
 const STAMP: &str = "%Y%m%d-%H%M%S";
@@ -35,7 +35,7 @@ pub fn is_any_palace(dir: &Path) -> bool {
     is_palace(dir) || other_backend(dir).is_some()
 }
 
-/// Whether a file is named like a SQLite database.
+/// Whether a file is named like an SQLite database.
 pub fn is_database(name: &Path) -> bool {
     name.extension().is_some_and(|end| ["sqlite3", "sqlite", "db"].iter().any(|known| end == *known))
 }
@@ -69,7 +69,6 @@ pub fn find_palaces(dir: &Path) -> Vec<PathBuf> {
 }
 
 /// The same for palaces of any backend.
-#[cfg(feature = "mount")]
 pub fn find_any_palaces(dir: &Path) -> Vec<PathBuf> {
     find(dir, is_any_palace)
 }

@@ -181,7 +181,6 @@ pub fn ends_whole(tail: &[u8]) -> bool {
 }
 
 /// Chroma 1.x's pickle with a number in place of its `dimensionality: None`, and all else as it was.
-#[cfg(feature = "mount")]
 pub fn with_dimensionality(pickle: &[u8], dimension: usize) -> Option<Vec<u8>> {
     const START: &[u8] = b"\x80\x03}(X\x0e\0\0\0dimensionality";
     let rest = pickle.strip_prefix(START)?.strip_prefix(b"N")?;

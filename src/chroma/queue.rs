@@ -80,7 +80,6 @@ pub fn contents(db: &mut dyn Database, mode: Mode, collection: &Collection) -> R
 }
 
 /// The recent end of a collection's queue.
-#[cfg(feature = "mount")]
 pub struct Tail {
     pub marks: Marks,
     pub changes: Vec<Change>,
@@ -89,7 +88,6 @@ pub struct Tail {
 }
 
 /// The rows from `from` on, and the number of those above `count.0` and up to `count.1`.
-#[cfg(feature = "mount")]
 pub fn tail(db: &mut dyn Database, collection: &Collection, from: SeqId, count: (SeqId, SeqId)) -> Result<Tail, Error> {
     let counted = "SELECT count(*) FROM embeddings_queue WHERE seq_id > ? AND seq_id <= ? AND substr(topic, -36) = ?
         AND NOT is_torn(metadata)";

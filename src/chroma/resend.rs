@@ -10,7 +10,7 @@ use crate::sqlite::{Database, Error, Mode, Row, Statement, Value, query};
 pub const DELETE: &str = r#"[3,"",null,"{}"]"#;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verb {
+pub enum RowKind {
     Add,
     Update,
     Upsert,
@@ -23,7 +23,7 @@ pub struct Head {
     pub seq: SeqId,
     pub id: DrawerId,
     /// `None` for a code that Chroma does not write.
-    pub verb: Option<Verb>,
+    pub row_kind: Option<RowKind>,
     pub text: Option<TextHash>,
     /// The length of its body.
     pub size: usize,
@@ -67,9 +67,10 @@ pub fn view(db: &mut dyn Database, collection: &Collection, from: SeqId, ids: &[
     };
     let head = |row: &Row| {
         let (id, (seq, text)) = entry(row);
-        let verb = (0..).zip([Verb::Add, Verb::Update, Verb::Upsert, Verb::Delete]);
-        let verb = verb.into_iter().find(|(code, _)| row[3].integer() == Some(*code)).map(|(_, verb)| verb);
-        Head { seq, id, verb, text, size: row[4].integer().unwrap_or(0) as usize }
+        let row_kind = (0..).zip([RowKind::Add, RowKind::Update, RowKind::Upsert, RowKind::Delete]);
+        let row_kind =
+            row_kind.into_iter().find(|(code, _)| row[3].integer() == Some(*code)).map(|(_, row_kind)| row_kind);
+        Head { seq, id, row_kind, text, size: row[4].integer().unwrap_or(0) as usize }
     };
     Ok(View {
         heads: heads.iter().map(head).collect(),

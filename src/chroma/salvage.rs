@@ -1,9 +1,9 @@
 //! Vectors from a segment directory that may be damaged. It takes only a pickle entry and a slot with the same label;
 //! the header, the links and the graph can all be wrong.
 
+use crate::os::file::Stat;
 use std::collections::hash_map::Entry;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 
 use rustc_hash::FxHashMap;
 
@@ -38,8 +38,9 @@ impl Salvage {
         let files = &salvage.files;
         let slots = (files.len(Part::Data) / geometry.offset(1)).min(MAX_SLOTS);
         // A sparse file can claim any length, so only what it really occupies counts beyond the usual size.
-        let occupied = files.get(Part::Pickle).map(|file| file.metadata()).transpose()?.map_or(0, |meta| meta.blocks());
-        let limit = ((16 << 20) + 1024 * slots).max(occupied * 512).min(1 << 30);
+        let occupied =
+            files.get(Part::Pickle).map(|file| file.metadata()).transpose()?.map_or(0, |meta| meta.occupied());
+        let limit = ((16 << 20) + 1024 * slots).max(occupied).min(1 << 30);
         let ids = pickle::salvage(&files.read(Part::Pickle, limit)?);
 
         // Past the header's count lies the stub's uninitialised memory, which can spell any label. So a slot that the

@@ -6,10 +6,10 @@ use console::style;
 use indicatif::HumanBytes;
 
 use super::output::{self, clean, say};
-use super::venue::{self, Venue};
-use super::{Exit, vaults};
+use super::palace_client::{self, PalaceClient};
+use super::{Exit, stores};
 use crate::heal::report::{CollectionReport, PalaceReport, Status};
-use crate::heal::{Licence, database};
+use crate::heal::{RepairMode, database};
 use serde_json::json;
 
 /// Tell whether every drawer has its vector. Changes nothing.
@@ -31,32 +31,32 @@ pub struct Check {
 
 impl Check {
     pub fn run(self) -> anyhow::Result<Exit> {
-        let alarms = venue::resolve(self.path.as_deref()).map(|path| vaults::alarms(&path)).unwrap_or_default();
-        let found = venue::palaces(self.path.as_deref()).inspect_err(|error| {
+        let alarms = palace_client::resolve(self.path.as_deref()).map(|path| stores::alarms(&path)).unwrap_or_default();
+        let found = palace_client::palaces(self.path.as_deref()).inspect_err(|error| {
             if self.json {
                 let error = format!("{error:#}");
                 let _ = output::json(
                     &json!({ "status": Status::Unknown, "error": error, "palaces": [], "alarms": alarms }),
                 );
             } else {
-                vaults::print(&alarms);
+                stores::print(&alarms);
             }
         })?;
-        let mut palaces: Vec<_> = found.iter().map(|palace| self.check(Venue::reading(palace))).collect();
+        let mut palaces: Vec<_> = found.iter().map(|palace| self.check(PalaceClient::reading(palace))).collect();
         palaces.iter_mut().flat_map(|palace| &mut palace.collections).for_each(|collection| collection.samples.clear());
         let status = palaces.iter().map(|palace| palace.status).max().unwrap_or(Status::Unknown);
         if self.json {
             output::json(&json!({ "status": status, "error": null, "palaces": palaces, "alarms": alarms }))?;
         } else {
             palaces.iter().for_each(print);
-            vaults::print(&alarms);
+            stores::print(&alarms);
         }
         Ok(exit(status))
     }
 
-    fn check(&self, mut venue: Venue) -> PalaceReport {
-        let mut report = venue.visit(Licence::Inspect, &Default::default(), &|_| {});
-        let damage = if self.quick { Ok(None) } else { database::inspect(&mut venue.database()) };
+    fn check(&self, mut palace_client: PalaceClient) -> PalaceReport {
+        let mut report = palace_client.heal_palace(RepairMode::Inspect, &Default::default(), &|_| {});
+        let damage = if self.quick { Ok(None) } else { database::inspect(&mut palace_client.database()) };
         damage.iter().flatten().for_each(|damage| report.note_damage(damage));
         report.conclude(damage.err().map(Into::into))
     }

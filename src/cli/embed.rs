@@ -1,13 +1,13 @@
 //! `palacefs embed`.
 
 use std::io::Read;
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Context;
 
 use super::Exit;
+use crate::os::processes;
 
 /// Embed texts with MemPalace's own embedder, for `heal --embed-with 'palacefs embed'`.
 ///
@@ -24,14 +24,15 @@ impl Embed {
     pub fn run(self) -> anyhow::Result<Exit> {
         let python = self.python.or_else(python_of_mempalace).unwrap_or_else(|| "python3".into());
         // With -c Python imports from the working directory first, where a checkout of MemPalace could stand in for it.
-        let error = Command::new(&python).args(["-c", include_str!("embed.py")]).env("PYTHONSAFEPATH", "1").exec();
+        let error =
+            processes::exec(Command::new(&python).args(["-c", include_str!("embed.py")]).env("PYTHONSAFEPATH", "1"));
         Err(error).with_context(|| format!("cannot run {}; name MemPalace's Python with --python", python.display()))
     }
 }
 
 /// pip, pipx and uv all put the command beside its environment's interpreter, or name that in its first line.
 fn python_of_mempalace() -> Option<PathBuf> {
-    let command = crate::system::processes::find_program("mempalace")?.canonicalize().ok()?;
+    let command = processes::find_program("mempalace")?.canonicalize().ok()?;
     let mut start = Vec::new();
     std::fs::File::open(&command).ok()?.take(4096).read_to_end(&mut start).ok()?;
     let named = String::from_utf8_lossy(&start)

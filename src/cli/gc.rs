@@ -6,7 +6,7 @@ use indicatif::HumanBytes;
 
 use super::Exit;
 use super::output::{self, clean, say};
-use super::venue::{self, Venue};
+use super::palace_client::{self, PalaceClient};
 use crate::heal::gc::Fate;
 
 /// Remove quarantined and orphaned segment directories that the palace does not need.
@@ -29,9 +29,10 @@ pub struct Gc {
 impl Gc {
     pub fn run(self) -> anyhow::Result<Exit> {
         let mut fates = Vec::new();
-        for palace in venue::palaces_in_use(self.path.as_deref())? {
-            let mut venue = if self.dry_run { Venue::reading(&palace) } else { Venue::changing(&palace)? };
-            fates.extend(venue.collect(self.dry_run)?);
+        for palace in palace_client::palaces_in_use(self.path.as_deref())? {
+            let mut palace_client =
+                if self.dry_run { PalaceClient::reading(&palace) } else { PalaceClient::changing(&palace)? };
+            fates.extend(palace_client.collect(self.dry_run)?);
         }
         let freed: u64 = fates.iter().filter(|fate| fate.kept.is_none()).map(|fate| fate.dir.bytes).sum();
         if self.json {

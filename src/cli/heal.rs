@@ -6,15 +6,15 @@ use anyhow::Context;
 use console::style;
 
 use super::output::{self, Meter, clean, say};
-use super::venue::{self, Venue};
-use super::{Exit, check, vaults};
+use super::palace_client::{self, PalaceClient};
+use super::{Exit, check, stores};
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::integrity::Damage;
 use crate::heal::evidence::Supplied;
 use crate::heal::report::{CollectionReport, PalaceReport, Status};
-use crate::heal::{Event, Licence, database, embed};
+use crate::heal::{Event, RepairMode, database, embed};
 use crate::sqlite::Mode;
-use crate::state::audit::Verdict;
+use crate::store::audit::Verdict;
 
 /// Recover lost vectors and mend the index, without re-embedding.
 ///
@@ -49,7 +49,7 @@ pub struct Heal {
 
 impl Heal {
     pub fn run(self) -> anyhow::Result<Exit> {
-        let palaces = venue::palaces_in_use(self.path.as_deref())?;
+        let palaces = palace_client::palaces_in_use(self.path.as_deref())?;
         let reports = palaces.iter().map(|palace| self.heal(palace)).collect::<anyhow::Result<Vec<_>>>()?;
         let status = reports.iter().map(|report| report.status).max().unwrap_or(Status::Unknown);
         if self.json {
@@ -64,7 +64,8 @@ impl Heal {
 
     /// Each collection's report is of what was found; the palace's status is that after the heal.
     fn heal(&self, palace: &Path) -> anyhow::Result<PalaceReport> {
-        let mut venue = if self.dry_run { Venue::reading(palace) } else { Venue::changing(palace)? };
+        let mut palace_client =
+            if self.dry_run { PalaceClient::reading(palace) } else { PalaceClient::changing(palace)? };
         let meter = Meter::new("building the index");
         let events = |event| match event {
             Event::Plan { collection, steps } if !self.json => {
@@ -76,21 +77,24 @@ impl Heal {
         if !self.json {
             say(style(clean(palace.display())).bold());
         }
-        let damage = if self.quick { Ok(None) } else { database::inspect(&mut venue.database()) };
+        let damage = if self.quick { Ok(None) } else { database::inspect(&mut palace_client.database()) };
         let mended = match &damage {
-            Ok(Some(damage @ Damage::Derived(_))) => self.mend_database(&venue, damage),
+            Ok(Some(damage @ Damage::Derived(_))) => self.mend_database(&palace_client, damage),
             _ => Ok(()),
         };
         // Damaged tables do not say truly which drawers exist, so the index is not made to match them.
         let only_look = self.dry_run || matches!(damage, Ok(Some(Damage::Tables(_))));
-        let mut report =
-            venue.visit(if only_look { Licence::Inspect } else { Licence::Heal }, &Supplied::default(), &events);
+        let mut report = palace_client.heal_palace(
+            if only_look { RepairMode::Inspect } else { RepairMode::Heal },
+            &Supplied::default(),
+            &events,
+        );
         damage.iter().flatten().for_each(|damage| report.note_damage(damage));
         let mut report = report.conclude(damage.map_err(Into::into).and(mended).err());
         if let Some(command) = self.embed_with.as_ref().filter(|_| !only_look && report.error.is_none()) {
-            let supplied = embed_lost(command, &venue, &mut report)?;
+            let supplied = embed_lost(command, &palace_client, &mut report)?;
             if !supplied.is_empty() {
-                let again = venue.visit(Licence::Heal, &supplied, &events);
+                let again = palace_client.heal_palace(RepairMode::Heal, &supplied, &events);
                 merge(&mut report, again);
             }
         }
@@ -113,12 +117,18 @@ impl Heal {
         Ok(report)
     }
 
-    fn mend_database(&self, venue: &Venue, damage: &Damage) -> anyhow::Result<()> {
+    fn mend_database(&self, palace_client: &PalaceClient, damage: &Damage) -> anyhow::Result<()> {
         let tell = |line: String| (!self.json).then(|| say(format_args!("  {}", clean(line))));
         tell(format!("{damage}; plan: make SQLite's indexes and the full-text table again"));
         if !self.dry_run {
-            let done = format!("made them again; the damaged file is kept as {}", database::mend(&venue.database())?);
-            vaults::record(&venue.palace, "heal the database".into(), Verdict::Healed, format!("{damage}; {done}"));
+            let done =
+                format!("made them again; the damaged file is kept as {}", database::mend(&palace_client.database())?);
+            stores::record(
+                &palace_client.palace,
+                "heal the database".into(),
+                Verdict::Healed,
+                format!("{damage}; {done}"),
+            );
             tell(done);
         }
         Ok(())
@@ -171,8 +181,8 @@ fn failed(report: &PalaceReport) -> bool {
 }
 
 /// A command that fails is an error of its collection; what was healed without it stands.
-fn embed_lost(command: &str, venue: &Venue, report: &mut PalaceReport) -> anyhow::Result<Supplied> {
-    let (mut db, mut supplied, meter) = (venue.database(), Supplied::default(), Meter::new("embedding"));
+fn embed_lost(command: &str, palace_client: &PalaceClient, report: &mut PalaceReport) -> anyhow::Result<Supplied> {
+    let (mut db, mut supplied, meter) = (palace_client.database(), Supplied::default(), Meter::new("embedding"));
     let Schema::Known(collections) = catalogue::read(&mut db, Mode::Inspect)? else { return Ok(supplied) };
     for found in report.collections.iter_mut().filter(|found| !found.lost.is_empty() || !found.doubtful.is_empty()) {
         let collection = collections

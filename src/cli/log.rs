@@ -8,11 +8,13 @@ use anyhow::Context;
 use console::style;
 
 use super::output::{self, clean};
-use super::{Exit, venue};
+use super::{Exit, palace_client};
 use crate::chroma::names;
-use crate::state::State;
-use crate::state::audit::{self, Entry, Verdict};
-use crate::system::mounts;
+use crate::mount::control::Client;
+use crate::mount::request::Request;
+use crate::os::mounts;
+use crate::store::State;
+use crate::store::audit::{self, Entry, Verdict};
 
 const POLL: Duration = Duration::from_millis(250);
 
@@ -33,7 +35,7 @@ impl Log {
     pub fn run(self) -> anyhow::Result<Exit> {
         let root = root_of(self.dir.as_deref())?;
         // So that a loss of a moment ago is in the log.
-        super::vaults::alarms(&root);
+        super::stores::alarms(&root);
         let mut entries = read(&root, 0).with_context(|| format!("cannot read the log of {}", root.display()))?;
         let mut last = 0;
         loop {
@@ -56,7 +58,7 @@ impl Log {
 
 /// The directory that is, or would be, mounted for `dir`.
 pub fn root_of(dir: Option<&Path>) -> anyhow::Result<PathBuf> {
-    let path = venue::resolve(dir)?;
+    let path = palace_client::resolve(dir)?;
     if let Some(mount) = mounts::guarding(&path) {
         return Ok(mount.point);
     }
@@ -68,9 +70,8 @@ pub fn root_of(dir: Option<&Path>) -> anyhow::Result<PathBuf> {
 }
 
 fn read(root: &Path, after: u64) -> anyhow::Result<Vec<Entry>> {
-    #[cfg(feature = "mount")]
     if let Some(mount) = mounts::guarding(root) {
-        return crate::control::Client::connect(&mount)?.ask(&crate::control::Request::Log { after }, &|_| {});
+        return Client::connect(&mount)?.ask(&Request::Log { after }, &|_| {});
     }
     let mut entries = if root.exists() { audit::read(&State::of(root)?)?.entries } else { Vec::new() };
     entries.retain(|entry| entry.number > after);

@@ -1,20 +1,20 @@
 //! `palacefs mount` and `palacefs unmount`.
 
 use std::ffi::OsString;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
 use super::output::{Meter, clean, note, say};
 use super::settings::Settings;
-use super::{Exit, venue};
-use crate::control::{self, Client, DaemonStatus, Request};
-use crate::daemon::{self, background, preflight, supervisor};
+use super::{Exit, palace_client};
 use crate::guard::Options;
 use crate::heal::Event;
 use crate::mempalace;
-use crate::system::{disk, mounts};
+use crate::mount::control::{self, Client, DaemonStatus};
+use crate::mount::daemon::{self, background, preflight, supervisor};
+use crate::mount::request::Request;
+use crate::os::{disk, file, mounts};
 
 /// Guard a palace, by mounting over the directory that holds it.
 ///
@@ -79,8 +79,11 @@ pub fn place(dir: Option<&Path>) -> anyhow::Result<Placement> {
         return Ok(Placement::Guarded(mount.point));
     }
     let root = preflight::root_for(&target, dir.is_none())?;
-    let palace =
-        if root == real { venue::resolve(None).ok().filter(|palace| palace.starts_with(&root)) } else { Some(real) };
+    let palace = if root == real {
+        palace_client::resolve(None).ok().filter(|palace| palace.starts_with(&root))
+    } else {
+        Some(real)
+    };
     Ok(Placement::Unguarded { root, palace, was_dead })
 }
 
@@ -88,8 +91,7 @@ pub fn place(dir: Option<&Path>) -> anyhow::Result<Placement> {
 pub fn create_root(root: &Path) -> anyhow::Result<bool> {
     let missing = !root.exists();
     if missing {
-        let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(root);
-        made.with_context(|| format!("cannot create {}", root.display()))?;
+        file::create_private_dir(root).with_context(|| format!("cannot create {}", root.display()))?;
     }
     Ok(missing)
 }
@@ -109,8 +111,7 @@ impl Mount {
 
     fn already_mounted(&self, root: &Path) -> anyhow::Result<Exit> {
         // Exit 0 promises that it is serving.
-        nix::sys::statvfs::statvfs(root)
-            .with_context(|| format!("{} is mounted, and cannot be used", root.display()))?;
+        disk::free_space(root).with_context(|| format!("{} is mounted, and cannot be used", root.display()))?;
         let is_service = self.foreground && std::env::var_os("NOTIFY_SOCKET").is_some();
         let mut unmet = self.settings.given();
         if !unmet.is_empty() {
@@ -141,7 +142,7 @@ impl Mount {
     }
 
     pub fn run(self) -> anyhow::Result<Exit> {
-        crate::system::processes::take_own_name();
+        crate::os::processes::take_own_name();
         let placement = match self.dir.clone().filter(|_| self.detached || self.supervised) {
             Some(root) => Placement::Unguarded { root, palace: self.configured.clone(), was_dead: false },
             None => place(self.dir.as_deref())?,
@@ -190,6 +191,7 @@ impl Mount {
             configured: palace,
             flags: settings.effective(),
             events,
+            worker: crate::mount::sql_worker::SqlWorker::for_palace,
         };
         daemon::serve(&root, covered, settings.allow_other, options, settings.schedule.given(), after, || {
             self.tell(mounted);
@@ -209,6 +211,12 @@ fn stand_by(root: &Path) -> anyhow::Result<Exit> {
     daemon.await_end();
     anyhow::ensure!(!mounts::all().contains(&mount), "the daemon of {} has died", root.display());
     Ok(Exit::Done)
+}
+
+/// For `uninstall`. The unmount comes first, since stopping the service would kill a daemon whose palace is in use.
+pub fn stop_guarding(root: &Path) -> anyhow::Result<()> {
+    Unmount { dir: root.exists().then(|| root.to_owned()), after_stop: false }.run()?;
+    super::service::uninstall().map(drop)
 }
 
 /// Finish pending work and unmount, leaving a plain palace.

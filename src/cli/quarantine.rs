@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 
 use super::Exit;
 use super::output::{Meter, clean, say};
-use super::venue::{self, Venue};
+use super::palace_client::{self, PalaceClient};
 use crate::chroma::catalogue::{self, Schema};
 use crate::heal::Event;
 use crate::sqlite::Mode;
@@ -24,17 +24,17 @@ pub struct Quarantine {
 
 impl Quarantine {
     pub fn run(self) -> anyhow::Result<Exit> {
-        let path = venue::resolve(Some(&self.segment))?;
+        let path = palace_client::resolve(Some(&self.segment))?;
         let beside_database = path.parent().filter(|dir| crate::chroma::names::is_palace(dir) && path.exists());
         let (palace, name): (PathBuf, &Path) = match beside_database {
             Some(palace) => (palace.to_owned(), path.strip_prefix(palace)?),
             None if self.segment.components().count() == 1 => {
-                (venue::palaces_in_use(None)?.remove(0), self.segment.components().as_path())
+                (palace_client::palaces_in_use(None)?.remove(0), self.segment.components().as_path())
             }
             None => bail!("{} is not a directory in a palace; `palacefs check` lists the segments", path.display()),
         };
-        let mut venue = Venue::changing(&palace)?;
-        let collections = match catalogue::read(&mut venue.database(), Mode::Read)
+        let mut palace_client = PalaceClient::changing(&palace)?;
+        let collections = match catalogue::read(&mut palace_client.database(), Mode::Read)
             .with_context(|| format!("cannot read {}", palace.display()))?
         {
             Schema::Known(collections) => collections,
@@ -50,7 +50,7 @@ impl Quarantine {
             .segment;
 
         let meter = Meter::new("building the index");
-        let (kept, rebuilt) = venue.quarantine(segment, &|event| {
+        let (kept, rebuilt) = palace_client.quarantine(segment, &|event| {
             if let Event::Progress { done, total } = event {
                 meter.show(done, total);
             }

@@ -2,8 +2,6 @@
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
@@ -12,7 +10,7 @@ use anyhow::{Context, ensure};
 use super::settings::Settings;
 use super::{Exit, mount, output};
 use crate::mempalace;
-use crate::system::disk;
+use crate::os::{disk, file, processes};
 
 /// Make sure that the palace is guarded, and then become COMMAND.
 ///
@@ -38,7 +36,7 @@ impl Run {
             output::complain(&error);
             return Ok(Exit::Unguarded);
         }
-        let error = Command::new(&self.command[0]).args(&self.command[1..]).exec();
+        let error = processes::exec(Command::new(&self.command[0]).args(&self.command[1..]));
         let exit = if error.kind() == ErrorKind::NotFound { Exit::NotFound } else { Exit::NotRunnable };
         output::complain(&anyhow::Error::new(error).context(format!("cannot run {}", self.command[0].display())));
         Ok(exit)
@@ -74,7 +72,7 @@ impl Run {
 
     fn palace_argument(&self) -> Option<OsString> {
         let separate = self.command.windows(2).find(|pair| pair[0] == "--palace").map(|pair| pair[1].clone());
-        let joined = self.command.iter().find_map(|word| word.as_bytes().strip_prefix(b"--palace="));
-        separate.or_else(|| joined.map(|path| std::ffi::OsStr::from_bytes(path).to_owned()))
+        let joined = self.command.iter().find_map(|word| word.as_encoded_bytes().strip_prefix(b"--palace="));
+        separate.or_else(|| joined.map(|path| file::name_from_bytes(path).to_owned()))
     }
 }

@@ -1,7 +1,6 @@
 //! `palacefs service`.
 
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -10,9 +9,9 @@ use anyhow::{Context, ensure};
 use super::mount::{self, Placement, Unmount};
 use super::output::{clean, note, say};
 use super::settings::Settings;
-use super::{Exit, venue};
-use crate::system::mounts;
-use crate::system::removal::{Requested, remove};
+use super::{Exit, palace_client};
+use crate::os::mounts;
+use crate::os::removal::{Requested, remove};
 
 const UNIT: &str = "palacefs.service";
 const TEMPLATE: &str = include_str!("../../mount-scripts/palacefs.service");
@@ -56,7 +55,7 @@ fn unit_path() -> anyhow::Result<PathBuf> {
 
 fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<Exit> {
     let (root, palace) = match mount::place(dir)? {
-        Placement::Guarded(root) => (root, venue::resolve(None).ok()),
+        Placement::Guarded(root) => (root, palace_client::resolve(None).ok()),
         Placement::Unguarded { root, palace, .. } => (root, palace),
     };
     mount::create_root(&root)?;
@@ -69,7 +68,7 @@ fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<Exit> {
     );
     let binary = std::env::current_exe()?;
     ensure!(
-        !binary.as_os_str().as_bytes().contains(&b'='),
+        !binary.as_os_str().as_encoded_bytes().contains(&b'='),
         "{} cannot be named in a unit, for the = in it; move it",
         binary.display()
     );
@@ -148,7 +147,7 @@ fn systemctl(arguments: &[&str]) -> anyhow::Result<()> {
 /// One word of a unit's command line, in which systemd would otherwise expand `%` and `$`.
 fn quote(word: &OsStr) -> String {
     let mut quoted = String::from('"');
-    for chunk in word.as_bytes().utf8_chunks() {
+    for chunk in word.as_encoded_bytes().utf8_chunks() {
         for character in chunk.valid().chars() {
             match character {
                 '%' | '$' | '\\' => quoted.extend([character; 2]),
@@ -167,6 +166,9 @@ mod tests {
 
     #[test]
     fn a_path_stays_one_literal_word() {
-        assert_eq!(quote(OsStr::from_bytes(b"/a b%h$X\"\\\n\xc3\xa9\xff")), r#""/a b%%h$$X\x22\\\x0aé\xff""#);
+        assert_eq!(
+            quote(crate::os::file::name_from_bytes(b"/a b%h$X\"\\\n\xc3\xa9\xff")),
+            r#""/a b%%h$$X\x22\\\x0aé\xff""#
+        );
     }
 }

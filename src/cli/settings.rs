@@ -29,7 +29,7 @@ pub struct Schedule {
     snapshot_keep: Option<usize>,
     /// Delete the oldest automatic snapshots beyond this much disk [default: 3 times the palace, and at least 1 GiB]
     #[arg(long, value_name = "SIZE", env = "PALACEFS_SNAPSHOT_BUDGET")]
-    pub snapshot_budget: Option<ByteSize>,
+    snapshot_budget: Option<ByteSize>,
 }
 
 impl Settings {
@@ -57,7 +57,12 @@ impl Schedule {
         self.snapshot_every.map_or(Duration::from_secs(3600), Into::into)
     }
 
-    pub fn keep(&self) -> usize {
+    pub fn resolved(&self) -> crate::snapshot::schedule::Schedule {
+        let budget = self.snapshot_budget.map(|budget| budget.as_u64());
+        crate::snapshot::schedule::Schedule { every: self.every(), keep: self.keep(), budget }
+    }
+
+    fn keep(&self) -> usize {
         self.snapshot_keep.unwrap_or(24)
     }
 

@@ -7,14 +7,14 @@ use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::output::{self, Meter, clean, say};
-use super::venue::{self, Venue};
-use super::{Exit, vaults};
+use super::palace_client::{self, PalaceClient};
+use super::{Exit, stores};
 use crate::chroma::names::{self, DATABASE};
-use crate::snapshot::Vault;
+use crate::os::removal::Requested;
+use crate::snapshot::SnapshotStore;
 use crate::snapshot::capture::Request;
 use crate::snapshot::manifest::{Kind, Summary};
-use crate::state::audit::Verdict;
-use crate::system::removal::Requested;
+use crate::store::audit::Verdict;
 
 /// Take, list, verify, restore and delete snapshots of a palace.
 ///
@@ -80,9 +80,9 @@ enum Action {
 }
 
 impl Palace {
-    fn open(&self) -> anyhow::Result<(PathBuf, Vault)> {
-        let palace = vaults::palace(self.palace.as_deref())?;
-        vaults::open(&palace).map(|vault| (palace, vault))
+    fn open(&self) -> anyhow::Result<(PathBuf, SnapshotStore)> {
+        let palace = stores::palace(self.palace.as_deref())?;
+        stores::open(&palace).map(|store| (palace, store))
     }
 }
 
@@ -95,7 +95,7 @@ impl Snapshot {
             Action::Verify { name: Some(path), of }
                 if of.palace.is_none()
                     && Path::new(path).is_dir()
-                    && of.open().and_then(|(_, vault)| vault.find(path)).is_err() =>
+                    && of.open().and_then(|(_, store)| store.find(path)).is_err() =>
             {
                 self.verify(None, &Palace { palace: Some(path.into()) })
             }
@@ -118,17 +118,17 @@ impl Snapshot {
     }
 
     fn create(&self, name: Option<&str>, of: &Palace) -> anyhow::Result<Exit> {
-        let (palace, vault) = of.open()?;
+        let (palace, store) = of.open()?;
         ensure!(names::is_any_palace(&palace), "there is no palace at {}: it holds no {DATABASE}", palace.display());
         let meter = Meter::new("storing megabytes");
         let request = Request {
             palace: &palace,
-            owns_graph: vaults::owns_graph(&palace),
+            owns_graph: stores::owns_graph(&palace),
             name,
             kind: Kind::Manual,
             progress: &|done, total| meter.show(done, total),
         };
-        let taken = vault.create(&vaults::lock(&vault)?, &request)?;
+        let taken = store.create(&stores::lock(&store)?, &request)?;
         let (drawers, added) = (taken.drawers.values().sum::<u64>(), HumanBytes(taken.added_bytes));
         self.tell(
             json!({ "snapshot": taken }),
@@ -137,9 +137,9 @@ impl Snapshot {
     }
 
     fn list(&self, of: &Palace) -> anyhow::Result<Exit> {
-        let (_, vault) = of.open()?;
-        let alarms = vaults::alarms(&vault.root);
-        let (all, is_pinned) = (vault.list()?, |summary: &Summary| {
+        let (_, store) = of.open()?;
+        let alarms = stores::alarms(&store.root);
+        let (all, is_pinned) = (store.list()?, |summary: &Summary| {
             alarms.iter().any(|alarm| alarm.snapshot.as_ref() == Some(&summary.name))
         });
         let mut listed = Vec::new();
@@ -161,20 +161,20 @@ impl Snapshot {
         if !self.json {
             output::table("name\ttaken\tpalace\tdrawers\tadded\tkind", all.iter().map(row));
         }
-        let usage = vault.usage();
+        let usage = store.usage();
         self.tell(
             json!({ "snapshots": listed, "bytes": usage }),
-            format!("{} snapshots in {} take {}", all.len(), vault.root.display(), HumanBytes(usage)),
+            format!("{} snapshots in {} take {}", all.len(), store.root.display(), HumanBytes(usage)),
         )
     }
 
     fn verify(&self, name: Option<&str>, of: &Palace) -> anyhow::Result<Exit> {
-        let (_, vault) = of.open()?;
-        let lock = vaults::lock(&vault)?;
-        let chosen = name.map_or_else(|| vault.list(), |name| Ok(vec![vault.find(name)?]))?;
+        let (_, store) = of.open()?;
+        let lock = stores::lock(&store)?;
+        let chosen = name.map_or_else(|| store.list(), |name| Ok(vec![store.find(name)?]))?;
         let results: Vec<_> = chosen
             .iter()
-            .map(|summary| (&summary.name, vault.verify(&lock, summary).err().map(|error| format!("{error:#}"))))
+            .map(|summary| (&summary.name, store.verify(&lock, summary).err().map(|error| format!("{error:#}"))))
             .collect();
         if !self.json {
             output::table(
@@ -194,39 +194,39 @@ impl Snapshot {
     }
 
     fn restore(&self, name: &str, of: &Palace) -> anyhow::Result<Exit> {
-        let (mut palace, vault) = of.open()?;
-        let (summary, lock) = (vault.find(name)?, vaults::lock(&vault)?);
-        vault.load(&summary)?;
-        if of.palace.is_none() && vault.key(&palace) != summary.palace {
+        let (mut palace, store) = of.open()?;
+        let (summary, lock) = (store.find(name)?, stores::lock(&store)?);
+        store.load(&summary)?;
+        if of.palace.is_none() && store.key(&palace) != summary.palace {
             // Another palace's snapshot goes back to that palace, if it is still there to be seen. A manifest alone
             // chooses no other place.
             let is_inside =
                 |own: &PathBuf| own.canonicalize().is_ok_and(|real| real == *own) && names::is_any_palace(own);
-            palace = vault.palace_of(&summary.palace).filter(is_inside).with_context(|| {
+            palace = store.palace_of(&summary.palace).filter(is_inside).with_context(|| {
                 format!(
                     "snapshot {name:?} is of {:?}, which is no palace in {}; name the palace to restore",
                     summary.palace,
-                    vault.root.display()
+                    store.root.display()
                 )
             })?;
         }
         let is_its_place =
-            vault.key(&palace) == summary.palace || names::is_any_palace(&palace) || !palace.try_exists()?;
+            store.key(&palace) == summary.palace || names::is_any_palace(&palace) || !palace.try_exists()?;
         ensure!(
-            is_its_place && palace != vault.root,
+            is_its_place && palace != store.root,
             "{} is not a palace, and is not replaced; use --to with a new directory",
             palace.display()
         );
-        let _venue = palace.exists().then(|| Venue::changing(&palace)).transpose()?;
+        let _venue = palace.exists().then(|| PalaceClient::changing(&palace)).transpose()?;
         let meter = Meter::new("megabytes");
-        let replaced = vault
-            .restore(&lock, &summary, &palace, vaults::owns_graph(&palace), &|done, total| meter.show(done, total))?;
-        vaults::acknowledge(&vault, &palace)?;
+        let replaced = store
+            .restore(&lock, &summary, &palace, stores::owns_graph(&palace), &|done, total| meter.show(done, total))?;
+        stores::acknowledge(&store, &palace)?;
         let saved = replaced.as_ref().map_or_else(
             || "there was nothing to replace".into(),
             |replaced| format!("what it replaced is snapshot {}", replaced.name),
         );
-        vaults::record(&palace, format!("restore snapshot {}", summary.name), Verdict::Allowed, saved.clone());
+        stores::record(&palace, format!("restore snapshot {}", summary.name), Verdict::Allowed, saved.clone());
         self.tell(
             json!({ "snapshot": summary, "replaced": replaced }),
             format!("restored {} from {}; {saved}", palace.display(), summary.name),
@@ -234,9 +234,10 @@ impl Snapshot {
     }
 
     fn export(&self, name: &str, of: &Palace, dir: &Path) -> anyhow::Result<Exit> {
-        let ((_, vault), dir, meter) = (of.open()?, venue::resolve(Some(dir))?, Meter::new("writing megabytes"));
-        let summary = vault.find(name)?;
-        vault.export(&vaults::lock(&vault)?, &summary, &dir, &|done, total| meter.show(done, total))?;
+        let ((_, store), dir, meter) =
+            (of.open()?, palace_client::resolve(Some(dir))?, Meter::new("writing megabytes"));
+        let summary = store.find(name)?;
+        store.export(&stores::lock(&store)?, &summary, &dir, &|done, total| meter.show(done, total))?;
         self.tell(
             json!({ "snapshot": summary, "path": dir.to_string_lossy() }),
             format!("wrote {} as the palace {}", summary.name, dir.display()),
@@ -244,15 +245,15 @@ impl Snapshot {
     }
 
     fn delete(&self, name: &str, of: &Palace) -> anyhow::Result<Exit> {
-        let (_, vault) = of.open()?;
-        let summary = vault.find(name)?;
-        let pinned = vaults::alarms(&vault.root).iter().any(|alarm| alarm.snapshot.as_ref() == Some(&summary.name))
-            || vault.pinned()?.contains(&summary.id);
+        let (_, store) = of.open()?;
+        let summary = store.find(name)?;
+        let pinned = stores::alarms(&store.root).iter().any(|alarm| alarm.snapshot.as_ref() == Some(&summary.name))
+            || store.pinned()?.contains(&summary.id);
         ensure!(
             !pinned,
             "snapshot {name:?} is pinned by a shrink alarm; restore it, or run `palacefs acknowledge` first"
         );
-        let freed = vault.delete(&vaults::lock(&vault)?, std::slice::from_ref(&summary), &Requested)?;
+        let freed = store.delete(&stores::lock(&store)?, std::slice::from_ref(&summary), &Requested)?;
         self.tell(
             json!({ "snapshot": summary, "freed_bytes": freed }),
             format!("deleted {}, which freed {}", summary.name, HumanBytes(freed)),
@@ -269,13 +270,13 @@ pub struct Acknowledge {
 
 impl Acknowledge {
     pub fn run(self) -> anyhow::Result<Exit> {
-        let (palace, vault) = self.of.open()?;
-        let alarms = vaults::review(&vault, &palace)?;
+        let (palace, store) = self.of.open()?;
+        let alarms = stores::review(&store, &palace)?;
         if !alarms.is_empty() || palace.exists() {
-            vaults::acknowledge(&vault, &palace)?;
+            stores::acknowledge(&store, &palace)?;
         }
         if !alarms.is_empty() {
-            vaults::record(
+            stores::record(
                 &palace,
                 "acknowledge the shrink alarm".into(),
                 Verdict::Allowed,

@@ -9,18 +9,20 @@ use console::style;
 use serde::Serialize;
 
 use super::output::{self, clean, say};
-use super::{Exit, vaults};
+use super::{Exit, stores};
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::names;
-use crate::control::{self, Client, DaemonStatus, PalaceStatus, Request};
+use crate::guard::PalaceStatus;
 use crate::heal::database;
+use crate::mount::control::{self, Client, DaemonStatus};
+use crate::mount::request::Request;
+use crate::os::mounts;
+use crate::os::processes::Pid;
 use crate::snapshot::alarm::Alarm;
 use crate::snapshot::manifest::Kind;
 use crate::sqlite::{self, Direct, Mode};
-use crate::state::State;
-use crate::state::audit::{self, Counts};
-use crate::system::mounts;
-use crate::system::processes::Pid;
+use crate::store::State;
+use crate::store::audit::{self, Counts};
 
 /// How long it reads each database, and so the longest that it holds up a writer.
 const LOOK: Duration = Duration::from_secs(1);
@@ -56,7 +58,7 @@ struct Report {
 impl Status {
     pub fn run(self) -> anyhow::Result<Exit> {
         let root = super::log::root_of(self.dir.as_deref())?;
-        let alarms = vaults::find_alarms(&root);
+        let alarms = stores::find_alarms(&root);
         let mut report = gather(&root)?;
         match alarms {
             Ok(alarms) => report.alarms = alarms,
@@ -138,12 +140,12 @@ fn database_problem(palace: &Path) -> Option<String> {
     look().unwrap_or_else(|error| match error.downcast_ref() {
         // A large or busy database is checked with each snapshot instead.
         Some(sqlite::Error::TimeUp | sqlite::Error::Locked) => {
-            let vault = vaults::open(palace).ok()?;
-            let last = vault
+            let store = stores::open(palace).ok()?;
+            let last = store
                 .list()
                 .ok()?
                 .into_iter()
-                .rfind(|summary| summary.palace == vault.key(palace) && summary.kind != Kind::PreRestore)?;
+                .rfind(|summary| summary.palace == store.key(palace) && summary.kind != Kind::PreRestore)?;
             Some(format!("its last snapshot found damage ({}); see `palacefs check`", last.flaw?))
         }
         _ => Some(format!("{error:#}. Until it can be read, nothing new is protected")),
@@ -181,5 +183,5 @@ fn print(report: &Report) {
     let counts: Vec<_> =
         report.interventions.iter().map(|(verdict, count)| format!("{count} {}", output::word(verdict))).collect();
     say(format_args!("interventions: {}", counts.join(", ")));
-    vaults::print(&report.alarms);
+    stores::print(&report.alarms);
 }

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 
 use super::output::{clean, say};
-use super::venue::Venue;
-use super::{Exit, log, vaults};
+use super::palace_client::PalaceClient;
+use super::{Exit, log, stores};
 use crate::chroma::names;
 use crate::heal::report::Status;
-use crate::heal::{Licence, gc};
-use crate::state::{self, Room};
-use crate::system::removal::{Requested, remove_below};
+use crate::heal::{RepairMode, gc};
+use crate::os::removal::{Requested, remove_below};
+use crate::store::{self, StateDir};
 
 /// Remove the service, unmount, and remove palacefs's own files, leaving a plain palace.
 ///
@@ -30,52 +30,47 @@ pub struct Uninstall {
 impl Uninstall {
     pub fn run(self) -> anyhow::Result<Exit> {
         let root = log::root_of(self.dir.as_deref())?;
-        #[cfg(feature = "mount")]
-        {
-            // First, since stopping the service would kill a daemon whose palace is in use.
-            super::mount::Unmount { dir: root.exists().then(|| root.clone()), after_stop: false }.run()?;
-            super::service::uninstall()?;
-        }
+        super::stop_guarding(&root)?;
         let mut exit = Exit::Done;
         for palace in
-            names::find_palaces(&root).iter().filter(|palace| **palace != root && palace.join(state::DIR).exists())
+            names::find_palaces(&root).iter().filter(|palace| **palace != root && palace.join(store::DIR).exists())
         {
-            let mut venue = Venue::changing(palace)?;
-            if let Some(reason) = objection(&mut venue)? {
+            let mut palace_client = PalaceClient::changing(palace)?;
+            if let Some(reason) = objection(&mut palace_client)? {
                 say(clean(format_args!("{}: {reason}, and then this again", palace.display())));
                 exit = Exit::Attention;
             } else {
-                remove_below(palace, state::DIR.as_ref(), &Requested)
+                remove_below(palace, store::DIR.as_ref(), &Requested)
                     .with_context(|| format!("cannot tidy {}", palace.display()))?;
                 say(clean(format_args!("{} is a plain palace", palace.display())));
             }
         }
-        if !root.join(state::DIR).exists() {
+        if !root.join(store::DIR).exists() {
             return Ok(exit);
         }
-        let vault = vaults::open(&root.join("palace"))?;
-        let kept = if self.delete_snapshots || vault.root != root { 0 } else { vault.list()?.len() };
+        let store = stores::open(&root.join("palace"))?;
+        let kept = if self.delete_snapshots || store.root != root { 0 } else { store.list()?.len() };
         if kept > 0 {
-            remove_below(&root, &Path::new(state::DIR).join(Room::Audit.name()), &Requested)?;
+            remove_below(&root, &Path::new(store::DIR).join(StateDir::Audit.name()), &Requested)?;
             say(clean(format_args!(
                 "{kept} snapshots stay in {}; --delete-snapshots removes them",
-                root.join(state::DIR).display()
+                root.join(store::DIR).display()
             )));
         } else if !names::is_palace(&root) {
-            let _lock = vaults::lock(&vault)?;
-            remove_below(&root, state::DIR.as_ref(), &Requested)?;
+            let _lock = stores::lock(&store)?;
+            remove_below(&root, store::DIR.as_ref(), &Requested)?;
         }
         Ok(exit)
     }
 }
 
 /// Why a palace's ledger must stay, with what to run.
-fn objection(venue: &mut Venue) -> anyhow::Result<Option<String>> {
-    if venue.visit(Licence::Inspect, &Default::default(), &|_| {}).status != Status::Healthy {
+fn objection(palace_client: &mut PalaceClient) -> anyhow::Result<Option<String>> {
+    if palace_client.heal_palace(RepairMode::Inspect, &Default::default(), &|_| {}).status != Status::Healthy {
         return Ok(Some("it is not healthy, so its ledger stays; run `palacefs heal` on it".into()));
     }
-    let acknowledged = vaults::open(&venue.palace)?.acknowledged(&venue.palace)?;
-    let last_copies = venue.here(&|_| {}, |site| gc::last_copies(site, acknowledged))?;
+    let acknowledged = stores::open(&palace_client.palace)?.acknowledged(&palace_client.palace)?;
+    let last_copies = palace_client.here(&|_| {}, |context| gc::last_copies(context, acknowledged))?;
     Ok(last_copies
         .map(|reason| format!("{reason}, so its ledger stays; if that was meant, run `palacefs acknowledge` on it")))
 }

@@ -1,19 +1,19 @@
-//! The keeper's way to a palace's database, which depends on what has become of the mount.
+//! The coordinator's way to a palace's database, which depends on what has become of the mount.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Palace;
+use super::worker::WorkerDb;
 use crate::chroma::names::DATABASE;
-use crate::helper::Remote;
 use crate::sqlite::{Database, Error, Exclusive, Mode, Row, Statement};
 
-pub struct KeeperDb<'a> {
+pub struct CoordinatorDb<'a> {
     pub palace: &'a Palace,
-    pub remote: Remote<'a>,
+    pub worker_db: WorkerDb<'a>,
 }
 
-impl Database for KeeperDb<'_> {
+impl Database for CoordinatorDb<'_> {
     fn run(&mut self, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
         let mount = &self.palace.mount;
         if mount.has_ended() {
@@ -26,31 +26,31 @@ impl Database for KeeperDb<'_> {
             return Err(Error::Failed("the mount has been detached".into()));
         }
         self.require_committed()?;
-        self.remote.run(mode, batch)
+        self.worker_db.run(mode, batch)
     }
 }
 
-impl KeeperDb<'_> {
+impl CoordinatorDb<'_> {
     /// An index that was persisted inside a transaction is ahead of the database until that ends. Comparing the two
     /// meanwhile would take its newest vectors for those of drawers that do not exist.
     fn require_committed(&self) -> Result<(), Error> {
-        let marks = self.palace.board.lock().uncommitted;
-        if marks > 0 && self.remote.is_being_written()? {
+        let marks = self.palace.activity.lock().uncommitted;
+        if marks > 0 && self.worker_db.is_being_written()? {
             return Err(Error::Locked);
         }
-        let mut board = self.palace.board.lock();
-        board.uncommitted -= marks;
-        if board.uncommitted > 0 { Err(Error::Locked) } else { Ok(()) }
+        let mut activity = self.palace.activity.lock();
+        activity.uncommitted -= marks;
+        if activity.uncommitted > 0 { Err(Error::Locked) } else { Ok(()) }
     }
 }
 
 impl Palace {
-    /// Waits for such a transaction without holding the keeper, which its next persist needs.
-    pub(super) fn await_commit(self: &Arc<Self>, patience: Duration) {
+    /// Waits for such a transaction without holding the coordinator, which its next persist needs.
+    pub(super) fn await_commit(self: &Arc<Self>, timeout: Duration) {
         let since = Instant::now();
-        while self.board.lock().uncommitted > 0 && !self.mount.is_detached() && since.elapsed() < patience {
-            let ended = self.keep(patience, &|_| {}, |keeper| {
-                Ok(KeeperDb { palace: self, remote: keeper.remote }.require_committed()?)
+        while self.activity.lock().uncommitted > 0 && !self.mount.is_detached() && since.elapsed() < timeout {
+            let ended = self.keep(timeout, &|_| {}, |coordinator| {
+                Ok(CoordinatorDb { palace: self, worker_db: coordinator.worker_db }.require_committed()?)
             });
             if ended.is_err() {
                 std::thread::sleep(Duration::from_millis(2));

@@ -4,17 +4,17 @@
 use std::sync::Arc;
 
 use super::Palace;
-use super::keeper::Keeper;
+use super::coordinator::Coordinator;
 use crate::chroma::catalogue::Collection;
 use crate::chroma::{CollectionId, SegmentId, names};
 use crate::heal::apply;
 use crate::heal::inventory::Inventory;
 use crate::ledger::{Retention, retirement};
-use crate::snapshot::Vault;
-use crate::snapshot::alarm::Look;
-use crate::state::{Room, now};
-use crate::system::disk;
-use crate::system::removal::{Requested, Scratch};
+use crate::os::disk;
+use crate::os::removal::{Requested, Scratch};
+use crate::snapshot::SnapshotStore;
+use crate::snapshot::alarm::ReviewMode;
+use crate::store::{StateDir, now};
 
 /// Replaced indexes of one segment that are kept within the grace period.
 const REPLACED_KEPT: usize = 3;
@@ -27,48 +27,53 @@ impl Palace {
     }
 
     pub(super) fn erase(self: &Arc<Self>) -> anyhow::Result<()> {
-        self.keep(self.background_patience(), &|_| {}, |keeper| {
-            if !self.is_in_use() || self.board.lock().copiers > 0 || !keeper.read_catalogue()? {
+        self.keep(self.background_timeout(), &|_| {}, |coordinator| {
+            if !self.is_in_use() || self.activity.lock().copiers > 0 || !coordinator.read_catalogue()? {
                 return Ok(());
             }
-            let collections = keeper.books.collections.clone();
+            let collections = coordinator.cache.collections.clone();
             let live: Vec<_> = collections.iter().map(|collection| collection.id).collect();
-            retirement::set_aside(&keeper.site.state, &live, &keeper.books.dropped)?;
-            keeper.books.dropped.clear();
-            keeper.forget_dropped(&collections)?;
+            retirement::set_aside(&coordinator.context.state, &live, &coordinator.cache.dropped)?;
+            coordinator.cache.dropped.clear();
+            coordinator.forget_dropped(&collections)?;
 
-            let vault = Vault::under_mount(&self.mount.root(), self.mount.covered.try_clone()?)?;
+            let store = SnapshotStore::under_mount(&self.mount.root(), self.mount.covered.try_clone()?)?;
             let cutoff = now().saturating_sub(self.mount.options.grace.as_secs());
-            if !vault.review(keeper.site.name, Some(keeper.site.db), Look::Count)?.standing.is_empty() {
-                self.board.lock().erasure_due = Some(self.erasure_time(cutoff));
+            if !store
+                .review(coordinator.context.name, Some(coordinator.context.db), ReviewMode::Count)?
+                .standing
+                .is_empty()
+            {
+                self.activity.lock().erasure_due = Some(self.erasure_time(cutoff));
                 return Ok(());
             }
-            let retention = Retention { cutoff, acknowledged: vault.acknowledged(keeper.site.name)? };
+            let retention = Retention { cutoff, acknowledged: store.acknowledged(coordinator.context.name)? };
             // While a drawer has no vector, what could not be read from a damaged file may still be of use to someone.
             let is_whole = |collection: &&Collection| {
-                keeper.seal(collection).is_some_and(|seal| seal.lost == 0 && !seal.unhealed && !seal.unrecorded)
+                coordinator.seal(collection).is_some_and(|seal| seal.lost == 0 && !seal.unhealed && !seal.unrecorded)
             };
             let whole: Vec<_> = collections.iter().filter(is_whole).map(|collection| collection.id).collect();
             let mut waiting = vec![
-                retirement::erase(&keeper.site.state, &live, &whole, retention)?,
-                keeper.erase_replaced(&collections, &whole, retention)?,
+                retirement::erase(&coordinator.context.state, &live, &whole, retention)?,
+                coordinator.erase_replaced(&collections, &whole, retention)?,
             ];
             for collection in &collections {
-                waiting.push(keeper.compact(collection, retention)?);
+                waiting.push(coordinator.compact(collection, retention)?);
             }
-            self.board.lock().erasure_due = waiting.into_iter().flatten().min().map(|since| self.erasure_time(since));
+            self.activity.lock().erasure_due =
+                waiting.into_iter().flatten().min().map(|since| self.erasure_time(since));
             Ok(())
         })
     }
 }
 
 /// Each returns since when the oldest thing that it left has been waiting.
-impl Keeper<'_> {
+impl Coordinator<'_> {
     fn compact(&mut self, collection: &Collection, retention: Retention) -> anyhow::Result<Option<u64>> {
         let ledger = self.ledger(collection);
         let stamp = ledger.stamp()?;
         // Only a ledger that is level with the database knows what is superseded.
-        let is_known = !self.palace.board.lock().is_unknown(collection.segment);
+        let is_known = !self.palace.activity.lock().is_unknown(collection.segment);
         let seal = self.seal(collection).filter(|seal| is_known && seal.ledger == stamp && !seal.unrecorded);
         let Some(mut seal) = seal else { return Ok(None) };
         if seal.superseded_since.is_none_or(|since| since > retention.cutoff) {
@@ -97,8 +102,8 @@ impl Keeper<'_> {
         whole: &[CollectionId],
         retention: Retention,
     ) -> anyhow::Result<Option<u64>> {
-        let room = self.site.state.path(Room::Replaced);
-        let (all, mut waiting, mut inventory) = (disk::names(&room)?, Vec::new(), None);
+        let state_dir = self.context.state.path(StateDir::Replaced);
+        let (all, mut waiting, mut inventory) = (disk::names(&state_dir)?, Vec::new(), None);
         for (n, name) in all.iter().enumerate() {
             let (segment, Some(since)) = (names::origin(name), apply::replaced_at(name)) else { continue };
             if collections.iter().any(|owner| Some(owner.segment) == segment && !whole.contains(&owner.id)) {
@@ -106,20 +111,20 @@ impl Keeper<'_> {
             }
             let newer = all[n + 1..].iter().filter(|other| names::origin(other) == segment).count();
             if since <= retention.cutoff.min(retention.acknowledged) {
-                self.site.state.remove(Room::Replaced, name, &Requested)?;
+                self.context.state.remove(StateDir::Replaced, name, &Requested)?;
                 continue;
             }
             waiting.extend((since > retention.cutoff).then_some(since));
-            if (since > retention.cutoff && newer < REPLACED_KEPT) || self.books.irreplaceable.contains(name) {
+            if (since > retention.cutoff && newer < REPLACED_KEPT) || self.cache.irreplaceable.contains(name) {
                 continue;
             }
             let inventory = match &inventory {
                 Some(inventory) => inventory,
-                None => inventory.insert(Inventory::take(&mut self.site, collections)?),
+                None => inventory.insert(Inventory::take(&mut self.context, collections)?),
             };
-            match inventory.judge(&room, name) {
-                Ok(proof) => self.site.state.remove(Room::Replaced, name, &proof)?,
-                Err(_) => drop(self.books.irreplaceable.insert(name.clone())),
+            match inventory.judge(&state_dir, name) {
+                Ok(proof) => self.context.state.remove(StateDir::Replaced, name, &proof)?,
+                Err(_) => drop(self.cache.irreplaceable.insert(name.clone())),
             }
         }
         Ok(waiting.into_iter().min())
@@ -127,20 +132,20 @@ impl Keeper<'_> {
 
     /// A spare is an earlier generation, whose vectors are in the ledger, and a seal is a cache.
     fn forget_dropped(&mut self, collections: &[Collection]) -> anyhow::Result<()> {
-        let state = &self.site.state;
-        for name in disk::names(&state.path(Room::Spare))? {
+        let state = &self.context.state;
+        for name in disk::names(&state.path(StateDir::Spare))? {
             if SegmentId::parse(&name).is_some_and(|segment| collections.iter().all(|live| live.segment != segment)) {
-                state.remove(Room::Spare, &name, &Scratch)?;
+                state.remove(StateDir::Spare, &name, &Scratch)?;
             }
         }
-        for name in disk::names(&state.path(Room::Seals))? {
+        for name in disk::names(&state.path(StateDir::Seals))? {
             let id = name.strip_suffix(".json").and_then(CollectionId::parse);
             if id.is_some_and(|id| collections.iter().all(|live| live.id != id)) {
-                state.remove(Room::Seals, &name, &Scratch)?;
+                state.remove(StateDir::Seals, &name, &Scratch)?;
             }
         }
-        self.books.seals.retain(|id, _| collections.iter().any(|live| live.id == *id));
-        self.books.lags.retain(|segment, _| collections.iter().any(|live| live.segment == *segment));
+        self.cache.seals.retain(|id, _| collections.iter().any(|live| live.id == *id));
+        self.cache.lags.retain(|segment, _| collections.iter().any(|live| live.segment == *segment));
         Ok(())
     }
 }

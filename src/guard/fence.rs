@@ -4,20 +4,22 @@
 //! lock. A process that reaches that file, through an earlier bind mount, from an old working directory or after a lazy
 //! unmount, would corrupt it. So the daemon holds all of SQLite's locks on it, and such a process finds it locked.
 
+use crate::os::Errno;
+use crate::os::file::FileId;
+use crate::os::file::Stat;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::system::locks;
+use crate::os::locks;
 
 /// The locked files, by device and inode.
 #[derive(Default)]
-pub struct Fences(Mutex<FxHashMap<(u64, u64), File>>);
+pub struct Fences(Mutex<FxHashMap<FileId, File>>);
 
 impl Fences {
     /// Locks a covered database for as long as the daemon lives. Fails with `EBUSY` if an outsider is using it.
@@ -26,20 +28,20 @@ impl Fences {
         for pause in [0, 10, 40, 200, 750] {
             std::thread::sleep(Duration::from_millis(pause));
             let mut fences = self.0.lock();
-            if fences.contains_key(&(meta.dev(), meta.ino())) {
+            if fences.contains_key(&meta.id()) {
                 return Ok(());
             }
             if let Some(file) = locks::lock_database(database)? {
                 let meta = file.metadata()?;
-                fences.insert((meta.dev(), meta.ino()), file);
+                fences.insert(meta.id(), file);
                 return Ok(());
             }
         }
-        Err(io::Error::from_raw_os_error(libc::EBUSY))
+        Err(Errno::Busy.error())
     }
 
     /// Lets go of the databases that have been removed, which frees their space.
     pub fn prune(&self) {
-        self.0.lock().retain(|_, file| !file.metadata().is_ok_and(|meta| meta.nlink() == 0));
+        self.0.lock().retain(|_, file| !file.metadata().is_ok_and(|meta| meta.links() == 0));
     }
 }

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Palace;
-use super::board::Board;
-use super::keeper::{Capture, Keeper, Rows};
+use super::activity::Activity;
+use super::coordinator::{Capture, Coordinator, Rows};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::queue;
 use crate::heal::apply;
 use crate::heal::plan::Step;
-use crate::system::crash;
+use crate::os::crash;
 
 /// Twice Chroma's default threshold. A shorter queue is replayed in a fraction of a second.
 pub const LONG_QUEUE: u64 = 2000;
@@ -21,9 +21,9 @@ const SLICE: usize = 5000;
 pub const IDLE: Duration = Duration::from_secs(2);
 /// A fold makes the index that a process holds stale, so one that is still there is given longer to go on.
 const IDLE_WITH_HOLDERS: Duration = Duration::from_secs(60);
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
-impl Board {
+impl Activity {
     /// How much longer nothing has to happen. A copy of the palace must not get its files from both sides of a fold.
     fn until_idle(&self) -> Duration {
         let needed = if self.sessions().next().is_some() { IDLE_WITH_HOLDERS } else { IDLE };
@@ -40,32 +40,32 @@ impl Palace {
         if !self.mount.options.heal || !self.is_in_use() || !self.is_as_sealed() {
             return Ok(());
         }
-        self.keep(PATIENCE, &|_| {}, |keeper| {
+        self.keep(TIMEOUT, &|_| {}, |coordinator| {
             let is_long = |collection: &&Collection| {
-                let backlog = keeper
+                let backlog = coordinator
                     .seal(collection)
                     .filter(|seal| !seal.unhealed && !seal.unrecorded)
                     .map_or(0, |seal| seal.backlog);
-                let long = backlog >= LONG_QUEUE || (backlog > 0 && keeper.books.folding == Some(collection.id));
+                let long = backlog >= LONG_QUEUE || (backlog > 0 && coordinator.cache.folding == Some(collection.id));
                 // A writer that is not staged would go on writing to the files that a fold swaps out.
-                let is_free = !self.board.lock().is_being_written(collection.segment);
-                long && is_free && keeper.site.segment_dir(collection.segment).is_dir()
+                let is_free = !self.activity.lock().is_being_written(collection.segment);
+                long && is_free && coordinator.context.segment_dir(collection.segment).is_dir()
             };
-            let Some(collection) = keeper.books.collections.iter().find(is_long).cloned() else { return Ok(()) };
-            let mut board = self.board.lock();
-            let wait = board.until_idle();
-            board.folding = wait.is_zero();
-            drop(board);
-            let outcome = if wait.is_zero() { keeper.fold_slice(&collection) } else { Ok(true) };
-            let mut board = self.board.lock();
-            board.folding = false;
-            board.fold_due = outcome.as_ref().is_ok_and(|again| *again).then(|| Instant::now() + wait);
+            let Some(collection) = coordinator.cache.collections.iter().find(is_long).cloned() else { return Ok(()) };
+            let mut activity = self.activity.lock();
+            let wait = activity.until_idle();
+            activity.folding = wait.is_zero();
+            drop(activity);
+            let outcome = if wait.is_zero() { coordinator.fold_slice(&collection) } else { Ok(true) };
+            let mut activity = self.activity.lock();
+            activity.folding = false;
+            activity.fold_due = outcome.as_ref().is_ok_and(|again| *again).then(|| Instant::now() + wait);
             outcome.map(drop)
         })
     }
 }
 
-impl Keeper<'_> {
+impl Coordinator<'_> {
     /// False if the palace is not as it was sealed, which is for the next admission to see to.
     fn fold_slice(&mut self, collection: &Collection) -> anyhow::Result<bool> {
         let Some(seal) = self.seal(collection) else { return Ok(false) };
@@ -80,15 +80,15 @@ impl Keeper<'_> {
         rows.truncate(SLICE);
         let Some(head) = rows.last().map(|last| last.seq) else { return Ok(false) };
         let changes =
-            queue::replay(&rows, seal.covered, |id| base.as_ref().is_some_and(|base| base.outline.slot(id).is_some()));
+            queue::replay(&rows, seal.covered, |id| base.as_ref().is_some_and(|base| base.metadata.slot(id).is_some()));
         let published = self.catch_up(collection, seal.index, base, changes.into_iter().collect(), head)?;
         crash::point("folded");
         // Before the seal, so that a fold which ends here is begun again.
         if published.has_index() {
-            apply::edit_database(&mut self.site, collection, &[Step::SetWatermark(head)])?;
+            apply::edit_database(&mut self.context, collection, &[Step::SetWatermark(head)])?;
         }
         self.advance(collection, seal, published, head, left as u64);
-        self.books.folding = (left > 0).then_some(collection.id);
+        self.cache.folding = (left > 0).then_some(collection.id);
         Ok(true)
     }
 }

@@ -3,10 +3,11 @@
 //! A session's writes to the graph files, and that process's pickles, are staged. All other writes reach the real files,
 //! which are then validated before the next load.
 
+use crate::os::Errno;
+use crate::os::file::Stat;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,17 +15,18 @@ use parking_lot::Mutex;
 
 use super::persist::Persist;
 use super::stage::{Session, Stage};
-use super::{Caller, DatabaseUse, Palace, Ticket};
+use super::worker;
+use super::{Caller, DatabaseUse, OpenHandle, Palace};
 use crate::chroma::SegmentId;
 use crate::chroma::catalogue::Dialect;
 use crate::chroma::index::Files;
 use crate::chroma::names::Part;
 use crate::chroma::pickle::{self, IdMap};
-use crate::helper;
-use crate::state::audit::Verdict;
-use crate::system::Answer;
-use crate::system::disk::Access;
-use crate::system::processes::Pid;
+use crate::os::Answer;
+use crate::os::disk::Access;
+use crate::os::file::{OpenFlags, OpenMode};
+use crate::os::processes::Pid;
+use crate::store::audit::Verdict;
 
 const MAX_PICKLE: u64 = 16 << 30;
 
@@ -33,14 +35,14 @@ pub struct Opening {
     pub caller: Caller,
     pub segment: SegmentId,
     pub part: Part,
-    pub flags: i32,
+    pub flags: OpenFlags,
 }
 
 pub struct IndexFile {
     palace: Arc<Palace>,
     opening: Opening,
     kind: Kind,
-    _ticket: Option<Ticket>,
+    _open_handle: Option<OpenHandle>,
 }
 
 enum Kind {
@@ -63,18 +65,18 @@ impl Palace {
     /// Waits for whatever must come before this open.
     pub fn pass_index_gate(self: &Arc<Self>, opening: Opening) -> io::Result<()> {
         let Opening { caller, segment, part, flags } = opening;
-        if flags & libc::O_ACCMODE != libc::O_RDONLY && self.session_of(caller, segment).is_some() {
+        if flags.mode != OpenMode::Read && self.session_of(caller, segment).is_some() {
             // In the middle of a persist, which does its own waiting.
             return Ok(());
         }
         self.await_pending(caller)?;
-        let is_read = flags & libc::O_ACCMODE == libc::O_RDONLY;
+        let is_read = flags.mode == OpenMode::Read;
         if part == Part::Pickle && is_read && self.may_load(caller) {
             self.pass_load_gate(caller, segment)?;
         } else if part == Part::Pickle && !is_read {
             // No load writes the pickle, so this is a copy. Or it is a Chroma whose load went unrecognised, and then its
             // purge comes next.
-            self.board.lock().loads.remove(&(caller, segment));
+            self.activity.lock().loads.remove(&(caller, segment));
             if self.may_load(caller) {
                 let palace = self.clone();
                 caller.wait_for(move || palace.secure_queue(caller, segment))?;
@@ -85,14 +87,14 @@ impl Palace {
 
     /// Gets the queue's rows into the ledger before a persist that is not staged, or fails that persist.
     fn secure_queue(self: &Arc<Self>, caller: Caller, segment: SegmentId) -> io::Result<()> {
-        let is_python = self.board.lock().dialect == Some(Dialect::Python);
+        let is_python = self.activity.lock().dialect == Some(Dialect::Python);
         // Chroma 0.6 holds the lock itself, and its newest rows are in no queue that others can see.
-        let patience = if is_python { Duration::from_millis(50) } else { super::persist::PATIENCE };
-        let secured = self.keep(patience, &|_| {}, |keeper| keeper.secure_queue(segment));
-        let mut board = self.board.lock();
-        board.uncommitted += u32::from(is_python);
-        board.note_unreviewed(segment);
-        drop(board);
+        let timeout = if is_python { Duration::from_millis(50) } else { super::persist::TIMEOUT };
+        let secured = self.keep(timeout, &|_| {}, |coordinator| coordinator.secure_queue(segment));
+        let mut activity = self.activity.lock();
+        activity.uncommitted += u32::from(is_python);
+        activity.note_unreviewed(segment);
+        drop(activity);
         match secured {
             // A corrupt database must stay open to repair.
             Err(error) if !is_python && !matches!(error.downcast_ref(), Some(crate::sqlite::Error::Corrupt(_))) => {
@@ -107,18 +109,18 @@ impl Palace {
     /// Fails a pickle of Chroma 0.6 unless its vectors have just gone to the live files. They may have gone to files that
     /// were swapped out after it had opened them, or to a mount whose daemon has died.
     fn require_live_files(&self, segment: SegmentId) -> io::Result<()> {
-        let mut board = self.board.lock();
-        let is_python = board.dialect == Some(Dialect::Python);
-        let writes = board.foreign_writes.extract_if(.., |(written, ..)| *written == segment).filter(|_| is_python);
+        let mut activity = self.activity.lock();
+        let is_python = activity.dialect == Some(Dialect::Python);
+        let writes = activity.foreign_writes.extract_if(.., |(written, ..)| *written == segment).filter(|_| is_python);
         let held: Vec<_> = writes.filter_map(|(_, part, file)| Some((part, file.upgrade()?))).collect();
-        drop(board);
+        drop(activity);
         if is_python && held.is_empty() {
-            return Err(io::Error::from_raw_os_error(libc::EIO));
+            return Err(Errno::Io.error());
         }
         for (part, file) in held {
             let live = self.dir().join(segment.to_string()).join(part.name()).symlink_metadata()?;
-            if live.ino() != file.metadata()?.ino() {
-                return Err(io::Error::from_raw_os_error(libc::EIO));
+            if live.inode() != file.metadata()?.inode() {
+                return Err(Errno::Io.error());
             }
         }
         Ok(())
@@ -127,7 +129,7 @@ impl Palace {
     /// Has the ledger take what only the index holds so far, before another program changes the index.
     pub fn await_recording(self: &Arc<Self>, caller: Caller) -> io::Result<()> {
         self.await_pending(caller)?;
-        if self.board.lock().unreviewed.is_empty() || helper::is_helper(caller.process) {
+        if self.activity.lock().unreviewed.is_empty() || worker::is_worker(caller.process) {
             return Ok(());
         }
         let palace = self.clone();
@@ -140,7 +142,7 @@ impl Palace {
     /// Runs a change that another program makes to a segment's files.
     pub fn tamper<T>(&self, segment: SegmentId, change: impl FnOnce() -> T) -> T {
         let _turn = self.writer.lock();
-        self.board.lock().tampered.insert(segment);
+        self.activity.lock().tampered.insert(segment);
         change()
     }
 
@@ -151,7 +153,7 @@ impl Palace {
         real: impl FnOnce() -> io::Result<File>,
     ) -> io::Result<IndexFile> {
         let Opening { caller, segment, part, flags } = opening;
-        let guarded = self.is_in_use() && !self.board.lock().is_unknown(segment);
+        let guarded = self.is_in_use() && !self.activity.lock().is_unknown(segment);
         let real = || {
             let file = real()?;
             // Keeps the file from being reused as a draft for as long as it is open.
@@ -159,42 +161,41 @@ impl Palace {
             io::Result::Ok(Arc::new(file))
         };
         let _turn = self.writer.lock();
-        let kind = match (part, flags & libc::O_ACCMODE, flags & libc::O_TRUNC != 0) {
+        let kind = match (part, flags.mode, flags.truncate) {
             (Part::Pickle, _, true) if let Some(session) = self.session_of(caller, segment) => {
                 Kind::Pickle(session, Mutex::new(Some(Vec::new())))
             }
             _ if !guarded => Kind::Plain(real()?),
-            (Part::Pickle, libc::O_RDONLY, false) if self.is_load(caller) => {
+            (Part::Pickle, OpenMode::Read, false) if self.is_load(caller) => {
                 let files = self.files(segment)?;
                 files.get(Part::Data).map(|data| data.lock_shared()).transpose()?;
                 self.schedule_preload(segment, files.len(Part::Data));
                 Kind::Loading(files.get(part).cloned().map_or_else(real, Ok)?, Arc::new(files))
             }
-            (Part::Pickle, libc::O_RDONLY, false) => Kind::Plain(real()?),
-            (_, libc::O_RDONLY, false) => Kind::Plain(self.next_of_load(opening)?.map_or_else(real, Ok)?),
-            (_, libc::O_WRONLY, true) if self.is_stub(opening) => {
+            (Part::Pickle, OpenMode::Read, false) => Kind::Plain(real()?),
+            (_, OpenMode::Read, false) => Kind::Plain(self.next_of_load(opening)?.map_or_else(real, Ok)?),
+            (_, OpenMode::Write, true) if self.is_stub(opening) => {
                 // An index has appeared since this thread found none. hnswlib goes on without its stub.
                 if !self.files(segment)?.fingerprint()?.is_blank() {
-                    return Err(io::Error::from_raw_os_error(libc::EPERM));
+                    return Err(Errno::NotPermitted.error());
                 }
                 Kind::Plain(real()?)
             }
-            (_, libc::O_RDWR, false) if let Some(session) = self.keep_for_load(opening) => Kind::Graph(session),
+            (_, OpenMode::ReadWrite, false) if let Some(session) = self.keep_for_load(opening) => Kind::Graph(session),
             _ => {
                 if part == Part::Pickle && self.may_load(caller) {
                     self.require_live_files(segment)?;
                 }
                 let file = real()?;
-                let mut board = self.board.lock();
-                board.tampered.insert(segment);
-                board.foreign_writers.retain(|(.., file)| file.strong_count() > 0);
-                board.foreign_writers.push((segment, Arc::downgrade(&file)));
+                let mut activity = self.activity.lock();
+                activity.tampered.insert(segment);
+                activity.foreign_writers.retain(|(.., file)| file.strong_count() > 0);
+                activity.foreign_writers.push((segment, Arc::downgrade(&file)));
                 Kind::Foreign(file)
             }
         };
-        let ticket =
-            (flags & libc::O_ACCMODE == libc::O_RDONLY).then(|| self.ticket(caller, DatabaseUse::Read)).flatten();
-        Ok(IndexFile { palace: self.clone(), opening, kind, _ticket: ticket })
+        let open_handle = (flags.mode == OpenMode::Read).then(|| self.open_handle(caller, DatabaseUse::Read)).flatten();
+        Ok(IndexFile { palace: self.clone(), opening, kind, _open_handle: open_handle })
     }
 }
 
@@ -213,7 +214,7 @@ impl IndexFile {
         let caller = Caller { thread: Pid(thread), process: self.opening.caller.process };
         if offset == 0 {
             self.palace.begin_load(caller, self.opening.segment, Some(files.clone()), files.fingerprint()?);
-        } else if let Some(load) = self.palace.board.lock().loads.get_mut(&(caller, self.opening.segment)) {
+        } else if let Some(load) = self.palace.activity.lock().loads.get_mut(&(caller, self.opening.segment)) {
             (load.active, load.pinned) = (Instant::now(), Some(files.clone()));
         }
         Ok(())
@@ -222,7 +223,7 @@ impl IndexFile {
     /// A write is about to reach the real file.
     pub fn will_write(&self) {
         let (Kind::Foreign(file), Opening { segment, part, .. }) = (&self.kind, self.opening) else { return };
-        let (writes, file) = (&mut self.palace.board.lock().foreign_writes, Arc::downgrade(file));
+        let (writes, file) = (&mut self.palace.activity.lock().foreign_writes, Arc::downgrade(file));
         writes.retain(|(.., other)| other.strong_count() > 0 && !other.ptr_eq(&file));
         writes.extend((part != Part::Pickle).then_some((segment, part, file)));
     }
@@ -251,7 +252,7 @@ impl IndexFile {
                 // A write that was skipped leaves a hole, which no pickle survives; no need to store it.
                 let offset = (offset as usize).min(written.len());
                 if (offset + bytes.len()) as u64 > MAX_PICKLE {
-                    return Err(io::Error::from_raw_os_error(libc::EFBIG));
+                    return Err(Errno::TooLarge.error());
                 }
                 written.truncate(offset);
                 written.extend(bytes);
@@ -290,7 +291,7 @@ impl IndexFile {
             *session.stage.lock() = Stage::default();
             let reason = "torn: the process died in the middle of it; its records stay in the queue";
             self.palace.log(Some(session.process), format!("persist {}", session.segment), Verdict::Absorbed, reason);
-            return Err(io::Error::from_raw_os_error(libc::EIO));
+            return Err(Errno::Io.error());
         }
         self.palace.commit(caller, session.clone(), Persist::new(pickle, ids))
     }
@@ -301,11 +302,11 @@ impl Drop for IndexFile {
         let segment = self.opening.segment;
         match &self.kind {
             Kind::Foreign(_) => {
-                let mut board = self.palace.board.lock();
-                board.tampered.insert(segment);
-                if !self.opening.caller.is_identified() && self.opening.flags & libc::O_ACCMODE == libc::O_RDWR {
-                    board.note_unreviewed(segment);
-                    self.palace.schedule_capture(&mut board, Instant::now() + super::watcher::CAPTURE_DELAY);
+                let mut activity = self.palace.activity.lock();
+                activity.tampered.insert(segment);
+                if !self.opening.caller.is_identified() && self.opening.flags.mode == OpenMode::ReadWrite {
+                    activity.note_unreviewed(segment);
+                    self.palace.schedule_capture(&mut activity, Instant::now() + super::watcher::CAPTURE_DELAY);
                 }
             }
             Kind::Graph(session) if std::mem::take(&mut *session.stage.lock()).thread.is_some() => {

@@ -8,13 +8,14 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::board::Load;
+use super::activity::Load;
 use super::stage::{Base, Session};
 use super::{Caller, Opening, Palace};
 use crate::chroma::SegmentId;
 use crate::chroma::index::{Files, Fingerprint};
 use crate::chroma::names::Part;
-use crate::system::processes::Pid;
+use crate::os::file::OpenMode;
+use crate::os::processes::Pid;
 
 /// A pickle with no ids is shorter than this, and Chroma treats it like none.
 const EMPTY_PICKLE: u64 = 256;
@@ -37,7 +38,7 @@ impl Palace {
         look_again: impl FnOnce() -> io::Result<T>,
     ) -> io::Result<T> {
         // The first persist looks for the pickle too, in order to create it.
-        let may_be_persisting = !caller.is_identified() && self.board.lock().is_mid_foreign_persist(segment);
+        let may_be_persisting = !caller.is_identified() && self.activity.lock().is_mid_foreign_persist(segment);
         if !self.may_load(caller) || self.is_persisted_by(caller.thread, segment) || may_be_persisting {
             return look_again();
         }
@@ -63,30 +64,31 @@ impl Palace {
             session: None,
             active: Instant::now(),
         };
-        let mut board = self.board.lock();
-        board.prune();
-        board.loads.insert((caller, segment), load);
+        let mut activity = self.activity.lock();
+        activity.prune();
+        activity.loads.insert((caller, segment), load);
     }
 
     /// The session whose persist this thread is in, or else the process's newest.
     pub(super) fn session_of(&self, caller: Caller, segment: SegmentId) -> Option<Arc<Session>> {
-        let sessions: Vec<_> = self.board.lock().sessions().filter(|session| session.segment == segment).collect();
+        let sessions: Vec<_> = self.activity.lock().sessions().filter(|session| session.segment == segment).collect();
         let persisting = sessions.iter().find(|session| session.stage.lock().thread == Some(caller.thread));
         persisting.or_else(|| sessions.iter().rfind(|session| session.process == caller.process)).cloned()
     }
 
     pub(super) fn is_persisted_by(&self, thread: Pid, segment: SegmentId) -> bool {
-        let sessions: Vec<_> = self.board.lock().sessions().filter(|session| session.segment == segment).collect();
+        let sessions: Vec<_> = self.activity.lock().sessions().filter(|session| session.segment == segment).collect();
         sessions.iter().any(|session| session.stage.lock().thread == Some(thread))
     }
 
     /// The inode that this open should have to itself, if any.
     pub fn privacy(&self, Opening { caller, segment, part, flags }: Opening) -> Option<Private> {
-        match (part, flags & (libc::O_ACCMODE | libc::O_TRUNC | libc::O_APPEND)) {
-            (Part::Pickle, libc::O_RDONLY) => self.is_load(caller).then_some(Private::Copy),
-            (Part::Data | Part::Length | Part::Links, libc::O_RDWR) => {
+        match (part, flags.mode) {
+            _ if flags.truncate || flags.append => None,
+            (Part::Pickle, OpenMode::Read) => self.is_load(caller).then_some(Private::Copy),
+            (Part::Data | Part::Length | Part::Links, OpenMode::ReadWrite) => {
                 let keeping = |load: &Load| load.kept[Part::Header as usize];
-                self.board.lock().loads.get(&(caller, segment)).is_some_and(keeping).then_some(Private::Scratch)
+                self.activity.lock().loads.get(&(caller, segment)).is_some_and(keeping).then_some(Private::Scratch)
             }
             _ => None,
         }
@@ -94,11 +96,11 @@ impl Palace {
 
     /// The file from the generation whose pickle this thread has just read.
     pub(super) fn next_of_load(&self, Opening { caller, segment, part, .. }: Opening) -> io::Result<Option<Arc<File>>> {
-        let mut board = self.board.lock();
-        let Some(load) = board.loads.get_mut(&(caller, segment)) else { return Ok(None) };
+        let mut activity = self.activity.lock();
+        let Some(load) = activity.loads.get_mut(&(caller, segment)) else { return Ok(None) };
         if std::mem::replace(&mut load.visited[part as usize], true) {
             // Chroma reads each once.
-            board.loads.remove(&(caller, segment));
+            activity.loads.remove(&(caller, segment));
             return Ok(None);
         }
         load.active = Instant::now();
@@ -108,33 +110,36 @@ impl Palace {
     }
 
     pub(super) fn is_stub(&self, Opening { caller, segment, part, .. }: Opening) -> bool {
-        let mut board = self.board.lock();
-        let load = board.loads.get_mut(&(caller, segment)).filter(|load| load.found_nothing && part != Part::Pickle);
+        let mut activity = self.activity.lock();
+        let load = activity.loads.get_mut(&(caller, segment)).filter(|load| load.found_nothing && part != Part::Pickle);
         let Some(load) = load else { return false };
         (load.pinned, load.base, load.visited[part as usize]) = (None, Fingerprint::default(), true);
         true
     }
 
     pub(super) fn keep_for_load(&self, Opening { caller, segment, part, .. }: Opening) -> Option<Arc<Session>> {
-        let mut board = self.board.lock();
-        let base =
-            board.loads.get(&(caller, segment)).filter(|load| load.visited == [true; 4] && part != Part::Pickle)?.base;
-        let generation = board.sealed(segment, &base).map_or(0, |(generation, _)| generation);
+        let mut activity = self.activity.lock();
+        let base = activity
+            .loads
+            .get(&(caller, segment))
+            .filter(|load| load.visited == [true; 4] && part != Part::Pickle)?
+            .base;
+        let generation = activity.sealed(segment, &base).map_or(0, |(generation, _)| generation);
         let base = Base {
             files: Some(base),
             generation,
-            others_commits: board.commits_by_others(caller.process),
+            others_commits: activity.commits_by_others(caller.process),
             newest: Default::default(),
         };
-        let load = board.loads.get_mut(&(caller, segment))?;
+        let load = activity.loads.get_mut(&(caller, segment))?;
         let first = load.session.is_none();
         let new = || Arc::new(Session::new(caller.process, segment, base));
         let session = load.session.get_or_insert_with(new).clone();
         load.kept[part as usize] = true;
         if load.kept == [true; 4] {
-            board.loads.remove(&(caller, segment));
+            activity.loads.remove(&(caller, segment));
         }
-        board.sessions.extend(first.then(|| Arc::downgrade(&session)));
+        activity.sessions.extend(first.then(|| Arc::downgrade(&session)));
         Some(session)
     }
 }

@@ -11,8 +11,8 @@ use std::time::Duration;
 use anyhow::Context;
 use rustc_hash::FxHashMap;
 
-use super::board::Problem;
-use super::keeper::{Keeper, Rows};
+use super::activity::Problem;
+use super::coordinator::{Coordinator, Rows};
 use super::stage::{Base, Session, Stage};
 use super::{Caller, Palace, errno};
 use crate::chroma::catalogue::{Collection, Dialect};
@@ -21,14 +21,14 @@ use crate::chroma::pickle::{self, IdMap};
 use crate::chroma::queue::{self, Change};
 use crate::chroma::vector::{Stored, Vector};
 use crate::chroma::{DrawerId, Flaw};
-use crate::heal::{Licence, apply};
-use crate::state::audit::Verdict;
-use crate::state::draft::{Draft, Overtaken};
-use crate::state::seal::Seal;
-use crate::system::crash;
+use crate::heal::seal::Seal;
+use crate::heal::{RepairMode, apply};
+use crate::index::draft::{Draft, Overtaken};
+use crate::os::crash;
+use crate::store::audit::Verdict;
 
 /// Chroma's next step is a write to the same database, so giving up sooner would gain its caller nothing.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What a process wrote in one persist.
 pub struct Persist {
@@ -61,9 +61,9 @@ impl Palace {
     ) -> io::Result<()> {
         let palace = self.clone();
         caller.wait_for(move || {
-            let outcome = palace.keep(PATIENCE, &|_| {}, |keeper| keeper.commit(&session, &mut persist));
+            let outcome = palace.keep(TIMEOUT, &|_| {}, |coordinator| coordinator.commit(&session, &mut persist));
             let failure = outcome.as_ref().err().map(|error| format!("the index could not be saved: {error:#}"));
-            palace.board.lock().report(Problem::Persist(session.segment), failure);
+            palace.activity.lock().report(Problem::Persist(session.segment), failure);
             let (verdict, reason, answer) = match outcome {
                 Ok(None) => return Ok(()),
                 Ok(Some(reason)) => (Verdict::Absorbed, reason, Ok(())),
@@ -79,7 +79,7 @@ impl Palace {
     }
 }
 
-impl Keeper<'_> {
+impl Coordinator<'_> {
     /// Returns why the persist was absorbed, if it was.
     #[tracing::instrument(level = "debug", skip_all)]
     fn commit(&mut self, session: &Session, persist: &mut Persist) -> anyhow::Result<Option<String>> {
@@ -87,11 +87,11 @@ impl Keeper<'_> {
         crash::point("persist-staged");
         let is_python = match &persist.ids {
             Some(Ok(ids)) => ids.seqs.is_some(),
-            _ => self.palace.board.lock().dialect == Some(Dialect::Python),
+            _ => self.palace.activity.lock().dialect == Some(Dialect::Python),
         };
         if is_python {
             // Clearing the watermark would take the lock that the process holds.
-            anyhow::ensure!(!self.palace.board.lock().renaming, "a segment's rename is not finished");
+            anyhow::ensure!(!self.palace.activity.lock().renaming, "a segment's rename is not finished");
             let ids = persist.ids()?;
             return self.commit_uncommitted(session, &persist.stage, &persist.pickle, ids);
         }
@@ -107,30 +107,35 @@ impl Keeper<'_> {
     /// For a Chroma that persists only rows which are committed to the queue.
     fn commit_queued(&mut self, session: &Session, persist: &mut Persist) -> anyhow::Result<Option<String>> {
         self.finish_renames()?;
-        let find = |keeper: &Self| {
-            keeper.books.collections.iter().find(|c| c.segment == session.segment && c.dimension.is_some()).cloned()
+        let find = |coordinator: &Self| {
+            coordinator
+                .cache
+                .collections
+                .iter()
+                .find(|c| c.segment == session.segment && c.dimension.is_some())
+                .cloned()
         };
-        if find(self).is_none() || self.palace.board.lock().replaced {
+        if find(self).is_none() || self.palace.activity.lock().replaced {
             anyhow::ensure!(self.read_catalogue()?, "the database's schema is no longer one that palacefs knows");
         }
         let collection = find(self).context("the database no longer lists its collection")?;
-        let (seal, rows, base) = self.standpoint(&collection, session)?;
+        let (seal, rows, base) = self.current_base(&collection, session)?;
         self.redo_undone(&collection, true);
         let changes =
-            queue::replay(&rows, seal.covered, |id| base.as_ref().is_some_and(|base| base.outline.slot(id).is_some()));
+            queue::replay(&rows, seal.covered, |id| base.as_ref().is_some_and(|base| base.metadata.slot(id).is_some()));
         let head = rows.last().map_or(seal.covered, |last| last.seq.max(seal.covered));
         drop(rows);
 
         let held = session.base();
         let vetted = if held.files.is_some_and(|files| files.same_graph(&seal.index)) {
-            let mut vet = || {
+            let mut validate = || {
                 let ids = persist.ids()?;
-                let revision = persist.stage.vet(base.as_ref(), ids, collection.parameters.space, &changes)?;
-                let dimension = revision.outline.header.geometry.dimension;
+                let revision = persist.stage.validate(base.as_ref(), ids, collection.parameters.space, &changes)?;
+                let dimension = revision.metadata.header.geometry.dimension;
                 anyhow::ensure!(Some(dimension) == collection.dimension, "it has other dimensions");
                 Ok(revision)
             };
-            vet().context("torn or wrong")
+            validate().context("torn or wrong")
         } else {
             let (built_on, live) = (held.generation, seal.generation);
             Err(anyhow::anyhow!("stale: it builds on generation {built_on}, and the index is at {live}"))
@@ -145,7 +150,7 @@ impl Keeper<'_> {
                 anyhow::ensure!(!persist.uncollected || seal.lost == 0, "{why:#}");
                 if !persist.saved && self.save_sole_copies(&collection, persist, base.as_ref(), &changes)? {
                     persist.saved = true;
-                    self.palace.board.lock().tampered.insert(collection.segment);
+                    self.palace.activity.lock().tampered.insert(collection.segment);
                     return Err(Overtaken.into());
                 }
                 let reason = format!("{why:#}; {} drawers brought up to date", changes.len());
@@ -172,7 +177,7 @@ impl Keeper<'_> {
         let Ok(ids) = persist.ids() else { return Ok(false) };
         let mut sole: Vec<(DrawerId, Stored)> = Vec::new();
         for (id, stored) in persist.stage.vectors(&ids).into_iter().filter(|(id, _)| !changes.contains_key(id)) {
-            let indexed = base.and_then(|base| Some(base.stored(base.outline.slot(&id)?))).transpose()?;
+            let indexed = base.and_then(|base| Some(base.stored(base.metadata.slot(&id)?))).transpose()?;
             if !indexed.is_some_and(|indexed| crate::chroma::vector::same(&indexed.values, &stored.values)) {
                 sole.push((id, stored));
             }
@@ -185,8 +190,8 @@ impl Keeper<'_> {
             });
         }
         let Some(header) = persist.stage.header.filter(|_| !sole.is_empty()) else { return Ok(false) };
-        let dir = apply::replaced_dir(&self.site.state, collection.segment)?;
-        Draft::at(dir, &self.site.segment_dir(collection.segment))?.keep_vectors(header.geometry, &sole)?;
+        let dir = apply::replaced_dir(&self.context.state, collection.segment)?;
+        Draft::at(dir, &self.context.segment_dir(collection.segment))?.keep_vectors(header.geometry, &sole)?;
         Ok(true)
     }
 
@@ -194,7 +199,7 @@ impl Keeper<'_> {
     #[tracing::instrument(level = "debug", skip_all)]
     fn collect(&self, session: &Session, persist: &mut Persist) {
         let aliases = session.scratch.lock().clone();
-        let drained = if aliases.is_empty() { Ok(()) } else { self.remote.drain(&aliases) };
+        let drained = if aliases.is_empty() { Ok(()) } else { self.worker_db.drain(&aliases) };
         persist.stage = std::mem::take(&mut *session.stage.lock());
         if let Err(error) = drained {
             persist.stage.spoil(format!("its writes could not be collected: {error}"));
@@ -204,13 +209,13 @@ impl Keeper<'_> {
 
     /// A true seal, the rows that the live index lacks, and that index. The rows are in the ledger by now.
     #[tracing::instrument(level = "debug", skip_all)]
-    fn standpoint(
+    fn current_base(
         &mut self,
         collection: &Collection,
         session: &Session,
     ) -> anyhow::Result<(Seal, Vec<Change>, Option<Index>)> {
         for _ in 0..2 {
-            let sealed = self.ensure(collection, Some(session.process), Licence::Heal, Rows::Unindexed)?;
+            let sealed = self.ensure(collection, Some(session.process), RepairMode::Heal, Rows::Unindexed)?;
             let (seal, rows) = sealed.context("the index is no longer in a format that palacefs knows")?;
             if let Some(base) = self.live_index(collection.segment, collection.dimension, seal.index)? {
                 return Ok((seal, rows, base));

@@ -13,11 +13,12 @@ use crate::chroma::index::Health;
 use crate::chroma::names::{DATABASE, Directory};
 use crate::chroma::{Flaw, SegmentId};
 use crate::heal::diagnosis::{Diagnosis, Served};
-use crate::heal::{Site, quarantine};
-use crate::sqlite::{Glimpse, Mode};
-use crate::state::State;
-use crate::state::audit::Verdict;
-use crate::system::disk::with_suffix;
+use crate::heal::{PalaceContext, quarantine};
+use crate::os::Errno;
+use crate::os::disk::with_suffix;
+use crate::sqlite::{Mode, UnlockedDb};
+use crate::store::State;
+use crate::store::audit::Verdict;
 
 /// One side of a rename.
 pub struct End {
@@ -40,24 +41,24 @@ enum Subject {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-enum Ruling {
+enum Decision {
     Refuse(&'static str),
     AllowAndClear(String),
     Allow,
 }
 
 /// MemPalace loads a segment whose quarantine was refused, so only one that is safe to load is held in place.
-fn judge(subject: Subject, target: Directory) -> Ruling {
+fn judge(subject: Subject, target: Directory) -> Decision {
     match subject {
-        Subject::Healthy => Ruling::Refuse("the index is healthy; `palacefs quarantine` sets one aside on purpose"),
+        Subject::Healthy => Decision::Refuse("the index is healthy; `palacefs quarantine` sets one aside on purpose"),
         Subject::Unflushed => {
-            Ruling::Refuse("the index is merely unflushed; `palacefs quarantine` sets one aside on purpose")
+            Decision::Refuse("the index is merely unflushed; `palacefs quarantine` sets one aside on purpose")
         }
-        Subject::Unsound(reason) => Ruling::AllowAndClear(reason),
+        Subject::Unsound(reason) => Decision::AllowAndClear(reason),
         Subject::Parked if target == Directory::Quarantined => {
-            Ruling::Refuse("it is a parked backup, not a live index")
+            Decision::Refuse("it is a parked backup, not a live index")
         }
-        Subject::Parked | Subject::Other => Ruling::Allow,
+        Subject::Parked | Subject::Other => Decision::Allow,
     }
 }
 
@@ -77,14 +78,14 @@ pub fn rename(
     let mut clearings = Vec::new();
     for (end, other) in [(&ends[0], &ends[1]), (&ends[1], &ends[0])] {
         let Some(palace) = &end.palace else { continue };
-        let ruling =
-            if end.leaves { judge(palace.subject(&end.name), Directory::named(&other.name)) } else { Ruling::Allow };
-        match (ruling, Directory::named(&end.name)) {
-            (Ruling::Refuse(reason), _) => {
+        let decision =
+            if end.leaves { judge(palace.subject(&end.name), Directory::named(&other.name)) } else { Decision::Allow };
+        match (decision, Directory::named(&end.name)) {
+            (Decision::Refuse(reason), _) => {
                 palace.log(Some(caller.process), action, Verdict::Refused, reason);
-                return answer(Err(io::Error::from_raw_os_error(libc::EPERM)));
+                return answer(Err(Errno::NotPermitted.error()));
             }
-            (Ruling::AllowAndClear(reason), Directory::Segment(segment)) => clearings.push((palace, segment, reason)),
+            (Decision::AllowAndClear(reason), Directory::Segment(segment)) => clearings.push((palace, segment, reason)),
             (_, Directory::Segment(segment)) if end.arrives && palace.is_in_use() && palace.is_live(segment) => {
                 clearings.push((
                     palace,
@@ -99,7 +100,7 @@ pub fn rename(
     for &(palace, segment, _) in &clearings {
         // State in a newer format is left to the palacefs that wrote it.
         let Ok(state) = State::of(palace.dir()) else { continue };
-        palace.board.lock().renaming = true;
+        palace.activity.lock().renaming = true;
         step = Box::new(move || quarantine::rename_with_intent(&state, palace.dir(), &[segment], step));
     }
     let outcome = step();
@@ -123,7 +124,7 @@ pub fn rename(
                 Verdict::Failed,
                 format!("{error:#}; it will be tried again"),
             );
-            palace.schedule_capture(&mut palace.board.lock(), std::time::Instant::now());
+            palace.schedule_capture(&mut palace.activity.lock(), std::time::Instant::now());
         }
     }
 }
@@ -137,20 +138,20 @@ enum Listing {
 }
 
 impl Palace {
-    fn glimpse(&self) -> Glimpse {
-        Glimpse { path: self.dir().join(DATABASE) }
+    fn unlocked_db(&self) -> UnlockedDb {
+        UnlockedDb { path: self.dir().join(DATABASE) }
     }
 
     fn is_mid_transaction(&self) -> bool {
-        with_suffix(&self.glimpse().path, "-journal").metadata().is_ok_and(|journal| journal.len() > 0)
+        with_suffix(&self.unlocked_db().path, "-journal").metadata().is_ok_and(|journal| journal.len() > 0)
     }
 
     fn listing(&self, segment: SegmentId) -> Listing {
-        match catalogue::read(&mut self.glimpse(), Mode::Inspect) {
+        match catalogue::read(&mut self.unlocked_db(), Mode::Inspect) {
             Ok(Schema::Known(collections)) => {
                 match collections.into_iter().find(|collection| collection.segment == segment) {
                     Some(collection) => Listing::Live(collection),
-                    None if self.is_mid_transaction() && self.board.lock().standings.contains_key(&segment) => {
+                    None if self.is_mid_transaction() && self.activity.lock().seal_states.contains_key(&segment) => {
                         Listing::Presumed
                     }
                     None => Listing::NotOurs,
@@ -191,7 +192,7 @@ impl Palace {
             Health::Flawed(Flaw::Damaged(reason)) => Subject::Unsound(format!("the index is damaged: {reason}")),
             Health::Flawed(Flaw::Unknown(reason)) => Subject::Unsound(format!("unknown format: {reason}")),
             Health::Sound(_) => {
-                let vouched = self.board.lock().sealed(segment, &fingerprint).is_some_and(|(_, sound)| sound);
+                let vouched = self.activity.lock().sealed(segment, &fingerprint).is_some_and(|(_, sound)| sound);
                 let contradicted = collection.is_some_and(|collection| {
                     !vouched && !self.is_mid_transaction() && self.contradicts_database(collection)
                 });
@@ -207,11 +208,11 @@ impl Palace {
     /// An index that merely lacks vectors is not counted: it loads, and a quarantine would lose the rest of them.
     fn contradicts_database(&self, collection: &Collection) -> bool {
         let Ok(state) = State::of(self.dir()) else { return false };
-        let (dir, db) = (self.dir(), &mut self.glimpse());
-        let mut site = Site { dir, name: dir, db, state, writer: &self.writer, events: &|_| {} };
+        let (dir, db) = (self.dir(), &mut self.unlocked_db());
+        let mut context = PalaceContext { dir, name: dir, db, state, writer: &self.writer, events: &|_| {} };
         // The index may be ahead of a transaction that has only just ended.
-        self.board.lock().unreviewed.is_empty()
-            && Diagnosis::make(&mut site, collection, Mode::Inspect, &Default::default()).is_ok_and(|diagnosis| {
+        self.activity.lock().unreviewed.is_empty()
+            && Diagnosis::make(&mut context, collection, Mode::Inspect, &Default::default()).is_ok_and(|diagnosis| {
                 diagnosis.ghosts > 0 || diagnosis.cases.iter().any(|case| case.served == Served::Wrong && !case.stays)
             })
     }
@@ -223,12 +224,12 @@ mod tests {
 
     #[test]
     fn only_sound_segments_and_the_quarantine_of_backups_are_refused() {
-        let refused = |subject, target| matches!(judge(subject, target), Ruling::Refuse(_));
+        let refused = |subject, target| matches!(judge(subject, target), Decision::Refuse(_));
         for target in [Directory::Quarantined, Directory::Parked, Directory::Segment(SegmentId(uuid::Uuid::nil()))] {
             assert!(refused(Subject::Healthy, target) && refused(Subject::Unflushed, target));
             assert_eq!(refused(Subject::Parked, target), target == Directory::Quarantined);
-            assert_eq!(judge(Subject::Unsound("torn".into()), target), Ruling::AllowAndClear("torn".into()));
-            assert_eq!(judge(Subject::Other, target), Ruling::Allow);
+            assert_eq!(judge(Subject::Unsound("torn".into()), target), Decision::AllowAndClear("torn".into()));
+            assert_eq!(judge(Subject::Other, target), Decision::Allow);
         }
     }
 }

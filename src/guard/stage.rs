@@ -11,7 +11,7 @@ use crate::chroma::names::Part;
 use crate::chroma::pickle::IdMap;
 use crate::chroma::vector::Stored;
 use crate::chroma::{DrawerId, SegmentId, SeqId};
-use crate::system::processes::Pid;
+use crate::os::processes::Pid;
 
 /// The generation that a process's graph builds on.
 #[derive(Clone, Copy)]

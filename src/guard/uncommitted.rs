@@ -9,22 +9,22 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use rustc_hash::FxHashMap;
 
-use super::keeper::Keeper;
+use super::coordinator::Coordinator;
 use super::stage::{Base, Session, Stage};
+use super::worker::WorkerDb;
 use crate::chroma::catalogue::{self, Collection, Schema};
 use crate::chroma::index::{Fingerprint, Index};
 use crate::chroma::pickle::IdMap;
 use crate::chroma::{DrawerId, SegmentId, SeqId, queue};
-use crate::graph::Revision;
-use crate::heal::{self, Licence, Site};
-use crate::helper::Remote;
+use crate::heal::{self, PalaceContext, RepairMode};
+use crate::index::Revision;
 use crate::sqlite::{self, Database, Mode, Row, Statement};
 
 /// While the persisting process holds the lock, waiting for it is futile.
-const PATIENCE: Duration = Duration::from_millis(50);
+const TIMEOUT: Duration = Duration::from_millis(50);
 
 /// The database as it was before the persisting process's transaction.
-struct Committed<'a>(Remote<'a>);
+struct Committed<'a>(WorkerDb<'a>);
 
 impl Database for Committed<'_> {
     fn run(&mut self, _: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, sqlite::Error> {
@@ -32,7 +32,7 @@ impl Database for Committed<'_> {
     }
 }
 
-impl Keeper<'_> {
+impl Coordinator<'_> {
     /// Returns why the process's own files were not published, if they were not.
     pub fn commit_uncommitted(
         &mut self,
@@ -42,11 +42,11 @@ impl Keeper<'_> {
         ids: IdMap,
     ) -> anyhow::Result<Option<String>> {
         let segment = session.segment;
-        let mut board = self.palace.board.lock();
-        board.uncommitted += 1;
-        let is_behind = board.note_unreviewed(segment);
-        let others_commits = board.commits_by_others(session.process);
-        drop(board);
+        let mut activity = self.palace.activity.lock();
+        activity.uncommitted += 1;
+        let is_behind = activity.note_unreviewed(segment);
+        let others_commits = activity.commits_by_others(session.process);
+        drop(activity);
         let live = self.palace.files(segment)?.fingerprint()?;
         let base = self.live_index(segment, None, live)?.context("the index is damaged")?;
         let newest = ids.seqs.iter().flat_map(FxHashMap::values).max().copied().unwrap_or_default();
@@ -89,19 +89,19 @@ impl Keeper<'_> {
 
     /// Gets into the ledger what earlier transactions left in the index alone, since this one may yet be rolled back.
     fn record_committed(&mut self, segment: SegmentId) -> anyhow::Result<()> {
-        let db = &mut Committed(Remote { patience: PATIENCE, ..self.remote });
+        let db = &mut Committed(WorkerDb { timeout: TIMEOUT, ..self.worker_db });
         let collection = self.collection_of(db, segment)?;
-        let site = &mut Site { db, state: self.site.state.clone(), ..self.site };
-        heal::treat(site, &collection, Licence::Record, &Default::default())?;
-        let mut board = self.palace.board.lock();
-        board.unreviewed.remove(&segment);
-        board.note_unreviewed(segment);
+        let context = &mut PalaceContext { db, state: self.context.state.clone(), ..self.context };
+        heal::heal_collection(context, &collection, RepairMode::Record, &Default::default())?;
+        let mut activity = self.palace.activity.lock();
+        activity.unreviewed.remove(&segment);
+        activity.note_unreviewed(segment);
         Ok(())
     }
 
     fn collection_of(&self, db: &mut dyn Database, segment: SegmentId) -> anyhow::Result<Collection> {
         let is_its = |collection: &Collection| collection.segment == segment && collection.dimension.is_some();
-        let mut known = self.books.collections.clone();
+        let mut known = self.cache.collections.clone();
         if !known.iter().any(is_its)
             && let Schema::Known(collections) = catalogue::read(db, Mode::Read)?
         {
@@ -119,10 +119,10 @@ impl Keeper<'_> {
         live: Fingerprint,
         base: Option<Index>,
     ) -> anyhow::Result<usize> {
-        let db = &mut Committed(Remote { patience: PATIENCE, ..self.remote });
+        let db = &mut Committed(WorkerDb { timeout: TIMEOUT, ..self.worker_db });
         let collection = self.collection_of(db, session.segment)?;
         let tail = queue::tail(db, &collection, SeqId(0), Default::default())?;
-        let slot = |id: &str| base.as_ref().and_then(|base| base.outline.slot(id));
+        let slot = |id: &str| base.as_ref().and_then(|base| base.metadata.slot(id));
         let from = tail.marks.vector.usable().filter(|_| base.is_some()).unwrap_or_default();
         let mut edits = queue::replay(&tail.changes, from, |id| slot(id).is_some());
 
@@ -147,21 +147,21 @@ impl Keeper<'_> {
 /// Whether a persist removes or replaces a vector that the live index has.
 fn overwrites(stage: &Stage, ids: &IdMap, base: &Index) -> std::io::Result<bool> {
     for (id, stored) in stage.vectors(ids) {
-        if let Some(slot) = base.outline.slot(&id)
+        if let Some(slot) = base.metadata.slot(&id)
             && base.stored(slot)?.values != stored.values
         {
             return Ok(true);
         }
     }
-    Ok(base.outline.ids.labels.keys().any(|id| !ids.labels.contains_key(id)))
+    Ok(base.metadata.ids.labels.keys().any(|id| !ids.labels.contains_key(id)))
 }
 
 /// The pickle numbers each drawer's last change, which shows the slots that must have been written.
 fn require_changes(revision: Revision, base: Option<&Index>) -> anyhow::Result<Revision> {
-    let before = base.and_then(|base| base.outline.ids.seqs.as_ref());
+    let before = base.and_then(|base| base.metadata.ids.seqs.as_ref());
     let was_unchanged = |id, seq| before.is_some_and(|before| before.get(id) == Some(seq));
-    for (id, seq) in revision.outline.ids.seqs.iter().flatten() {
-        let is_written = revision.outline.slot(id).is_some_and(|slot| revision.records.contains_key(&slot));
+    for (id, seq) in revision.metadata.ids.seqs.iter().flatten() {
+        let is_written = revision.metadata.slot(id).is_some_and(|slot| revision.records.contains_key(&slot));
         ensure!(is_written || was_unchanged(id, seq), "the vector of {id:?} was not written");
     }
     Ok(revision)

@@ -12,36 +12,36 @@ use anyhow::Context;
 use super::diagnosis::Diagnosis;
 use super::evidence::{Finding, Source};
 use super::plan::Step;
-use super::{Event, Site};
+use super::{Event, PalaceContext};
 use crate::chroma::catalogue::{Collection, Dialect};
 use crate::chroma::header::Header;
-use crate::chroma::index::{Files, Fingerprint, Health, Outline};
+use crate::chroma::index::{Files, Fingerprint, Health, IndexMetadata};
 use crate::chroma::names::{self, Part};
 use crate::chroma::pickle::{Form, IdMap};
 use crate::chroma::vector::Stored;
 use crate::chroma::{DrawerId, SegmentId, SeqId, queue, watermark};
-use crate::graph::{self, Edit};
+use crate::heal::seal::Seal;
+use crate::index::draft::{Draft, Overtaken, patch};
+use crate::index::{self, Edit};
 use crate::ledger::{Content, Ledger, Record, Retention};
+use crate::os::crash;
+use crate::os::disk::{self, Access, Durability};
+use crate::os::removal::{Scratch, remove};
 use crate::sqlite::Mode;
-use crate::state::draft::{Draft, Overtaken, patch};
-use crate::state::seal::Seal;
-use crate::state::{Room, State, now};
-use crate::system::crash;
-use crate::system::disk::{self, Access, Durability};
-use crate::system::removal::{Scratch, remove};
+use crate::store::{State, StateDir, now};
 
 /// Does `steps`, and seals the collection with the steps that are `left` and with the `fault` that remains.
 pub fn apply(
-    site: &mut Site<'_>,
+    context: &mut PalaceContext<'_>,
     diagnosis: &Diagnosis,
     steps: &[Step],
     left: &[Step],
     fault: Option<String>,
 ) -> anyhow::Result<Seal> {
     let collection = &diagnosis.collection;
-    let ledger = Ledger::new(&site.state, collection.id, collection.geometry().dimension);
+    let ledger = Ledger::new(&context.state, collection.id, collection.geometry().dimension);
     ledger.revive()?;
-    let previous = Seal::load(&site.state, collection.id);
+    let previous = Seal::load(&context.state, collection.id);
     let mut superseded_since = diagnosis.evidence.ledger.superseded_since(Retention::KEEP_ALL);
     let (mut index, mut covered) = (diagnosis.fingerprint, diagnosis.watermark().unwrap_or_default());
     for step in steps {
@@ -55,10 +55,10 @@ pub fn apply(
                     }
                     superseded_since = superseded_since.or((history.all().next().is_some()).then(now));
                 }
-                Step::Rebuild { .. } | Step::Graft { .. } => index = replace_index(site, diagnosis, step)?,
-                Step::SetDimensionality => index = name_dimension(site, diagnosis)?,
+                Step::Rebuild { .. } | Step::Graft { .. } => index = replace_index(context, diagnosis, step)?,
+                Step::SetDimensionality => index = name_dimension(context, diagnosis)?,
                 _ => {
-                    edit_database(site, collection, std::slice::from_ref(step))?;
+                    edit_database(context, collection, std::slice::from_ref(step))?;
                     covered = if let Step::SetWatermark(seq) = step { *seq } else { SeqId(0) };
                 }
             }
@@ -84,7 +84,7 @@ pub fn apply(
     };
     // Whoever leaves steps undone decides whether the seal is worth keeping.
     if left.is_empty()
-        && let Err(error) = seal.store(&site.state, collection.id)
+        && let Err(error) = seal.store(&context.state, collection.id)
     {
         tracing::debug!("the next admission will be a full one: {error}");
     }
@@ -92,7 +92,7 @@ pub fn apply(
 }
 
 /// Makes these steps' changes to the database in one transaction.
-pub fn edit_database(site: &mut Site<'_>, collection: &Collection, steps: &[Step]) -> anyhow::Result<()> {
+pub fn edit_database(context: &mut PalaceContext<'_>, collection: &Collection, steps: &[Step]) -> anyhow::Result<()> {
     let statement = |step: &Step| match *step {
         Step::SetMetadataWatermark(seq) => Some(watermark::set(collection.metadata_segment, seq)),
         Step::RenumberRows { above } => Some(watermark::renumber_above(collection, above)),
@@ -102,7 +102,7 @@ pub fn edit_database(site: &mut Site<'_>, collection: &Collection, steps: &[Step
         Step::ClearWatermark => Some(watermark::clear(collection.segment)),
         _ => None,
     };
-    site.db.run(Mode::Write, &steps.iter().filter_map(statement).collect::<Vec<_>>())?;
+    context.db.run(Mode::Write, &steps.iter().filter_map(statement).collect::<Vec<_>>())?;
     crash::point("database-mended");
     Ok(())
 }
@@ -136,18 +136,18 @@ pub fn pickle(collection: &Collection, ids: &IdMap, covered: SeqId) -> Vec<u8> {
 
 /// Fills a draft's data file with a new graph of `ids`, with the collection's own parameters.
 pub fn build(
-    site: &Site<'_>,
+    context: &PalaceContext<'_>,
     collection: &Collection,
     draft: &mut Draft,
     ids: &[DrawerId],
     fetch: &(dyn Fn(usize) -> io::Result<Stored> + Sync),
-) -> anyhow::Result<Outline> {
+) -> anyhow::Result<IndexMetadata> {
     let header = Header::empty(collection.geometry(), collection.parameters.ef_construction.max(1));
-    graph::build(header, collection.parameters.space, ids, fetch, draft.create(Part::Data)?, &progress(site))
+    index::build(header, collection.parameters.space, ids, fetch, draft.create(Part::Data)?, &progress(context))
 }
 
-pub fn progress<'a>(site: &Site<'a>) -> impl Fn(usize, usize) + Sync + use<'a> {
-    let events = site.events;
+pub fn progress<'a>(context: &PalaceContext<'a>) -> impl Fn(usize, usize) + Sync + use<'a> {
+    let events = context.events;
     move |done, total| {
         if done % 500 == 0 || done == total {
             events(Event::Progress { done, total });
@@ -156,20 +156,20 @@ pub fn progress<'a>(site: &Site<'a>) -> impl Fn(usize, usize) + Sync + use<'a> {
 }
 
 /// The draft is made where replaced directories are kept, so the swap that publishes it also keeps the old one.
-fn replace_index(site: &Site<'_>, diagnosis: &Diagnosis, step: &Step) -> anyhow::Result<Fingerprint> {
+fn replace_index(context: &PalaceContext<'_>, diagnosis: &Diagnosis, step: &Step) -> anyhow::Result<Fingerprint> {
     let (collection, evidence) = (&diagnosis.collection, &diagnosis.evidence);
-    let kept = replaced_dir(&site.state, collection.segment)?;
-    let mut draft = Draft::at(kept.clone(), &site.segment_dir(collection.segment))?;
-    let outline = match (step, diagnosis.index()) {
+    let kept = replaced_dir(&context.state, collection.segment)?;
+    let mut draft = Draft::at(kept.clone(), &context.segment_dir(collection.segment))?;
+    let metadata = match (step, diagnosis.index()) {
         (Step::Rebuild { vectors: 0 }, _) => None,
         (Step::Graft { .. }, Some(base)) => {
             let mut edits: Vec<Edit> = diagnosis.removals().map(|id| (id.clone(), None)).collect();
             for (case, source) in diagnosis.found().filter(|(case, _)| !case.indexed) {
                 edits.push((case.drawer.id.clone(), Some(evidence.vector(&case.drawer.id, source)?)));
             }
-            let revision = graph::graft(base, evidence.space, &edits, &progress(site))?;
-            patch(&draft.follow(base, None)?, base.outline.header.geometry, &revision.records)?;
-            Some(revision.outline)
+            let revision = index::graft(base, evidence.space, &edits, &progress(context))?;
+            patch(&draft.follow(base, None)?, base.metadata.header.geometry, &revision.records)?;
+            Some(revision.metadata)
         }
         _ => {
             let (ids, cases): (Vec<_>, Vec<_>) = diagnosis.members().map(|case| (case.drawer.id.clone(), case)).unzip();
@@ -177,15 +177,15 @@ fn replace_index(site: &Site<'_>, diagnosis: &Diagnosis, step: &Step) -> anyhow:
                 Some(finding) => Ok(evidence.space.store(&evidence.vector(&ids[n], &finding.source)?)),
                 None => evidence.live.stored(&ids[n])?.ok_or_else(|| io::ErrorKind::NotFound.into()),
             };
-            Some(build(site, collection, &mut draft, &ids, &fetch)?)
+            Some(build(context, collection, &mut draft, &ids, &fetch)?)
         }
     };
-    if let Some(outline) = outline {
-        draft.describe(&outline, &pickle(collection, &outline.ids, diagnosis.numbering.head))?;
-        drop(outline);
+    if let Some(metadata) = metadata {
+        draft.describe(&metadata, &pickle(collection, &metadata.ids, diagnosis.numbering.head))?;
+        drop(metadata);
         verify(&draft.files()?, diagnosis).context("the new index failed its own validation")?;
     }
-    let fingerprint = draft.publish(diagnosis.fingerprint, site.writer)?;
+    let fingerprint = draft.publish(diagnosis.fingerprint, context.writer)?;
     if let Err(error) = tidy_replaced(&kept) {
         tracing::warn!("cannot tidy the replaced index: {error}");
     }
@@ -194,12 +194,12 @@ fn replace_index(site: &Site<'_>, diagnosis: &Diagnosis, step: &Step) -> anyhow:
 
 /// A new name among the directories that are kept of a segment.
 pub fn replaced_dir(state: &State, segment: SegmentId) -> io::Result<PathBuf> {
-    let (room, time) = (state.enter(Room::Replaced)?, now());
+    let (state_dir, time) = (state.enter(StateDir::Replaced)?, now());
     let mut n = 0;
-    while disk::if_found(room.join(format!("{segment}.{time}.{n}")).symlink_metadata())?.is_some() {
+    while disk::if_found(state_dir.join(format!("{segment}.{time}.{n}")).symlink_metadata())?.is_some() {
         n += 1;
     }
-    Ok(room.join(format!("{segment}.{time}.{n}")))
+    Ok(state_dir.join(format!("{segment}.{time}.{n}")))
 }
 
 /// When a kept directory got its name. `None` for a name that palacefs does not give.
@@ -216,12 +216,12 @@ fn verify(files: &Files, diagnosis: &Diagnosis) -> anyhow::Result<()> {
         Health::Unflushed => anyhow::bail!("it is empty"),
     };
     anyhow::ensure!(
-        index.outline.ids.labels.len() == diagnosis.members().count(),
+        index.metadata.ids.labels.len() == diagnosis.members().count(),
         "it has the wrong number of drawers"
     );
     for (case, source) in diagnosis.found() {
         let id = &case.drawer.id;
-        let stored = index.stored(index.outline.slot(id).with_context(|| format!("it lacks {id:?}"))?)?;
+        let stored = index.stored(index.metadata.slot(id).with_context(|| format!("it lacks {id:?}"))?)?;
         let untouched = case.indexed && matches!(source, Source::Index);
         anyhow::ensure!(
             untouched || diagnosis.evidence.space.holds(&stored, &diagnosis.evidence.vector(id, source)?),
@@ -249,16 +249,16 @@ fn tidy_replaced(dir: &Path) -> anyhow::Result<()> {
 }
 
 /// Chroma leaves the pickle's `dimensionality` empty, which MemPalace 3.3.5 takes for corruption.
-fn name_dimension(site: &Site<'_>, diagnosis: &Diagnosis) -> anyhow::Result<Fingerprint> {
+fn name_dimension(context: &PalaceContext<'_>, diagnosis: &Diagnosis) -> anyhow::Result<Fingerprint> {
     let (collection, Some(index)) = (&diagnosis.collection, diagnosis.index()) else {
         return Ok(diagnosis.fingerprint);
     };
-    let ids = IdMap { dimensionality: collection.dimension.map(|d| d as u64), ..index.outline.ids.clone() };
-    let live = site.segment_dir(collection.segment);
-    let (target, draft) = (live.join(Part::Pickle.name()), site.state.enter(Room::Spare)?.join("pickle"));
+    let ids = IdMap { dimensionality: collection.dimension.map(|d| d as u64), ..index.metadata.ids.clone() };
+    let live = context.segment_dir(collection.segment);
+    let (target, draft) = (live.join(Part::Pickle.name()), context.state.enter(StateDir::Spare)?.join("pickle"));
     let bytes = pickle(collection, &ids, diagnosis.watermark().unwrap_or_default());
     Access::of(&fs::metadata(&target)?).replace(&draft, &bytes, Durability::Synced)?;
-    let _turn = site.writer.lock();
+    let _turn = context.writer.lock();
     if Files::open(&live)?.fingerprint()? != diagnosis.fingerprint {
         return Err(Overtaken.into());
     }

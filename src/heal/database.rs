@@ -9,11 +9,11 @@ use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::index::Files;
 use crate::chroma::integrity::{self, Damage, FULL_TEXT, REBUILD_FULL_TEXT};
 use crate::chroma::names::{self, DATABASE};
+use crate::os::crash;
+use crate::os::disk::{self, Access};
+use crate::os::removal::{Scratch, remove};
 use crate::sqlite::rebuild::{Locked, rebuild};
-use crate::sqlite::{self, Database, Direct, Glimpse, Mode};
-use crate::system::crash;
-use crate::system::disk::{self, Access};
-use crate::system::removal::{Scratch, remove};
+use crate::sqlite::{self, Database, Direct, Mode, UnlockedDb};
 
 const DRAFT: &str = ".palacefs-rebuilding";
 
@@ -60,7 +60,7 @@ pub fn mend(database: &Direct) -> anyhow::Result<String> {
         disk::sync_dir(palace)?;
         access.create(&draft)?;
         rebuild(&kept, &draft, FULL_TEXT, &REBUILD_FULL_TEXT).context("its tables cannot all be read")?;
-        match integrity::inspect(&mut Glimpse { path: draft.clone() })? {
+        match integrity::inspect(&mut UnlockedDb { path: draft.clone() })? {
             Some(damage) => bail!("in a new copy too, {damage}"),
             None => Ok(()),
         }

@@ -6,20 +6,20 @@ use std::thread;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Site;
+use super::PalaceContext;
 use super::evidence::{Evidence, Finding, Live, Source, Supplied};
+use super::expected::{ExpectedDrawer, wanted};
 use super::numbering::{self, Numbering};
-use super::wanted::{Wanted, wanted};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Files, Fingerprint, Health, Index};
 use crate::chroma::queue::{self, Contents, Marks, Operation};
 use crate::chroma::salvage::Salvage;
 use crate::chroma::{DrawerId, Flaw, SeqId, vector};
+use crate::index::draft::Overtaken;
 use crate::ledger::{Anchor, Content, History, Ledger};
+use crate::os::window::Window;
 use crate::snapshot::alarm::has_shrunk;
 use crate::sqlite::Mode;
-use crate::state::draft::Overtaken;
-use crate::system::window::Window;
 
 /// What a new Chroma process would hold for a drawer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +31,7 @@ pub enum Served {
 }
 
 pub struct Case {
-    pub drawer: Wanted,
+    pub drawer: ExpectedDrawer,
     /// `None` if its vector has no copy anywhere.
     pub finding: Option<Finding>,
     pub served: Served,
@@ -73,12 +73,17 @@ pub struct Diagnosis {
 
 impl Diagnosis {
     #[tracing::instrument(level = "debug", skip_all)]
-    pub fn make(site: &mut Site<'_>, collection: &Collection, mode: Mode, supplied: &Supplied) -> anyhow::Result<Self> {
-        let dir = site.segment_dir(collection.segment);
+    pub fn make(
+        context: &mut PalaceContext<'_>,
+        collection: &Collection,
+        mode: Mode,
+        supplied: &Supplied,
+    ) -> anyhow::Result<Self> {
+        let dir = context.segment_dir(collection.segment);
         let files = Files::open_readable(&dir)?;
         let fingerprint = files.fingerprint()?;
         let judged = collection.dimension.filter(|_| collection.unknown.is_none());
-        let ledger = judged.map(|dimension| Ledger::new(&site.state, collection.id, dimension));
+        let ledger = judged.map(|dimension| Ledger::new(&context.state, collection.id, dimension));
         let (contents, health, ledger) = thread::scope(|scope| {
             let unreadable = |error: std::io::Error| Health::Flawed(Flaw::Damaged(error.to_string()));
             let validate =
@@ -89,7 +94,7 @@ impl Diagnosis {
                 move || validate(files)
             })?;
             let ledger = thread::Builder::new().spawn_scoped(scope, read)?;
-            anyhow::Ok((queue::contents(site.db, mode, collection)?, joined(health), joined(ledger)?))
+            anyhow::Ok((queue::contents(context.db, mode, collection)?, joined(health), joined(ledger)?))
         })?;
         let header = files.header().ok().and_then(Result::ok).filter(|header| header.count > 0);
         let on_disk = [header.map(|header| header.geometry.dimension), ledger.stated_dimension];
@@ -145,7 +150,7 @@ impl Diagnosis {
                 .collect(),
             anchor: contents.changes.last().map(Anchor::of),
         };
-        diagnosis.compare(site, &contents, supplied)?;
+        diagnosis.compare(context, &contents, supplied)?;
         if Files::open_readable(&dir)?.fingerprint()? != fingerprint {
             return Err(Overtaken.into());
         }
@@ -153,23 +158,23 @@ impl Diagnosis {
     }
 
     #[tracing::instrument(level = "debug", skip_all)]
-    fn compare(&mut self, site: &Site<'_>, contents: &Contents, supplied: &Supplied) -> anyhow::Result<()> {
+    fn compare(&mut self, context: &PalaceContext<'_>, contents: &Contents, supplied: &Supplied) -> anyhow::Result<()> {
         let evidence = &self.evidence;
         let known = |id: &str| {
             evidence.live.has(id) || evidence.ledger.current(id).is_some_and(|last| last.content != Content::Deleted)
         };
         let wanted = wanted(contents, &self.numbering, known);
-        let findings = self.evidence.gather(site, &self.collection, &wanted, supplied)?;
+        let findings = self.evidence.gather(context, &self.collection, &wanted, supplied)?;
 
         // With no index Chroma replays from the start, and so it will once a bad watermark is mended.
         let from = self.watermark().filter(|_| self.index().is_some()).unwrap_or_default();
         let replayed = queue::replay(&contents.changes, from, |id| {
-            self.index().is_some_and(|index| index.outline.slot(id).is_some())
+            self.index().is_some_and(|index| index.metadata.slot(id).is_some())
         });
         self.unreadable =
             contents.changes.iter().filter(|row| row.seq > from && row.operation == Operation::Unreadable).count();
 
-        let case = |windows: &mut [Window; 2], (drawer, finding): (Wanted, Option<Finding>)| {
+        let case = |windows: &mut [Window; 2], (drawer, finding): (ExpectedDrawer, Option<Finding>)| {
             let replayed = replayed.get(&drawer.id).map(Option::as_ref);
             // The metadata ignores a second add of a drawer, but an index that lacks the drawer takes its vector.
             let second_add =
@@ -191,7 +196,7 @@ impl Diagnosis {
             }
             held.into_iter().filter(|id| !ids.contains(&***id)).cloned().collect()
         };
-        let indexed = self.index().into_iter().flat_map(|index| index.outline.ids.labels.keys());
+        let indexed = self.index().into_iter().flat_map(|index| index.metadata.ids.labels.keys());
         let queued = replayed.iter().filter(|(_, vector)| vector.is_some()).map(|(id, _)| id);
         let surplus: Vec<_> = beyond(indexed.collect(), |case| case.indexed);
         let departed = beyond(self.evidence.ledger.live().collect(), |case| case.recorded);
@@ -204,12 +209,12 @@ impl Diagnosis {
     fn examine(
         &self,
         [on_ledger, on_index]: &mut [Window; 2],
-        drawer: Wanted,
+        drawer: ExpectedDrawer,
         finding: Option<Finding>,
         replayed: Option<Option<&vector::Vector>>,
     ) -> std::io::Result<Case> {
         let evidence = &self.evidence;
-        let slot = self.index().and_then(|index| Some((index, index.outline.slot(&drawer.id)?)));
+        let slot = self.index().and_then(|index| Some((index, index.metadata.slot(&drawer.id)?)));
         let source = finding.as_ref().map(|finding| &finding.source);
         let from_files = matches!(source, Some(Source::Index)) && replayed.is_none();
         let right = match source.filter(|_| !from_files) {
@@ -230,7 +235,7 @@ impl Diagnosis {
         let last = evidence
             .ledger
             .current(&drawer.id)
-            .filter(|last| last.seq == drawer.seq && super::wanted::texts_agree(last.text, drawer.text));
+            .filter(|last| last.seq == drawer.seq && super::expected::texts_agree(last.text, drawer.text));
         let last = last.filter(|last| !last.doubtful || finding.as_ref().is_some_and(|finding| finding.doubtful));
         let recorded = match (last.map(|last| last.content), source, &right) {
             (Some(Content::Hole), None, _) => true,
@@ -254,7 +259,7 @@ impl Diagnosis {
     }
 
     /// Whether it has ever been written to, and is in a format that palacefs knows.
-    pub fn is_treatable(&self) -> bool {
+    pub fn is_healable(&self) -> bool {
         self.collection.dimension.is_some() && !matches!(self.flaw, Some(Flaw::Unknown(_)))
     }
 

@@ -1,16 +1,16 @@
 //! Where a drawer's vector can be had, best evidence first. A vector that is known to be outdated is never offered.
 
+use crate::os::file::Stat;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::Site;
+use super::PalaceContext;
+use super::expected::{ExpectedDrawer, texts_agree};
 use super::vector_set::VectorSet;
-use super::wanted::{Wanted, texts_agree};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Files, Index};
 use crate::chroma::names::{self, Part};
@@ -18,8 +18,8 @@ use crate::chroma::salvage::Salvage;
 use crate::chroma::vector::{self, Space, Stored, Vector};
 use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash};
 use crate::ledger::{Content, History, Place, Version};
-use crate::state::Room;
-use crate::system::disk;
+use crate::os::disk;
+use crate::store::StateDir;
 
 /// Vectors from an embedder, each with the hash of the text that it was given.
 pub type Supplied = FxHashMap<CollectionId, FxHashMap<DrawerId, (TextHash, Vector)>>;
@@ -87,7 +87,7 @@ impl Live {
     pub fn has(&self, id: &str) -> bool {
         match self {
             Self::Nothing => false,
-            Self::Sound(index) => index.outline.slot(id).is_some(),
+            Self::Sound(index) => index.metadata.slot(id).is_some(),
             Self::Remains(salvage) => salvage.has(id),
         }
     }
@@ -95,7 +95,7 @@ impl Live {
     pub fn stored(&self, id: &str) -> io::Result<Option<Stored>> {
         match self {
             Self::Nothing => Ok(None),
-            Self::Sound(index) => index.outline.slot(id).map(|slot| index.stored(slot)).transpose(),
+            Self::Sound(index) => index.metadata.slot(id).map(|slot| index.stored(slot)).transpose(),
             Self::Remains(salvage) => salvage.stored(id),
         }
     }
@@ -116,13 +116,13 @@ impl Evidence {
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn gather(
         &mut self,
-        site: &Site<'_>,
+        context: &PalaceContext<'_>,
         collection: &Collection,
-        wanted: &[Wanted],
+        wanted: &[ExpectedDrawer],
         supplied: &Supplied,
     ) -> anyhow::Result<Vec<Option<Finding>>> {
         let mut findings = wanted.par_iter().map(|drawer| self.at_hand(drawer)).collect::<io::Result<Vec<_>>>()?;
-        let claims = Claims::of(self, collection, wanted, &findings)?;
+        let claims = VectorOwners::of(self, collection, wanted, &findings)?;
         for (drawer, finding) in wanted.iter().zip(&mut findings).filter(|_| !claims.is_empty) {
             if matches!(finding, Some(Finding { source: Source::Index, .. }))
                 && claims.is_anothers(self, drawer, &self.vector(&drawer.id, &Source::Index)?)
@@ -132,7 +132,7 @@ impl Evidence {
         }
         if findings.iter().any(Option::is_none) {
             let mut doubt_allowed = true;
-            for dir in earlier_copies(site, collection)? {
+            for dir in earlier_copies(context, collection)? {
                 // One unreadable copy must not hide the others, but it may have a newer vector than they do.
                 let read = || Salvage::read(Files::open(&dir)?, collection.geometry());
                 match read().or_else(|_| read()) {
@@ -161,7 +161,7 @@ impl Evidence {
     }
 
     /// From the queue, the ledger or the live segment.
-    fn at_hand(&self, drawer: &Wanted) -> io::Result<Option<Finding>> {
+    fn at_hand(&self, drawer: &ExpectedDrawer) -> io::Result<Option<Finding>> {
         let sure = |source| Ok(Some(Finding { source, doubtful: false }));
         if let Some(vector) = &drawer.queued {
             return sure(Source::Queue(vector.clone()));
@@ -189,7 +189,7 @@ impl Evidence {
     }
 
     /// The vector that the ledger has for the drawer's present text, from before a change that it did not see.
-    fn by_text(&self, drawer: &Wanted) -> Option<Finding> {
+    fn by_text(&self, drawer: &ExpectedDrawer) -> Option<Finding> {
         let mut versions = self
             .ledger
             .versions(&drawer.id)
@@ -202,7 +202,7 @@ impl Evidence {
     }
 
     /// Whether the ledger knows this vector as that of another text.
-    fn is_outdated(&self, drawer: &Wanted, vector: &[f32]) -> io::Result<bool> {
+    fn is_outdated(&self, drawer: &ExpectedDrawer, vector: &[f32]) -> io::Result<bool> {
         for version in self.ledger.versions(&drawer.id).iter().filter(|version| !texts_agree(version.text, drawer.text))
         {
             if let Content::Vector(place) = version.content
@@ -217,8 +217,8 @@ impl Evidence {
     fn take_from(
         &mut self,
         copy: Salvage,
-        wanted: &[Wanted],
-        claims: &Claims,
+        wanted: &[ExpectedDrawer],
+        claims: &VectorOwners,
         doubt_allowed: bool,
         findings: &mut [Option<Finding>],
     ) -> io::Result<()> {
@@ -253,20 +253,20 @@ impl Evidence {
 
 /// Vectors that the ledger knows as some drawer's. Two unguarded writers give one label to two drawers, and the index
 /// then has the vector of the one under the id of the other.
-struct Claims {
+struct VectorOwners {
     /// Each with its drawer's text, and whether the index lacks that drawer.
     vectors: VectorSet<(Option<TextHash>, bool)>,
     is_empty: bool,
 }
 
-impl Claims {
+impl VectorOwners {
     /// With fewer dimensions than this, vectors can be equal by chance.
     const TELLING: usize = 8;
 
     fn of(
         evidence: &Evidence,
         collection: &Collection,
-        wanted: &[Wanted],
+        wanted: &[ExpectedDrawer],
         findings: &[Option<Finding>],
     ) -> io::Result<Self> {
         let dimension = collection.geometry().dimension;
@@ -274,7 +274,7 @@ impl Claims {
             |finding: &Option<Finding>| finding.as_ref().is_none_or(|found| matches!(found.source, Source::Index));
         let open: Vec<_> = wanted.iter().zip(findings).filter(|(_, finding)| is_open(finding)).collect();
         let with_indexed = open.iter().any(|(drawer, _)| is_hole(evidence, drawer));
-        let claim = |(drawer, finding): (&Wanted, &Option<Finding>)| {
+        let claim = |(drawer, finding): (&ExpectedDrawer, &Option<Finding>)| {
             let Source::Ledger(place) = finding.as_ref()?.source else { return None };
             let displaced = !evidence.live.has(&drawer.id);
             (displaced || with_indexed).then_some((place, (drawer.text, displaced)))
@@ -287,18 +287,18 @@ impl Claims {
 
     /// Two texts can have one vector, so it takes a second sign: the other drawer's place in the index is gone, or an
     /// earlier heal came to the same verdict.
-    fn is_anothers(&self, evidence: &Evidence, drawer: &Wanted, vector: &[f32]) -> bool {
+    fn is_anothers(&self, evidence: &Evidence, drawer: &ExpectedDrawer, vector: &[f32]) -> bool {
         let mut owners = self.vectors.find(vector);
         owners.any(|(text, displaced)| !texts_agree(*text, drawer.text) && (*displaced || is_hole(evidence, drawer)))
     }
 }
 
-fn is_hole(evidence: &Evidence, drawer: &Wanted) -> bool {
+fn is_hole(evidence: &Evidence, drawer: &ExpectedDrawer) -> bool {
     evidence.ledger.current(&drawer.id).is_some_and(|last| last.content == Content::Hole && last.seq == drawer.seq)
 }
 
 /// A version's vector, unless it was made from another text than the drawer's.
-fn place_for(drawer: &Wanted, version: &Version) -> Option<Place> {
+fn place_for(drawer: &ExpectedDrawer, version: &Version) -> Option<Place> {
     match version.content {
         Content::Vector(place) if texts_agree(version.text, drawer.text) => Some(place),
         _ => None,
@@ -307,7 +307,7 @@ fn place_for(drawer: &Wanted, version: &Version) -> Option<Place> {
 
 /// A number at which a copy was still being written, that of its newest drawers; and one by which it no longer was, that
 /// of the first drawer to come after those.
-fn lifetime(copy: &Salvage, wanted: &[Wanted]) -> (SeqId, Option<SeqId>) {
+fn lifetime(copy: &Salvage, wanted: &[ExpectedDrawer]) -> (SeqId, Option<SeqId>) {
     let seqs: FxHashMap<_, _> = wanted.iter().map(|drawer| (&drawer.id, drawer.seq)).collect();
     let mut held: Vec<_> = copy.labels().filter_map(|(id, label)| Some((label, *seqs.get(id)?))).collect();
     held.sort_unstable();
@@ -317,12 +317,12 @@ fn lifetime(copy: &Salvage, wanted: &[Wanted]) -> (SeqId, Option<SeqId>) {
 }
 
 /// The segment's quarantined and parked directories, and those that heals replaced, newest first.
-fn earlier_copies(site: &Site<'_>, collection: &Collection) -> io::Result<Vec<PathBuf>> {
+fn earlier_copies(context: &PalaceContext<'_>, collection: &Collection) -> io::Result<Vec<PathBuf>> {
     let modified = |dir: &Path| {
-        disk::if_found(dir.join(Part::Data.name()).metadata()).map(|meta| meta.map_or(0, |meta| meta.mtime()))
+        disk::if_found(dir.join(Part::Data.name()).metadata()).map(|meta| meta.map_or(0, |meta| meta.modified_at().0))
     };
     let mut copies = Vec::new();
-    for parent in [site.dir.to_owned(), site.state.path(Room::Replaced)] {
+    for parent in [context.dir.to_owned(), context.state.path(StateDir::Replaced)] {
         for name in disk::names(&parent)?.into_iter().filter(|name| name.len() > 36) {
             if names::origin(&name) == Some(collection.segment) {
                 let dir = parent.join(&name);

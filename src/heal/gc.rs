@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 use super::diagnosis::Diagnosis;
 use super::inventory::{Duplicated, Inventory};
 use super::report::{self, CollectionReport, DirectoryReport, Leftover, Status};
-use super::{Site, plan};
+use super::{PalaceContext, plan};
 use crate::chroma::catalogue::{self, Collection, Schema};
 use crate::chroma::names;
 use crate::ledger::retirement;
+use crate::os::{crash, disk, removal};
 use crate::sqlite::Mode;
-use crate::state::Room;
-use crate::system::{crash, disk, removal};
+use crate::store::StateDir;
 
 #[derive(Serialize, Deserialize)]
 pub struct Fate {
@@ -23,23 +23,23 @@ pub struct Fate {
     pub kept: Option<String>,
 }
 
-fn collections(site: &mut Site<'_>) -> anyhow::Result<Vec<Collection>> {
-    match catalogue::read(site.db, Mode::Inspect)? {
+fn collections(context: &mut PalaceContext<'_>) -> anyhow::Result<Vec<Collection>> {
+    match catalogue::read(context.db, Mode::Inspect)? {
         Schema::Known(collections) => Ok(collections),
         Schema::Unknown(reason) => bail!("unknown format: {reason}"),
     }
 }
 
 /// Each leftover directory, with what became of it.
-pub fn collect(site: &mut Site<'_>, dry_run: bool) -> anyhow::Result<Vec<Fate>> {
-    let palace = site.name.to_string_lossy().into_owned();
+pub fn collect(context: &mut PalaceContext<'_>, dry_run: bool) -> anyhow::Result<Vec<Fate>> {
+    let palace = context.name.to_string_lossy().into_owned();
     let mut survey = || {
         // The directories first: Chroma lists a new collection before it makes its directory.
-        let mut leftovers = report::directories(site.dir)?;
-        let (collections, mut inventory, mut reports) = (collections(site)?, Inventory::default(), Vec::new());
+        let mut leftovers = report::directories(context.dir)?;
+        let (collections, mut inventory, mut reports) = (collections(context)?, Inventory::default(), Vec::new());
         leftovers.retain(|dir| collections.iter().all(|live| live.segment.to_string() != dir.name));
         for collection in &collections {
-            let diagnosis = Diagnosis::make(site, collection, Mode::Inspect, &Default::default())?;
+            let diagnosis = Diagnosis::make(context, collection, Mode::Inspect, &Default::default())?;
             inventory.add(&diagnosis)?;
             reports.push(CollectionReport::of(&diagnosis, &plan::plan(&diagnosis)));
         }
@@ -49,13 +49,13 @@ pub fn collect(site: &mut Site<'_>, dry_run: bool) -> anyhow::Result<Vec<Fate>> 
         survey().with_context(|| format!("cannot check {palace}, so nothing was removed"))?;
     let mut fates = Vec::new();
     for dir in leftovers {
-        let proof = judge(site, &dir, &reports, &inventory);
+        let proof = judge(context, &dir, &reports, &inventory);
         if let Some(proof) = proof.as_ref().ok().filter(|_| !dry_run) {
-            let _turn = site.writer.lock();
+            let _turn = context.writer.lock();
             // The vectors first: without the pickle, nothing would show any more whose they are.
             let path = std::path::Path::new(&dir.name);
-            removal::remove_below(site.dir, &path.join(names::Part::Data.name()), proof)
-                .and_then(|()| removal::remove_below(site.dir, path, proof))
+            removal::remove_below(context.dir, &path.join(names::Part::Data.name()), proof)
+                .and_then(|()| removal::remove_below(context.dir, path, proof))
                 .with_context(|| format!("cannot remove {} from {palace}", dir.name))?;
             crash::point("collected");
         }
@@ -65,7 +65,7 @@ pub fn collect(site: &mut Site<'_>, dry_run: bool) -> anyhow::Result<Vec<Fate>> 
 }
 
 fn judge(
-    site: &Site<'_>,
+    context: &PalaceContext<'_>,
     dir: &DirectoryReport,
     reports: &[CollectionReport],
     inventory: &Inventory,
@@ -79,24 +79,24 @@ fn judge(
     let needy = |collection: &&CollectionReport| collection.status != Status::Healthy;
     match owner.map_or_else(|| reports.iter().find(needy), |owner| Some(owner).filter(needy)) {
         Some(needy) => Err(format!("{} is not healthy, and may need it; run `palacefs heal` first", needy.name)),
-        None => inventory.judge(site.dir, &dir.name),
+        None => inventory.judge(context.dir, &dir.name),
     }
 }
 
 /// Why palacefs's own directory in a healthy palace may hold the last copy of something, if it may.
 /// The owner has accepted whatever had gone missing by `acknowledged`.
-pub fn last_copies(site: &mut Site<'_>, acknowledged: u64) -> anyhow::Result<Option<String>> {
-    let collections = collections(site)?;
+pub fn last_copies(context: &mut PalaceContext<'_>, acknowledged: u64) -> anyhow::Result<Option<String>> {
+    let collections = collections(context)?;
     let live: Vec<_> = collections.iter().map(|collection| collection.id).collect();
-    if let Some(absent) = retirement::unexplained(&site.state, &live, acknowledged)?.first() {
+    if let Some(absent) = retirement::unexplained(&context.state, &live, acknowledged)?.first() {
         return Ok(Some(format!("its ledger has the collection {absent}, which the database lacks")));
     }
-    let room = site.state.path(Room::Replaced);
-    let mut replaced = disk::names(&room)?;
+    let state_dir = context.state.path(StateDir::Replaced);
+    let mut replaced = disk::names(&state_dir)?;
     replaced.retain(|name| super::apply::replaced_at(name).is_none_or(|since| since > acknowledged));
     let mut inventory = Inventory::default();
     for collection in &collections {
-        let diagnosis = Diagnosis::make(site, collection, Mode::Inspect, &Default::default())?;
+        let diagnosis = Diagnosis::make(context, collection, Mode::Inspect, &Default::default())?;
         let vanished = diagnosis.evidence.ledger.vanished_since(acknowledged);
         if vanished > 0 || (diagnosis.has_mass_departure() && diagnosis.evidence.ledger.changed() > acknowledged) {
             return Ok(Some(format!("its ledger has many drawers that {} has lost", collection.name)));
@@ -105,6 +105,6 @@ pub fn last_copies(site: &mut Site<'_>, acknowledged: u64) -> anyhow::Result<Opt
             inventory.add(&diagnosis)?;
         }
     }
-    let unproved = replaced.iter().find(|name| inventory.judge(&room, name).is_err());
+    let unproved = replaced.iter().find(|name| inventory.judge(&state_dir, name).is_err());
     Ok(unproved.map(|name| format!("the replaced index {name} has vectors that the palace lacks")))
 }

@@ -13,15 +13,15 @@ use crate::chroma::names::{self, Part};
 use crate::chroma::salvage::Salvage;
 use crate::chroma::{DrawerId, SegmentId};
 use crate::ledger::Content;
-use crate::system::removal::Proof;
-use crate::system::window::Window;
+use crate::os::removal::Proof;
+use crate::os::window::Window;
 
 /// Each vector in a directory has another copy, or is that of a drawer which has since got a new one or was deleted.
 pub struct Duplicated(());
 impl Proof for Duplicated {}
 
 /// What one collection holds.
-struct Holdings {
+struct CollectionVectors {
     segment: SegmentId,
     geometry: Geometry,
     /// The drawers for which Chroma has the right vector, and those that are on record as deleted.
@@ -31,23 +31,22 @@ struct Holdings {
 }
 
 #[derive(Default)]
-pub struct Inventory(Vec<Holdings>);
+pub struct Inventory(Vec<CollectionVectors>);
 
 impl Inventory {
-    #[cfg(feature = "mount")]
     pub fn take(
-        site: &mut super::Site<'_>,
+        context: &mut super::PalaceContext<'_>,
         collections: &[crate::chroma::catalogue::Collection],
     ) -> anyhow::Result<Self> {
         let mut inventory = Self::default();
         for collection in collections {
-            inventory.add(&Diagnosis::make(site, collection, crate::sqlite::Mode::Inspect, &Default::default())?)?;
+            inventory.add(&Diagnosis::make(context, collection, crate::sqlite::Mode::Inspect, &Default::default())?)?;
         }
         Ok(inventory)
     }
 
     pub fn add(&mut self, diagnosis: &Diagnosis) -> io::Result<()> {
-        if !diagnosis.is_treatable() {
+        if !diagnosis.is_healable() {
             return Ok(());
         }
         let (evidence, geometry) = (&diagnosis.evidence, diagnosis.collection.geometry());
@@ -73,7 +72,7 @@ impl Inventory {
             served().filter(|(case, _)| !case.recorded).map(|(case, source)| evidence.vector(&case.drawer.id, source));
         let vectors =
             VectorSet::collect(geometry.dimension, recorded.chain(others).map(|vector| vector.map(|v| (v, ()))))?;
-        self.0.push(Holdings { segment: diagnosis.collection.segment, geometry, settled, vectors });
+        self.0.push(CollectionVectors { segment: diagnosis.collection.segment, geometry, settled, vectors });
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use super::diagnosis::{Diagnosis, Served};
 use crate::chroma::SeqId;
 use crate::chroma::watermark::Watermark;
-use crate::graph::worth_rebuilding;
+use crate::index::worth_rebuilding;
 
 /// In the order in which they are done.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub enum Step {
 }
 
 pub fn plan(diagnosis: &Diagnosis) -> Vec<Step> {
-    if !diagnosis.is_treatable() {
+    if !diagnosis.is_healable() {
         return Vec::new();
     }
     [numbering(diagnosis), ledger(diagnosis), index(diagnosis)].concat()
@@ -71,7 +71,7 @@ fn index(diagnosis: &Diagnosis) -> Vec<Step> {
         // Unless something is amiss the queue has every vector, and Chroma builds the index itself.
         return if amiss { rebuild(diagnosis, found) } else { Vec::from_iter(clear) };
     };
-    let name_dimension = index.outline.ids.dimensionality.is_none().then_some(Step::SetDimensionality);
+    let name_dimension = index.metadata.ids.dimensionality.is_none().then_some(Step::SetDimensionality);
     if !amiss && watermark.is_some() {
         return Vec::from_iter(name_dimension);
     }
@@ -79,7 +79,7 @@ fn index(diagnosis: &Diagnosis) -> Vec<Step> {
         (diagnosis.found().filter(|(case, _)| !case.indexed).count(), diagnosis.removals().count());
     let change = match vectors + removals {
         0 => name_dimension,
-        edits if worth_rebuilding(index.outline.ids.labels.len(), edits) => return rebuild(diagnosis, found),
+        edits if worth_rebuilding(index.metadata.ids.labels.len(), edits) => return rebuild(diagnosis, found),
         _ => Some(Step::Graft { vectors, removals }),
     };
     change.into_iter().chain([Step::SetWatermark(diagnosis.numbering.head)]).collect()

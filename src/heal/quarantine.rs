@@ -9,12 +9,13 @@ use std::path::Path;
 
 use anyhow::Context;
 
-use super::Site;
+use super::PalaceContext;
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::{SegmentId, names, watermark};
+use crate::heal::intent;
+use crate::os::{crash, disk};
 use crate::sqlite::Mode;
-use crate::state::{State, intent};
-use crate::system::{crash, disk};
+use crate::store::State;
 
 /// Runs `rename`, which changes what these segments' names stand for. The caller holds the writer lock, and then sees
 /// to [`finish_renames`], also after a failure.
@@ -33,33 +34,35 @@ pub fn rename_with_intent(
 }
 
 /// Clears the watermark of each segment that has been renamed, and returns those.
-pub fn finish_renames(site: &mut Site<'_>) -> anyhow::Result<Vec<SegmentId>> {
+pub fn finish_renames(context: &mut PalaceContext<'_>) -> anyhow::Result<Vec<SegmentId>> {
     let intents = {
-        let _turn = site.writer.lock();
-        intent::pending(&site.state, site.dir)?
+        let _turn = context.writer.lock();
+        intent::pending(&context.state, context.dir)?
     };
     let renamed: Vec<_> = intents.iter().filter(|intent| intent.renamed).map(|intent| intent.segment).collect();
-    if !renamed.is_empty() && matches!(catalogue::read(site.db, Mode::Read)?, Schema::Known(all) if !all.is_empty()) {
-        disk::sync_dir(site.dir)?;
+    if !renamed.is_empty() && matches!(catalogue::read(context.db, Mode::Read)?, Schema::Known(all) if !all.is_empty())
+    {
+        disk::sync_dir(context.dir)?;
         crash::point("before-clear");
-        site.db.run(Mode::Write, &renamed.iter().copied().map(watermark::clear).collect::<Vec<_>>())?;
+        context.db.run(Mode::Write, &renamed.iter().copied().map(watermark::clear).collect::<Vec<_>>())?;
         crash::point("cleared");
     }
-    intents.into_iter().try_for_each(|intent| intent.finish(&site.state))?;
+    intents.into_iter().try_for_each(|intent| intent.finish(&context.state))?;
     Ok(renamed)
 }
 
 /// The deliberate quarantine, whatever the segment's health. Returns the directory's new name.
-pub fn set_aside(site: &mut Site<'_>, segment: SegmentId) -> anyhow::Result<String> {
-    let from = site.segment_dir(segment);
+pub fn set_aside(context: &mut PalaceContext<'_>, segment: SegmentId) -> anyhow::Result<String> {
+    let from = context.segment_dir(segment);
     fs::symlink_metadata(&from).with_context(|| format!("segment {segment} has no directory to set aside"))?;
-    let turn = site.writer.lock();
+    let turn = context.writer.lock();
     let name = names::quarantine_name(segment, &jiff::ZonedDateTime::now());
     let mut choices = std::iter::once(name.clone()).chain((2..u32::MAX).map(|n| format!("{name}-{n}")));
-    let name = choices.find(|name| site.dir.join(name).symlink_metadata().is_err()).unwrap_or_else(|| name.clone());
-    let outcome = rename_with_intent(&site.state, site.dir, &[segment], || fs::rename(&from, site.dir.join(&name)));
+    let name = choices.find(|name| context.dir.join(name).symlink_metadata().is_err()).unwrap_or_else(|| name.clone());
+    let outcome =
+        rename_with_intent(&context.state, context.dir, &[segment], || fs::rename(&from, context.dir.join(&name)));
     drop(turn);
-    let finished = finish_renames(site);
+    let finished = finish_renames(context);
     outcome.with_context(|| format!("cannot rename segment {segment}"))?;
     finished
         .with_context(|| format!("{name} is set aside, and its watermark will be cleared by the next mount or heal"))?;

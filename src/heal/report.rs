@@ -13,7 +13,7 @@ use crate::chroma::catalogue::Collection;
 use crate::chroma::integrity::Damage;
 use crate::chroma::names::{self, Directory, Part};
 use crate::chroma::{CollectionId, DrawerId, Flaw, SegmentId};
-use crate::system::disk;
+use crate::os::disk;
 
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -168,7 +168,7 @@ impl CollectionReport {
 
 /// Everything that is wrong, other than missing vectors.
 fn faults(diagnosis: &Diagnosis, steps: &[Step], wrong: usize) -> Vec<String> {
-    if !diagnosis.is_treatable() {
+    if !diagnosis.is_healable() {
         return Vec::new();
     }
     let (marks, numbering) = (diagnosis.marks, diagnosis.numbering);

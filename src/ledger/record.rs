@@ -1,8 +1,8 @@
 //! The bytes of a ledger file. `docs/formats.md` has the layout.
 
+use crate::os::file::FileAt;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -10,7 +10,7 @@ use super::{Anchor, Place};
 use crate::chroma::queue::{Change, Operation};
 use crate::chroma::vector::{Vector, to_bytes};
 use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash};
-use crate::state::{TooNew, now};
+use crate::store::{TooNew, now};
 
 const FORMAT: u32 = 1;
 const TITLE: &[u8; 16] = b"palacefs ledger\n";

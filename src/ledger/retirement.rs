@@ -7,8 +7,8 @@ use std::io;
 
 use super::{DAMAGED, DROPPED};
 use crate::chroma::CollectionId;
-use crate::state::{Room, State};
-use crate::system::disk;
+use crate::os::disk;
+use crate::store::{State, StateDir};
 
 /// Ends the name of a ledger whose collection was seen to be dropped.
 const SEEN: &str = ".seen";
@@ -38,11 +38,11 @@ impl<'a> Name<'a> {
 
 /// The collections that have a ledger, are not among `live`, and are not known to have been dropped on purpose.
 pub fn unexplained(state: &State, live: &[CollectionId], acknowledged: u64) -> io::Result<Vec<CollectionId>> {
-    let (room, mut found) = (state.path(Room::Ledger), Vec::new());
-    for text in disk::names(&room)? {
+    let (state_dir, mut found) = (state.path(StateDir::Ledger), Vec::new());
+    for text in disk::names(&state_dir)? {
         let Some(mut name) = Name::parse(&text).filter(|name| !live.contains(&name.collection)) else { continue };
         // One that no mount has set aside yet goes by its last change.
-        let changed = room.join(&text).symlink_metadata()?.modified()?.duration_since(std::time::UNIX_EPOCH);
+        let changed = state_dir.join(&text).symlink_metadata()?.modified()?.duration_since(std::time::UNIX_EPOCH);
         name.since = name.since.or(changed.ok().map(|time| time.as_secs()));
         found.extend(name.is_unexplained(acknowledged).then_some(name.collection));
     }
@@ -50,17 +50,19 @@ pub fn unexplained(state: &State, live: &[CollectionId], acknowledged: u64) -> i
 }
 
 /// Sets aside the ledgers of the collections that are not `live`. Those in `dropped` were seen to go.
-#[cfg(feature = "mount")]
 pub fn set_aside(state: &State, live: &[CollectionId], dropped: &[CollectionId]) -> io::Result<()> {
-    let room = state.path(Room::Ledger);
-    for text in disk::names(&room)? {
+    let state_dir = state.path(StateDir::Ledger);
+    for text in disk::names(&state_dir)? {
         let Some(name) = Name::parse(&text).filter(|name| !live.contains(&name.collection)) else { continue };
         if name.rest == ".log" {
             let (id, seen) = (name.collection, if dropped.contains(&name.collection) { SEEN } else { "" });
-            state.enter(Room::Ledger)?;
-            std::fs::rename(room.join(&text), room.join(format!("{id}{DROPPED}{}{seen}", crate::state::now())))?;
+            state.enter(StateDir::Ledger)?;
+            std::fs::rename(
+                state_dir.join(&text),
+                state_dir.join(format!("{id}{DROPPED}{}{seen}", crate::store::now())),
+            )?;
         } else if name.since.is_none() {
-            state.remove(Room::Ledger, &text, &crate::system::removal::Scratch)?;
+            state.remove(StateDir::Ledger, &text, &crate::os::removal::Scratch)?;
         }
     }
     Ok(())
@@ -68,7 +70,6 @@ pub fn set_aside(state: &State, live: &[CollectionId], dropped: &[CollectionId])
 
 /// Erases the files that have been set aside for long enough, and returns since when the oldest other one has waited.
 /// A damaged ledger stays until its collection is among the `whole`, and a dropped one while it is `live` again.
-#[cfg(feature = "mount")]
 pub fn erase(
     state: &State,
     live: &[CollectionId],
@@ -76,17 +77,17 @@ pub fn erase(
     retention: super::Retention,
 ) -> io::Result<Option<u64>> {
     struct Expired;
-    impl crate::system::removal::Proof for Expired {}
+    impl crate::os::removal::Proof for Expired {}
 
     let mut waiting = Vec::new();
-    for text in disk::names(&state.path(Room::Ledger))? {
+    for text in disk::names(&state.path(StateDir::Ledger))? {
         let Some((since, name)) = Name::parse(&text).and_then(|name| Some((name.since?, name))) else { continue };
         let is_spare = match name.rest.starts_with(DAMAGED) {
             true => whole.contains(&name.collection) || since <= retention.acknowledged,
             false => !live.contains(&name.collection) && !name.is_unexplained(retention.acknowledged),
         };
         if is_spare && since <= retention.cutoff {
-            state.remove(Room::Ledger, &text, &Expired)?;
+            state.remove(StateDir::Ledger, &text, &Expired)?;
         } else if is_spare {
             waiting.push(since);
         }

@@ -10,13 +10,13 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Vault;
-use super::manifest::{Census, Ids, Summary};
+use super::SnapshotStore;
+use super::manifest::{DrawerCounts, Ids, Summary};
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::{DrawerId, queue};
+use crate::os::disk::{self, Durability};
 use crate::sqlite::{Database, Mode};
-use crate::state::{Room, read_json};
-use crate::system::disk::{self, Durability};
+use crate::store::{StateDir, read_json};
 
 /// Losing fewer than this is tidying up, whatever the share.
 const LEAST_LOSS: u64 = 10;
@@ -51,11 +51,11 @@ impl std::fmt::Display for Alarm {
 
 /// What is remembered of one palace.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-struct Watch {
+struct AlarmState {
     palace: String,
     /// Snapshots from before this time say nothing of how many drawers there should be.
     acknowledged: Timestamp,
-    peaks: Census,
+    peaks: DrawerCounts,
     /// The collections under alarm, each with the id of its pinned snapshot.
     raised: BTreeMap<String, Option<String>>,
     /// The id that each collection in `peaks` had when it was last seen.
@@ -63,7 +63,7 @@ struct Watch {
     ids: Ids,
 }
 
-impl Watch {
+impl AlarmState {
     /// Takes note of a count, in which a collection may have a new name.
     fn follow(&mut self, count: &Count) {
         let peaks = std::mem::take(&mut self.peaks);
@@ -81,7 +81,7 @@ impl Watch {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Look {
+pub enum ReviewMode {
     /// Count, and store what is new.
     Remember,
     /// Count, and write nothing.
@@ -112,7 +112,7 @@ fn quote(word: &str) -> String {
 /// A palace's collections by name.
 #[derive(Default)]
 pub struct Count {
-    pub drawers: Census,
+    pub drawers: DrawerCounts,
     pub ids: Ids,
     pub samples: BTreeMap<String, Vec<DrawerId>>,
 }
@@ -144,18 +144,18 @@ pub fn count(db: &mut dyn Database, mode: Mode, with_samples: bool) -> anyhow::R
     Ok(count)
 }
 
-impl Vault {
+impl SnapshotStore {
     fn watch_path(&self, key: &str) -> PathBuf {
-        self.state.path(Room::Alarms).join(format!("{}.json", &blake3::hash(key.as_bytes()).to_hex()[..32]))
+        self.state.path(StateDir::Alarms).join(format!("{}.json", &blake3::hash(key.as_bytes()).to_hex()[..32]))
     }
 
-    fn watches(&self) -> std::io::Result<Vec<Watch>> {
-        let room = self.state.path(Room::Alarms);
-        let names = disk::names(&room)?;
+    fn watches(&self) -> std::io::Result<Vec<AlarmState>> {
+        let state_dir = self.state.path(StateDir::Alarms);
+        let names = disk::names(&state_dir)?;
         names
             .iter()
             .filter(|name| name.ends_with(".json"))
-            .filter_map(|name| read_json(&room.join(name)).transpose())
+            .filter_map(|name| read_json(&state_dir.join(name)).transpose())
             .collect()
     }
 
@@ -183,14 +183,14 @@ impl Vault {
         &self,
         palace: &Path,
         remember: bool,
-        update: impl FnOnce(&mut Watch) -> anyhow::Result<T>,
+        update: impl FnOnce(&mut AlarmState) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
         // A lock of its own, so that `status` never waits for a snapshot.
-        let lock = remember.then(|| File::open(self.state.enter(Room::Alarms)?)).transpose()?;
+        let lock = remember.then(|| File::open(self.state.enter(StateDir::Alarms)?)).transpose()?;
         lock.as_ref().map(File::lock).transpose()?;
         let key = self.key(palace);
-        let before =
-            read_json(&self.watch_path(&key))?.unwrap_or_else(|| Watch { palace: key.clone(), ..Watch::default() });
+        let before = read_json(&self.watch_path(&key))?
+            .unwrap_or_else(|| AlarmState { palace: key.clone(), ..AlarmState::default() });
         let mut watch = before.clone();
         let outcome = update(&mut watch)?;
         if remember && watch != before {
@@ -200,11 +200,11 @@ impl Vault {
     }
 
     /// Counts a palace's drawers, and raises or clears its alarms. `db` is `None` if its database is gone.
-    pub fn review(&self, palace: &Path, mut db: Option<&mut dyn Database>, look: Look) -> anyhow::Result<Review> {
-        self.update_watch(palace, look == Look::Remember, |watch| {
+    pub fn review(&self, palace: &Path, mut db: Option<&mut dyn Database>, look: ReviewMode) -> anyhow::Result<Review> {
+        self.update_watch(palace, look == ReviewMode::Remember, |watch| {
             // While the database cannot be read, the alarms stay as they are.
             let counted = match &mut db {
-                _ if look == Look::Recall => None,
+                _ if look == ReviewMode::Recall => None,
                 Some(db) => count(*db, Mode::Inspect, false).ok(),
                 None => Some(Count::default()),
             };
@@ -280,11 +280,14 @@ impl Vault {
     /// Takes the palace as it is now for what it should be.
     pub fn acknowledge(&self, palace: &Path, db: Option<&mut dyn Database>) -> anyhow::Result<()> {
         self.update_watch(palace, true, |watch| {
-            *watch =
-                Watch { palace: std::mem::take(&mut watch.palace), acknowledged: Timestamp::now(), ..Watch::default() };
+            *watch = AlarmState {
+                palace: std::mem::take(&mut watch.palace),
+                acknowledged: Timestamp::now(),
+                ..AlarmState::default()
+            };
             Ok(())
         })?;
-        self.review(palace, db, Look::Remember).map(drop)
+        self.review(palace, db, ReviewMode::Remember).map(drop)
     }
 }
 

@@ -9,8 +9,8 @@ use std::path::PathBuf;
 
 use rustc_hash::FxHashSet;
 
-use crate::system::disk::{self, Access, Durability};
-use crate::system::removal::{Proof, remove};
+use crate::os::disk::{self, Access, Durability};
+use crate::os::removal::{Proof, remove};
 
 pub const SIZE: usize = 1 << 20;
 const PAGE: usize = 4096;

@@ -4,10 +4,10 @@
 //! watermark in the copy, never ahead of its queue. Under a mount a published index never changes, so holding its files
 //! open is enough. Without one they are copied before the databases are let go.
 
+use crate::os::file::{FileAt, Stat};
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Seek};
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,15 +17,15 @@ use rayon::prelude::*;
 
 use super::blocks::{self, Blocks};
 use super::manifest::{Block, Content, Entry, Kind, Manifest, Name, Summary};
-use super::{Vault, VaultLock, alarm, soundness};
+use super::{SnapshotStore, StoreLock, alarm, soundness};
 use crate::chroma::index::{Files, Fingerprint, Health};
 use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
 use crate::chroma::{Flaw, SegmentId};
+use crate::os::crash;
+use crate::os::disk::{self, Durability, if_found, with_suffix};
 use crate::sqlite::copy::{LiveCopy, SIDECARS};
-use crate::sqlite::{Glimpse, Mode};
-use crate::state::{self, Room};
-use crate::system::crash;
-use crate::system::disk::{self, Durability, if_found, with_suffix};
+use crate::sqlite::{Mode, UnlockedDb};
+use crate::store::{self, StateDir};
 
 const ATTEMPTS: u32 = 20;
 
@@ -68,7 +68,7 @@ fn walk(dir: &Path, path: PathBuf, items: &mut Vec<Item>) -> io::Result<()> {
         children.into_iter().flatten().map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     names.sort();
     items.push(Item { path: path.clone(), beside: false, meta, real, frozen: None });
-    names.into_iter().filter(|name| name != state::DIR).try_for_each(|name| walk(dir, path.join(name), items))
+    names.into_iter().filter(|name| name != store::DIR).try_for_each(|name| walk(dir, path.join(name), items))
 }
 
 fn survey(dir: &Path, owns_graph: bool) -> io::Result<Vec<Item>> {
@@ -88,19 +88,18 @@ pub fn signature(dir: &Path, owns_graph: bool) -> io::Result<String> {
     let counts =
         |item: &&Item| item.meta.is_file() && item.meta.len() > 0 && !item.path.to_string_lossy().ends_with("-shm");
     for Item { path, meta, .. } in survey(dir, owns_graph)?.iter().filter(counts) {
-        sum.update(
-            format!("{path:?} {} {} {} {}\n", meta.ino(), meta.len(), meta.mtime(), meta.mtime_nsec()).as_bytes(),
-        );
+        let (seconds, nanoseconds) = meta.modified_at();
+        sum.update(format!("{path:?} {} {} {seconds} {nanoseconds}\n", meta.inode(), meta.len()).as_bytes());
     }
     Ok(sum.finalize().to_hex()[..32].to_owned())
 }
 
-impl Vault {
-    pub fn create(&self, lock: &VaultLock, request: &Request<'_>) -> anyhow::Result<Summary> {
+impl SnapshotStore {
+    pub fn create(&self, lock: &StoreLock, request: &Request<'_>) -> anyhow::Result<Summary> {
         let outcome = self.capture(request);
         // Gives back the scratch space, and after a failure the blocks too.
         let swept = if outcome.is_ok() { Ok(self.clear_scratch()?) } else { self.sweep(lock) };
-        swept.unwrap_or_else(|error| tracing::warn!("cannot tidy the vault: {error:#}"));
+        swept.unwrap_or_else(|error| tracing::warn!("cannot tidy the snapshot store: {error:#}"));
         outcome.with_context(|| format!("cannot take a snapshot of {}", request.palace.display()))
     }
 
@@ -117,8 +116,8 @@ impl Vault {
         let dir = self.uncover(request.palace);
         let signature = signature(&dir, request.owns_graph)?;
         self.clear_scratch()?;
-        let scratch = self.state.enter(Room::Scratch)?;
-        let Frozen { time, items, databases } = self.freeze(request, &dir, &scratch)?;
+        let scratch = self.state.enter(StateDir::Scratch)?;
+        let PalaceCopy { time, items, databases } = self.freeze(request, &dir, &scratch)?;
         crash::point("snapshot-frozen");
 
         let stamp = time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y%m%d-%H%M%S").to_string();
@@ -132,7 +131,7 @@ impl Vault {
         let name = request.name.map(str::to_owned).or_else(|| names.find(is_free)).context("every name is taken")?;
         let flaw = databases.iter().find_map(|(name, copy)| soundness::flaw(name, copy).transpose()).transpose()?;
         flaw.iter().for_each(|flaw| tracing::warn!("{:?} is damaged, and is stored as it is: {flaw}", request.palace));
-        let counted = chroma_copy(&databases).map(|path| alarm::count(&mut Glimpse { path }, Mode::Inspect, true));
+        let counted = chroma_copy(&databases).map(|path| alarm::count(&mut UnlockedDb { path }, Mode::Inspect, true));
         let alarm::Count { drawers, ids, samples } = match counted {
             Some(Err(error)) if flaw.is_none() && !error.is::<Flaw>() => return Err(error),
             counted => counted.and_then(Result::ok).unwrap_or_default(),
@@ -157,7 +156,7 @@ impl Vault {
             flaw,
         };
 
-        disk::sync_dir(&self.state.path(Room::Blocks))?;
+        disk::sync_dir(&self.state.path(StateDir::Blocks))?;
         crash::point("snapshot-stored");
         let manifest = Manifest { summary, entries, samples };
         self.state.files().replace(
@@ -168,7 +167,7 @@ impl Vault {
         Ok(manifest.summary)
     }
 
-    fn freeze(&self, request: &Request<'_>, dir: &Path, scratch: &Path) -> anyhow::Result<Frozen> {
+    fn freeze(&self, request: &Request<'_>, dir: &Path, scratch: &Path) -> anyhow::Result<PalaceCopy> {
         let mut items = survey(dir, request.owns_graph)?;
         ensure!(!items.is_empty(), "it does not exist");
         let mut databases: Vec<_> = items.extract_if(.., |item| item.is_database()).collect();
@@ -238,11 +237,11 @@ impl Vault {
         }
         if request.kind == Kind::PreRestore {
             // What a restore removes may be the only copy of some vectors.
-            walk(dir, state::DIR.into(), &mut items)?;
-            let spare = Path::new(state::DIR).join(Room::Spare.name());
+            walk(dir, store::DIR.into(), &mut items)?;
+            let spare = Path::new(store::DIR).join(StateDir::Spare.name());
             items.retain(|item| !item.path.starts_with(&spare));
         }
-        Ok(Frozen { time, items, databases: copied })
+        Ok(PalaceCopy { time, items, databases: copied })
     }
 
     /// One try at a moment that fits all databases and indexes. `settle` accepts an index that is damaged.
@@ -292,7 +291,7 @@ impl Vault {
 type Indexes = BTreeMap<SegmentId, Files>;
 
 /// A palace as it was at one moment.
-struct Frozen {
+struct PalaceCopy {
     time: jiff::Timestamp,
     items: Vec<Item>,
     /// Each database's name, and where its copy is.
@@ -335,7 +334,7 @@ fn store(
     previous: Option<&Manifest>,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> anyhow::Result<(Vec<Entry>, u64)> {
-    let weight = |item: &Item| (item.meta.blocks() * 512) as usize >> 20;
+    let weight = |item: &Item| item.meta.occupied() as usize >> 20;
     let (total, mut done, mut added) = (items.iter().map(weight).sum(), 0, 0);
     let mut entries = Vec::new();
     for item in items {
@@ -357,7 +356,7 @@ fn store(
             continue;
         };
         let modified = item.meta.modified()?.try_into().unwrap_or_default();
-        entries.push(Entry { path, beside: item.beside, mode: item.meta.mode() & 0o777, modified, content });
+        entries.push(Entry { path, beside: item.beside, mode: item.meta.permission_bits(), modified, content });
         done += weight(item);
         progress(done, total);
     }
@@ -371,10 +370,8 @@ fn store_file(store: &Blocks, file: &File, earlier: &[Block]) -> io::Result<(Con
     let mut numbers = Vec::new();
     let mut next = 0;
     while next * size < len {
-        next = match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(next * size)) {
-            Err(rustix::io::Errno::NXIO) => break,
-            found => found.map_or(next, |at| at / size),
-        };
+        let Some(at) = crate::os::file::next_data(file, next * size) else { break };
+        next = at / size;
         numbers.extend((next * size < len).then_some(next));
         next += 1;
     }

@@ -1,9 +1,7 @@
 //! A snapshot's manifest: three lines, of which the first is its summary, the second its files, the third their hash.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
 use anyhow::{Context, ensure};
@@ -12,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::blocks::Hash;
 use crate::chroma::{CollectionId, DrawerId};
-use crate::state::TooNew;
-use crate::system::disk;
+use crate::os::disk;
+use crate::store::TooNew;
 
 const FORMAT: u32 = 1;
 const MAX_LEN: u64 = 256 << 20;
@@ -31,19 +29,19 @@ pub enum Kind {
 }
 
 /// Drawers by the name of their collection. A repair keeps the names, and gives everything new ids.
-pub type Census = BTreeMap<String, u64>;
+pub type DrawerCounts = BTreeMap<String, u64>;
 pub type Ids = BTreeMap<String, CollectionId>;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Summary {
     pub id: String,
     pub name: String,
-    /// The palace's path below the vault's root.
+    /// The palace's path below the snapshot store's root.
     pub palace: String,
     pub time: Timestamp,
     pub kind: Kind,
-    pub drawers: Census,
-    /// The size of its files, and what storing them added to the vault.
+    pub drawers: DrawerCounts,
+    /// The size of its files, and what storing them added to the snapshot store.
     pub bytes: u64,
     pub added_bytes: u64,
     /// Differs if any file of the palace was written since.
@@ -68,14 +66,16 @@ pub enum Name {
 
 impl Name {
     pub fn of(path: &Path) -> Self {
-        path.to_str()
-            .map_or_else(|| Self::Bytes(path.as_os_str().as_bytes().to_vec()), |text| Self::Text(text.to_owned()))
+        path.to_str().map_or_else(
+            || Self::Bytes(path.as_os_str().as_encoded_bytes().to_vec()),
+            |text| Self::Text(text.to_owned()),
+        )
     }
 
     pub fn as_path(&self) -> &Path {
         match self {
             Self::Text(text) => text.as_ref(),
-            Self::Bytes(bytes) => OsStr::from_bytes(bytes).as_ref(),
+            Self::Bytes(bytes) => crate::os::file::name_from_bytes(bytes).as_ref(),
         }
     }
 }

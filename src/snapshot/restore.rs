@@ -1,8 +1,8 @@
 //! Turning a snapshot back into a palace. It is written beside its place, made durable, and swapped in in one step.
 
+use crate::os::file::FileAt;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -12,23 +12,23 @@ use rayon::prelude::*;
 use super::blocks;
 use super::capture::{self, Request};
 use super::manifest::{Content, Entry, Kind, Manifest, Summary};
-use super::{Vault, VaultLock};
+use super::{SnapshotStore, StoreLock};
 use crate::chroma::names::{self, Directory, KNOWLEDGE_GRAPH};
+use crate::os::crash;
+use crate::os::disk::{self, Access, if_found, with_suffix};
+use crate::os::holders;
+use crate::os::processes::Busy;
+use crate::os::removal::{Scratch, remove};
 use crate::sqlite::copy::SIDECARS;
 use crate::sqlite::{Database, Direct, Mode, Statement};
-use crate::state;
-use crate::system::crash;
-use crate::system::disk::{self, Access, if_found, with_suffix};
-use crate::system::holders;
-use crate::system::processes::Busy;
-use crate::system::removal::{Scratch, remove};
+use crate::store;
 
 type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 /// A directory beside `target` that is removed with all in it. Whatever a killed command left there is in a snapshot.
-struct Workplace(PathBuf);
+struct ScratchDir(PathBuf);
 
-impl Workplace {
+impl ScratchDir {
     fn beside(target: &Path) -> anyhow::Result<Self> {
         let parent = target.parent().context("the root directory cannot be a palace")?;
         let prefix =
@@ -41,17 +41,17 @@ impl Workplace {
     }
 }
 
-impl Drop for Workplace {
+impl Drop for ScratchDir {
     fn drop(&mut self) {
         let _ = remove(&self.0, &Scratch).and_then(|()| remove(&with_suffix(&self.0, ".graph"), &Scratch));
     }
 }
 
-impl Vault {
+impl SnapshotStore {
     /// Writes a snapshot as a plain palace at `target`, which is new or empty. The knowledge graph goes inside it.
     pub fn export(
         &self,
-        _: &VaultLock,
+        _: &StoreLock,
         summary: &Summary,
         target: &Path,
         progress: Progress<'_>,
@@ -60,7 +60,7 @@ impl Vault {
         let is_free = if_found(target.symlink_metadata())?.is_none()
             || fs::read_dir(target).is_ok_and(|mut entries| entries.next().is_none());
         ensure!(is_free, "{} exists and is not empty; name a new directory", target.display());
-        let work = Workplace::beside(target)?;
+        let work = ScratchDir::beside(target)?;
         let has_own_graph =
             manifest.entries.iter().any(|entry| !entry.beside && entry.path.as_path() == Path::new(KNOWLEDGE_GRAPH));
         let place = |entry: &Entry| {
@@ -70,7 +70,7 @@ impl Vault {
             } else {
                 path.to_owned()
             };
-            (!path.starts_with(state::DIR)).then(|| work.0.join(name))
+            (!path.starts_with(store::DIR)).then(|| work.0.join(name))
         };
         self.unpack(&manifest, &work.0, &place, progress)?;
         fs::rename(&work.0, target)?;
@@ -80,7 +80,7 @@ impl Vault {
     /// Puts a snapshot in the place of `palace`. Returns the snapshot of what it replaced, if there was anything.
     pub fn restore(
         &self,
-        lock: &VaultLock,
+        lock: &StoreLock,
         summary: &Summary,
         palace: &Path,
         owns_graph: bool,
@@ -95,7 +95,7 @@ impl Vault {
         };
         require_unused(palace)?;
 
-        let work = Workplace::beside(palace)?;
+        let work = ScratchDir::beside(palace)?;
         // Written under the mount, which is faster; the kernel has never heard of these names.
         let (draft, old) = (self.uncover(&work.0), self.uncover(palace));
         let place = |entry: &Entry| match entry.beside {
@@ -170,7 +170,7 @@ impl Vault {
         for (entry, path) in &entries {
             let write = || match &entry.content {
                 Content::Directory => owner.with_mode(entry.mode | 0o700).ensure_dir(path),
-                Content::Symlink(target) => std::os::unix::fs::symlink(target.as_path(), path),
+                Content::Symlink(target) => crate::os::file::symlink(target.as_path(), path),
                 Content::File { len, blocks } => {
                     let file = owner.with_mode(entry.mode).create(path)?;
                     file.set_len(*len)?;

@@ -1,8 +1,8 @@
 //! Which automatic snapshots to delete. Those that people took, and those that an alarm has pinned, are never touched.
 
 use super::manifest::{Kind, Summary};
-use super::{Vault, VaultLock};
-use crate::system::removal::Proof;
+use super::{SnapshotStore, StoreLock};
+use crate::os::removal::Proof;
 
 /// It is an automatic snapshot, and a newer one of the same palace is at least as sound.
 struct Superseded;
@@ -22,11 +22,12 @@ fn expired<'a>(automatic: &[&'a Summary], keep: usize, now: i64) -> Vec<&'a Summ
     (0..automatic.len()).filter(|n| !is_kept(*n)).map(|n| automatic[n]).collect()
 }
 
-impl Vault {
-    /// Applies the retention, and then deletes from the oldest on until the vault fits `budget` or only the newest is left.
+impl SnapshotStore {
+    /// Applies the retention, and then deletes from the oldest on until the snapshot store fits `budget` or only the
+    /// newest is left.
     /// Snapshots of a damaged palace are counted apart and go first, so they never push a sound one out. Nor does one that
     /// has no drawers to count, as of a schema that palacefs does not know.
-    pub fn prune(&self, lock: &VaultLock, palace: &str, keep: usize, budget: u64) -> anyhow::Result<()> {
+    pub fn prune(&self, lock: &StoreLock, palace: &str, keep: usize, budget: u64) -> anyhow::Result<()> {
         let (all, pinned, now) = (self.list()?, self.pinned()?, jiff::Timestamp::now().as_second());
         let ours = all.iter().rev().filter(|summary| summary.palace == palace && summary.kind == Kind::Automatic);
         let ours: Vec<_> = ours.filter(|summary| !pinned.contains(&summary.id)).collect();

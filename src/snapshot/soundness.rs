@@ -2,23 +2,23 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Vault;
+use super::SnapshotStore;
 use super::manifest::{Content, Entry, Manifest};
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::integrity;
 use crate::chroma::names::{self, DATABASE};
+use crate::os::disk::with_suffix;
 use crate::sqlite::copy::SIDECARS;
-use crate::sqlite::{Direct, Error, Glimpse, Mode};
-use crate::state::Room;
-use crate::system::disk::with_suffix;
+use crate::sqlite::{Direct, Error, Mode, UnlockedDb};
+use crate::store::StateDir;
 
 /// What is wrong with `copy`, a private copy of the database called `name`.
 pub fn flaw(name: &Path, copy: &Path) -> Result<Option<String>, Error> {
     // Only an unfinished transaction needs more than a look.
-    let (mut direct, mut glimpse) =
-        (Direct::new(copy.to_owned(), Default::default()), Glimpse { path: copy.to_owned() });
+    let (mut direct, mut unlocked_db) =
+        (Direct::new(copy.to_owned(), Default::default()), UnlockedDb { path: copy.to_owned() });
     let db: &mut dyn crate::sqlite::Database =
-        if with_suffix(copy, SIDECARS[0]).exists() { &mut direct } else { &mut glimpse };
+        if with_suffix(copy, SIDECARS[0]).exists() { &mut direct } else { &mut unlocked_db };
     let look = || {
         if name != Path::new(DATABASE) {
             // Another program's file may merely be named like a database, and its full-text tables are its own affair.
@@ -46,11 +46,11 @@ pub fn flaw(name: &Path, copy: &Path) -> Result<Option<String>, Error> {
     }))
 }
 
-impl Vault {
+impl SnapshotStore {
     /// The same for a snapshot that was stored unchecked. Its databases are written out for the purpose.
     pub(super) fn stored_flaw(&self, manifest: &Manifest) -> anyhow::Result<Option<String>> {
         self.clear_scratch()?;
-        let scratch = self.state.enter(Room::Scratch)?;
+        let scratch = self.state.enter(StateDir::Scratch)?;
         let copy = |entry: &Entry| {
             with_suffix(
                 &scratch.join(if entry.beside { "beside-" } else { "in-" }),

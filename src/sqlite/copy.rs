@@ -3,9 +3,9 @@
 //! In rollback mode a reader's lock stops every commit. So the file is first copied with no lock, and under the lock it
 //! is only read again, from the page cache, to find the few blocks that changed. In WAL mode a reader stops nobody.
 
+use crate::os::file::FileAt;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -15,10 +15,10 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::{Direct, Error, Mode};
-use crate::system::disk::{self, Stamp, if_found, with_suffix};
+use crate::os::disk::{self, Stamp, if_found, with_suffix};
 
 const BLOCK: usize = 1 << 16;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 pub const SIDECARS: [&str; 3] = ["-journal", "-wal", "-shm"];
 
 enum Hold {
@@ -77,7 +77,7 @@ impl LiveCopy {
     /// Fixes the moment that the copy will show.
     pub fn freeze(&mut self) -> anyhow::Result<()> {
         let begin = || {
-            let db = Direct::new(self.from.clone(), PATIENCE).connect(&self.from, Mode::Inspect)?;
+            let db = Direct::new(self.from.clone(), TIMEOUT).connect(&self.from, Mode::Inspect)?;
             db.execute_batch("BEGIN")?;
             db.query_row("PRAGMA schema_version", [], |_| Ok(())).map(|()| db)
         };
@@ -112,7 +112,7 @@ impl LiveCopy {
                 self.sums.clear();
                 self.target.set_len(0)?;
                 let backup = || {
-                    let mut target = super::glimpse::open_unlocked(&self.to, "", OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+                    let mut target = super::unlocked::open_unlocked(&self.to, "", OpenFlags::SQLITE_OPEN_READ_WRITE)?;
                     target.execute_batch("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")?;
                     Backup::new(&db, &mut target)?.step(-1)
                 };

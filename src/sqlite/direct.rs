@@ -1,8 +1,7 @@
 //! SQLite in this process, by the same path and with the same locks as any other client.
 
+use crate::os::file::FileAt;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -12,7 +11,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, ToSql, ffi};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Database, Error, Mode, Row, Statement, Value};
-use crate::system::disk::{Stamp, with_suffix};
+use crate::os::disk::{Stamp, with_suffix};
 
 /// The largest database that is copied in order to look past an interrupted transaction.
 const COPY_LIMIT: u64 = 2 << 30;
@@ -20,7 +19,7 @@ const COPY_LIMIT: u64 = 2 << 30;
 pub struct Direct {
     pub path: PathBuf,
     /// How long to wait for another process's lock.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// When to give up on a statement, with [`Error::TimeUp`].
     pub deadline: Option<Instant>,
 }
@@ -51,8 +50,8 @@ impl Database for Direct {
 }
 
 impl Direct {
-    pub fn new(path: PathBuf, patience: Duration) -> Self {
-        Self { path, patience, deadline: None }
+    pub fn new(path: PathBuf, timeout: Duration) -> Self {
+        Self { path, timeout, deadline: None }
     }
 
     fn limit(&self, db: &mut Connection) -> rusqlite::Result<()> {
@@ -66,13 +65,13 @@ impl Direct {
             access | OpenFlags::SQLITE_OPEN_URI | OpenFlags::SQLITE_OPEN_NO_MUTEX,
         )?;
         // SQLite's own handler backs off to 100 ms, and then misses the gaps between busy writers.
-        let (patience, mut since) = (self.patience, Instant::now());
+        let (timeout, mut since) = (self.timeout, Instant::now());
         db.busy_handler(Some(move |attempt| {
             if attempt == 0 {
                 since = Instant::now();
             }
             std::thread::sleep(Duration::from_millis(if attempt < 2000 { 1 } else { 10 }));
-            since.elapsed() < patience
+            since.elapsed() < timeout
         }))?;
         self.limit(&mut db)?;
         Ok(db)
@@ -121,7 +120,7 @@ pub(super) fn uri(path: &Path, query: &str) -> String {
         b'/' | b'.' | b'-' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(byte).to_string(),
         _ => format!("%{byte:02X}"),
     };
-    format!("file:{}?{query}", path.as_os_str().as_bytes().iter().map(escape).collect::<String>())
+    format!("file:{}?{query}", path.as_os_str().as_encoded_bytes().iter().map(escape).collect::<String>())
 }
 
 pub(super) fn transact(db: &Connection, mode: Mode, batch: &[Statement]) -> rusqlite::Result<Vec<Vec<Row>>> {

@@ -1,0 +1,161 @@
+//! Which palaces a command is about, and who does the work on each: its daemon if it is mounted, else this process.
+
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+
+use crate::chroma::SegmentId;
+use crate::chroma::names::{self, DATABASE};
+use crate::heal::evidence::Supplied;
+use crate::heal::report::PalaceReport;
+use crate::heal::{self, Event, PalaceContext, RepairMode, gc, quarantine};
+use crate::index::draft::WriterLock;
+use crate::mempalace;
+use crate::mount::control::Client;
+use crate::mount::request::Request;
+use crate::os::processes::Busy;
+use crate::os::{disk, holders, mounts};
+use crate::sqlite::Direct;
+use crate::store::State;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The path that the user gave, or else MemPalace's palace; absolute and without symlinks.
+pub fn resolve(path: Option<&Path>) -> anyhow::Result<PathBuf> {
+    let path = path.map_or_else(mempalace::palace, |path| Ok(mempalace::expand(path)))?;
+    disk::real_path(&path).with_context(|| format!("cannot find {}", path.display()))
+}
+
+/// The palace at `path`, the one that `path` is a file or segment of, or those below it.
+pub fn palaces(path: Option<&Path>) -> anyhow::Result<Vec<PathBuf>> {
+    let path = resolve(path)?;
+    match path.read_dir() {
+        Err(error) if error.kind() == std::io::ErrorKind::NotConnected => {
+            bail!("the daemon that guarded {} has died; run `palacefs mount` or `palacefs unmount`", path.display())
+        }
+        Err(error) if !path.ends_with(DATABASE) || !path.is_file() => {
+            return Err(error).with_context(|| format!("cannot read {}", path.display()));
+        }
+        _ => {}
+    }
+    let mut found = names::find_palaces(&path);
+    if found.is_empty() {
+        let linked = disk::real_path(&path.join("palace"))?;
+        found.extend(
+            [Some(&*linked), path.parent()].into_iter().flatten().find(|dir| names::is_palace(dir)).map(Path::to_owned),
+        );
+    }
+    if let Some(backend) = names::other_backend(&path).filter(|_| found.is_empty()) {
+        bail!("{} uses MemPalace's {backend} backend, of which palacefs can only take snapshots", path.display());
+    }
+    ensure!(!found.is_empty(), "there is no palace at {}: no {DATABASE} is in it or below it", path.display());
+    Ok(found)
+}
+
+/// As [`palaces`], for a command that changes things. A backup is only ever changed when it is named itself.
+pub fn palaces_in_use(path: Option<&Path>) -> anyhow::Result<Vec<PathBuf>> {
+    let (asked, mut found) = (resolve(path)?, palaces(path)?);
+    found.retain(|palace| !names::looks_like_backup(palace.strip_prefix(&asked).unwrap_or(Path::new(""))));
+    ensure!(!found.is_empty(), "{} holds only backups; name one to work on it", asked.display());
+    let configured = resolve(None).ok();
+    let is_main = |palace: &PathBuf| palace.ends_with("palace") || Some(palace) == configured.as_ref();
+    if found.iter().any(is_main) {
+        found.retain(is_main);
+    }
+    Ok(found)
+}
+
+/// The daemon that guards a palace, if there is one and this user can reach it.
+pub fn daemon_of(palace: &Path) -> Option<Client> {
+    Client::connect(&mounts::guarding(palace)?).ok()
+}
+
+pub struct PalaceClient {
+    pub palace: PathBuf,
+    daemon: Option<Client>,
+    /// Keeps other commands, and a mount, away from a palace that this process changes.
+    _lock: Option<File>,
+}
+
+impl PalaceClient {
+    /// For reading. Anyone who can read a mounted palace can check it, though only its owner gets at the ledger.
+    pub fn reading(palace: &Path) -> Self {
+        Self { palace: palace.to_owned(), daemon: daemon_of(palace), _lock: None }
+    }
+
+    pub fn changing(palace: &Path) -> anyhow::Result<Self> {
+        let shown = palace.display();
+        let lock = File::open(palace).with_context(|| format!("cannot open {shown}"))?;
+        let locked = lock.try_lock();
+        if let Some(mount) = mounts::guarding(palace) {
+            return Ok(Self { palace: palace.to_owned(), daemon: Some(Client::connect(&mount)?), _lock: None });
+        }
+        if matches!(locked, Err(TryLockError::WouldBlock)) {
+            return Err(Busy(format!("another palacefs command is working on {shown}; let it finish")).into());
+        }
+        holders::require_unused(palace, &names::databases(palace))?;
+        Ok(Self { _lock: Some(lock), ..Self::reading(palace) })
+    }
+
+    pub fn database(&self) -> Direct {
+        Direct::new(self.palace.join(DATABASE), TIMEOUT)
+    }
+
+    /// Does the work in this process, which only reaches palacefs's own files if the palace is not mounted.
+    pub fn here<T>(
+        &self,
+        events: &(dyn Fn(Event) + Sync),
+        work: impl FnOnce(&mut PalaceContext<'_>) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let (dir, state) = (&self.palace, State::of(&self.palace)?);
+        work(&mut PalaceContext {
+            dir,
+            name: dir,
+            db: &mut self.database(),
+            state,
+            writer: &WriterLock::default(),
+            events,
+        })
+    }
+
+    pub fn heal_palace(
+        &mut self,
+        repair: RepairMode,
+        supplied: &Supplied,
+        events: &(dyn Fn(Event) + Sync),
+    ) -> PalaceReport {
+        let palace = self.palace.clone();
+        let failed = |error| PalaceReport::new(&palace).conclude(Some(error));
+        if let Some(daemon) = &mut self.daemon {
+            let (palace, supplied) = (self.palace.clone().into(), supplied.clone());
+            let request = if repair == RepairMode::Heal {
+                Request::Heal { palace, supplied }
+            } else {
+                Request::Check { palace, supplied }
+            };
+            return daemon.ask(&request, events).unwrap_or_else(failed);
+        }
+        self.here(events, |context| Ok(heal::heal_palace(context, repair, supplied))).unwrap_or_else(failed)
+    }
+
+    pub fn collect(&mut self, dry_run: bool) -> anyhow::Result<Vec<gc::Fate>> {
+        if let Some(daemon) = &mut self.daemon {
+            return daemon.ask(&Request::Gc { palace: self.palace.clone().into(), dry_run }, &|_| {});
+        }
+        self.here(&|_| {}, |context| gc::collect(context, dry_run))
+    }
+
+    /// Returns the directory's new name, and whether a new index has taken its place.
+    pub fn quarantine(
+        &mut self,
+        segment: SegmentId,
+        events: &(dyn Fn(Event) + Sync),
+    ) -> anyhow::Result<(String, bool)> {
+        if let Some(daemon) = &mut self.daemon {
+            return daemon.ask(&Request::Quarantine { palace: self.palace.clone().into(), segment }, events);
+        }
+        self.here(events, |context| Ok((quarantine::set_aside(context, segment)?, false)))
+    }
+}

@@ -1,0 +1,70 @@
+//! What a collection looked like when it was last known to be whole.
+//!
+//! While the index files, the ledger and the end of the queue still match the seal, nothing has happened behind the
+//! guard's back. A seal is only a cache: a missing, old or damaged one costs a full diagnosis and nothing else.
+
+use std::io;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::chroma::index::Fingerprint;
+use crate::chroma::{CollectionId, SegmentId, SeqId};
+use crate::ledger::Anchor;
+use crate::os::disk::{Durability, Stamp};
+use crate::store::{State, StateDir, read_json};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seal {
+    pub segment: SegmentId,
+    #[serde(default)]
+    pub dimension: Option<usize>,
+    pub index: Fingerprint,
+    /// Counts the indexes that have been published.
+    pub generation: u64,
+    /// The index holds every change up to here.
+    pub covered: SeqId,
+    /// The metadata segment's watermark.
+    pub applied: SeqId,
+    pub ledger: Option<Stamp>,
+    /// The last queue row in the ledger, if the queue had any.
+    pub anchor: Option<Anchor>,
+    /// The queue rows above `covered` that are in the ledger.
+    pub backlog: u64,
+    /// No vector in the ledger was superseded before this time.
+    pub superseded_since: Option<u64>,
+    /// Drawers whose vector has no copy anywhere.
+    pub lost: u64,
+    /// Something is wrong, and was only reported.
+    pub unhealed: bool,
+    /// What is still wrong with the collection.
+    #[serde(default)]
+    pub fault: Option<String>,
+    /// The disk had no room for the ledger, which lacks some rows up to `anchor`.
+    #[serde(default)]
+    pub unrecorded: bool,
+}
+
+impl Seal {
+    fn path(state: &State, collection: CollectionId) -> PathBuf {
+        state.path(StateDir::Seals).join(format!("{collection}.json"))
+    }
+
+    pub fn load(state: &State, collection: CollectionId) -> Option<Self> {
+        read_json(&Self::path(state, collection)).ok()?
+    }
+
+    pub fn of_segment(state: &State, segment: SegmentId) -> Option<Self> {
+        let state_dir = state.path(StateDir::Seals);
+        crate::os::disk::names(&state_dir)
+            .ok()?
+            .iter()
+            .filter_map(|name| read_json::<Self>(&state_dir.join(name)).ok()?)
+            .find(|seal| seal.segment == segment)
+    }
+
+    pub fn store(&self, state: &State, collection: CollectionId) -> io::Result<()> {
+        state.enter(StateDir::Seals)?;
+        state.files().replace(&Self::path(state, collection), &serde_json::to_vec(self)?, Durability::Cached)
+    }
+}

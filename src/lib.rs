@@ -1,0 +1,30 @@
+//! palacefs: a guard under MemPalace that keeps every memory's vector recoverable.
+//!
+//! The commands, their exit codes and their JSON are the interface. This library offers only [`main`].
+//! `docs/architecture.md` says how the modules work together.
+
+// Much of what the lower layers offer has the mount as its only user.
+#![cfg_attr(not(mount), allow(dead_code, unused_imports))]
+
+mod chroma;
+mod cli;
+#[cfg(mount)]
+mod guard;
+mod heal;
+mod index;
+mod ledger;
+mod mempalace;
+mod mount;
+mod os;
+mod snapshot;
+mod sqlite;
+mod store;
+
+pub use cli::main;
+
+/// The settings of every property test: the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(2026), failure_persistence: None, ..Config::default() }
+}

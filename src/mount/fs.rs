@@ -1,0 +1,135 @@
+//! The filesystem: a passthrough to the covered directory. It knows inodes and handles, asks the guard, and decides
+//! nothing.
+//!
+//! Locks are left to the kernel, and so is caching: every client of the files, the guard's SQLite included, comes
+//! through the mount. A request that may have to wait for the guard is answered from a thread of its own, so that one
+//! palace cannot use up the threads of the others.
+
+mod adapter;
+mod attributes;
+mod busy_poll;
+mod entries;
+mod files;
+mod nodes;
+mod opening;
+mod private;
+
+use std::ffi::{OsStr, OsString};
+use std::fs::Metadata;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use adapter::Adapter;
+pub use busy_poll::BusyPoll;
+use dashmap::DashMap;
+use fuser::{FileAttr, FileHandle, INodeNo};
+
+use self::files::Handle;
+use self::nodes::{Link, Nodes};
+use self::private::LookupRetry;
+use crate::chroma::SegmentId;
+use crate::chroma::names::{DATABASE, Part};
+use crate::guard::{Guard, Palace};
+use crate::store;
+
+/// What a client's own `.palacefs` has after its name on disk.
+const COPIED: &str = ".copied";
+
+struct Passthrough {
+    guard: Arc<Guard>,
+    nodes: Nodes,
+    handles: DashMap<FileHandle, Arc<Handle>>,
+    next_handle: AtomicU64,
+    /// By thread.
+    lookup_retries: DashMap<u32, LookupRetry>,
+}
+
+/// An index file in a palace.
+struct Guarded {
+    palace: Arc<Palace>,
+    segment: SegmentId,
+    part: Part,
+}
+
+impl Passthrough {
+    fn new(guard: Arc<Guard>) -> io::Result<Self> {
+        let nodes = Nodes::new(guard.mount.covered.clone())?;
+        Ok(Self {
+            guard,
+            nodes,
+            handles: DashMap::new(),
+            next_handle: AtomicU64::new(1),
+            lookup_retries: DashMap::new(),
+        })
+    }
+
+    fn handle(&self, number: FileHandle) -> io::Result<Arc<Handle>> {
+        self.handles.get(&number).map(|handle| handle.clone()).ok_or_else(|| errno(libc::EBADF))
+    }
+
+    fn register(&self, handle: Handle) -> FileHandle {
+        let number = FileHandle(self.next_handle.fetch_add(1, Ordering::Relaxed));
+        self.handles.insert(number, Arc::new(handle));
+        number
+    }
+
+    fn palace(&self, dir: INodeNo) -> Option<Arc<Palace>> {
+        self.guard.palace(&*self.nodes.locate(dir).ok()?)
+    }
+
+    /// Tells a palace that the file of this name is no longer the database that it knew, if that is the name.
+    fn note_replacement(&self, link: &Link) {
+        let dir = (link.1 == DATABASE).then(|| self.nodes.locate(link.0).ok()?.metadata().ok()).flatten();
+        if let Some(palace) = dir.and_then(|dir| self.guard.known(&dir)) {
+            palace.database_replaced();
+        }
+    }
+
+    fn guarded(&self, link: &Link) -> Option<Guarded> {
+        let (palace, segment, part) = self.nodes.index_place(link)?;
+        Some(Guarded { palace: self.palace(palace)?, segment, part })
+    }
+}
+
+fn errno(code: i32) -> io::Error {
+    io::Error::from_raw_os_error(code)
+}
+
+fn attributes(id: INodeNo, meta: &Metadata) -> io::Result<FileAttr> {
+    Ok(FileAttr { ino: id, ..FileAttr::try_from(meta)? })
+}
+
+/// The guard's state cannot be named through the mount. A client can still copy in a palace that has a `.palacefs` of
+/// its own: that name, and those it would collide with, are one `.copied` longer on disk.
+fn link(parent: INodeNo, name: &OsStr) -> Link {
+    let mut name = name.to_owned();
+    if is_reserved(&name) {
+        name.push(COPIED);
+    }
+    (parent, name)
+}
+
+/// The name that clients see, if they see it.
+fn visible(name: OsString) -> Option<OsString> {
+    if is_reserved(&name) { name.to_str()?.strip_suffix(COPIED).map(OsString::from) } else { Some(name) }
+}
+
+fn is_reserved(name: &OsStr) -> bool {
+    name.to_str().is_some_and(|name| name.trim_end_matches(COPIED) == store::DIR)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_name_is_usable_and_none_leads_to_the_state() {
+        for name in [".palacefs", ".palacefs.copied", ".palacefs.copied.copied", ".palacefs2", "x.copied"] {
+            let (_, on_disk) = link(INodeNo::ROOT, name.as_ref());
+            assert_ne!(on_disk, store::DIR);
+            assert_eq!(visible(on_disk), Some(name.into()));
+        }
+        assert_eq!(visible(store::DIR.into()), None);
+    }
+}

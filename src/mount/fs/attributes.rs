@@ -1,0 +1,102 @@
+//! A file's mode, owner, size and times.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::time::UNIX_EPOCH;
+
+use fuser::{FileAttr, FileHandle, INodeNo, TimeOrNow};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
+
+use super::files::Handle;
+use super::{Passthrough, attributes};
+use crate::os::disk::path_of;
+
+#[derive(Clone, Copy)]
+pub struct Changes {
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub atime: Option<TimeOrNow>,
+    pub mtime: Option<TimeOrNow>,
+    pub drop_privileges: bool,
+}
+
+impl Passthrough {
+    pub(super) fn stat(&self, id: INodeNo) -> io::Result<FileAttr> {
+        let attr = attributes(id, &self.nodes.locate(id)?.metadata()?)?;
+        Ok(if self.nodes.is_scratch(id) { FileAttr { nlink: 1, ..attr } } else { attr })
+    }
+
+    pub(super) fn change(&self, id: INodeNo, handle: Option<FileHandle>, changes: Changes) -> io::Result<FileAttr> {
+        let (file, handle) = (self.nodes.locate(id)?, handle.map(|number| self.handle(number)).transpose()?);
+        if self.nodes.is_scratch(id) {
+            if let (Some(_), Some(Handle::Index(index))) = (changes.size, handle.as_deref()) {
+                index.truncate();
+            }
+            return self.stat(id);
+        }
+        let path = path_of(&file);
+        if changes.uid.is_some() || changes.gid.is_some() {
+            std::os::unix::fs::chown(&path, changes.uid, changes.gid)?;
+        }
+        if let Some(mode) = changes.mode {
+            fs::set_permissions(&path, Permissions::from_mode(mode))?;
+        } else if changes.drop_privileges {
+            drop_privileges(&file)?;
+        }
+        if let Some(size) = changes.size {
+            // SQLite shortens its database through a handle, and never to nothing.
+            if let Some(link) = self.nodes.link_of(id).filter(|_| size == 0 || handle.is_none()) {
+                self.note_replacement(&link);
+            }
+            match (handle.as_deref(), handle.as_deref().and_then(Handle::file)) {
+                (_, Some(open)) => open.set_len(size)?,
+                (Some(Handle::Index(staged)), None) => {
+                    self.nodes.retire(id);
+                    staged.truncate();
+                }
+                _ => File::options().write(true).open(&path)?.set_len(size)?,
+            }
+        }
+        // The kernel writes back the time of staged writes too, which the real file never had.
+        if (changes.atime.is_some() || changes.mtime.is_some()) && !self.nodes.is_retired(id) {
+            utimensat(
+                AT_FDCWD,
+                &path,
+                &timespec(changes.atime),
+                &timespec(changes.mtime),
+                UtimensatFlags::FollowSymlink,
+            )?;
+        }
+        let meta = file.metadata()?;
+        self.nodes.restamp(id, &meta);
+        attributes(id, &meta)
+    }
+}
+
+/// Clears set-user-id, and set-group-id where it is not a mark for mandatory locking, as a write by an ordinary user does.
+pub fn drop_privileges(file: &File) -> io::Result<()> {
+    let meta = file.metadata()?;
+    let dropped = libc::S_ISUID | if meta.mode() & libc::S_IXGRP == 0 { 0 } else { libc::S_ISGID };
+    if meta.is_file() && meta.mode() & dropped != 0 {
+        fs::set_permissions(path_of(file), Permissions::from_mode(meta.mode() & !dropped))?;
+    }
+    Ok(())
+}
+
+fn timespec(time: Option<TimeOrNow>) -> TimeSpec {
+    match time {
+        None => TimeSpec::UTIME_OMIT,
+        Some(TimeOrNow::Now) => TimeSpec::UTIME_NOW,
+        Some(TimeOrNow::SpecificTime(time)) => {
+            let nanos = time
+                .duration_since(UNIX_EPOCH)
+                .map_or_else(|early| -(early.duration().as_nanos() as i128), |late| late.as_nanos() as i128);
+            TimeSpec::new(nanos.div_euclid(1_000_000_000) as _, nanos.rem_euclid(1_000_000_000) as _)
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Open files: reading, writing and syncing them.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use fuser::{FileHandle, INodeNo};
+use parking_lot::Mutex;
+
+use super::entries::DirEntry;
+use super::{Passthrough, errno};
+use crate::guard::{IndexFile, OpenHandle, Palace};
+use crate::os::disk::path_of;
+use crate::os::processes::Pid;
+
+pub enum Handle {
+    File {
+        file: File,
+        /// Set if a sync of this file is a client's commit.
+        commits: Option<Commits>,
+        _open_handle: Option<OpenHandle>,
+    },
+    Index(IndexFile),
+    /// A scratch file that the SQL worker is draining.
+    Drain,
+    Directory(File, Mutex<Vec<DirEntry>>),
+}
+
+pub struct Commits {
+    pub palace: Arc<Palace>,
+    pub process: Pid,
+    /// The file is the write-ahead log.
+    pub is_log: bool,
+}
+
+impl Handle {
+    pub fn file(&self) -> Option<&File> {
+        match self {
+            Self::File { file, .. } | Self::Directory(file, _) => Some(file),
+            Self::Index(index) => index.file().map(Arc::as_ref),
+            Self::Drain => None,
+        }
+    }
+}
+
+impl Passthrough {
+    /// Fills as much of `buffer` as the file has.
+    pub(super) fn read(
+        &self,
+        thread: u32,
+        id: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> io::Result<usize> {
+        let handle = self.handle(handle)?;
+        if let Handle::Index(index) = &*handle {
+            if index.file().is_none() && self.nodes.is_scratch(id) {
+                index.read_staged(offset, buffer);
+                return Ok(buffer.len());
+            }
+            index.will_read(thread, offset)?;
+        }
+        let published;
+        let file = match handle.file() {
+            Some(file) => file,
+            None => {
+                published = File::open(path_of(&*self.nodes.locate(id)?))?;
+                &published
+            }
+        };
+        let mut filled = 0;
+        while filled < buffer.len() {
+            match file.read_at(&mut buffer[filled..], offset + filled as u64)? {
+                0 => break,
+                read => filled += read,
+            }
+        }
+        Ok(filled)
+    }
+
+    /// True if the write may have completed a persist. `thread` is `None` for pages from the kernel's cache.
+    pub(super) fn write(
+        &self,
+        thread: Option<u32>,
+        id: INodeNo,
+        handle: &Handle,
+        offset: u64,
+        bytes: &[u8],
+    ) -> io::Result<bool> {
+        match (handle, handle.file()) {
+            (Handle::Index(staged), None) => {
+                self.nodes.retire(id);
+                return staged.stage(thread, offset, bytes);
+            }
+            (Handle::Index(index), Some(file)) => {
+                index.will_write();
+                file.write_all_at(bytes, offset)?;
+                self.nodes.restamp(id, &file.metadata()?);
+            }
+            (_, file) => {
+                if let Handle::File { commits: Some(Commits { palace, is_log: true, .. }), .. } = handle {
+                    palace.writing_log()?;
+                }
+                file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset)?;
+            }
+        }
+        Ok(false)
+    }
+
+    pub(super) fn release(&self, id: INodeNo, handle: FileHandle) {
+        let handle = self.handles.remove(&handle);
+        if let Some(Handle::File { file, .. }) = handle.as_ref().map(|(_, handle)| &**handle) {
+            self.nodes.leave(id, file.metadata().ok());
+        }
+    }
+
+    pub(super) fn sync(&self, handle: FileHandle, data_only: bool) -> io::Result<()> {
+        let handle = self.handle(handle)?;
+        if let Handle::File { commits: Some(Commits { palace, process, .. }), .. } = &*handle {
+            palace.committed(*process)?;
+        }
+        self.guard.mount.changes.note();
+        handle.file().map_or(Ok(()), if data_only { File::sync_data } else { File::sync_all })
+    }
+}

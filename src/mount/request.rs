@@ -1,0 +1,43 @@
+//! What a command can ask of a daemon.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use crate::chroma::SegmentId;
+use crate::heal::evidence::Supplied;
+use crate::store::audit::Verdict;
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Status,
+    Log {
+        after: u64,
+    },
+    Check {
+        palace: OsString,
+        supplied: Supplied,
+    },
+    Heal {
+        palace: OsString,
+        supplied: Supplied,
+    },
+    Quarantine {
+        palace: OsString,
+        segment: SegmentId,
+    },
+    Gc {
+        palace: OsString,
+        dry_run: bool,
+    },
+    /// An entry for the audit log.
+    Record {
+        palace: String,
+        action: String,
+        verdict: Verdict,
+        reason: String,
+    },
+    /// The number of the daemon's descriptor of the covered directory.
+    Covered,
+    Unmount,
+}

@@ -1,0 +1,168 @@
+//! A child process that is an ordinary client of the mount, and does there what the guard needs done: above all its SQL.
+//!
+//! Going through the mount gives the guard the same locks and the same page cache as every other client, in both journal
+//! modes. It must be another process: a daemon that is killed while it has a file open on its own mount waits in the
+//! kernel for an answer from itself.
+
+mod child;
+
+use std::cell::Cell;
+use std::ffi::OsString;
+use std::io::{self, BufReader, Read, Write};
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use child::Request;
+pub use child::serve;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::chroma::SegmentId;
+use crate::chroma::names::DATABASE;
+use crate::guard::worker::{Registration, Worker};
+use crate::os::processes::Pid;
+use crate::sqlite::{Error, Mode, Row, Statement};
+
+/// The hidden command that runs [`serve`]. Process lists show it.
+pub const COMMAND: &str = "helper";
+/// A second name for a segment's data file, for the SQL worker alone. The kernel drops a file's cache with its last name, and
+/// each session takes the real one for its scratch file.
+pub const CACHED_DATA: &str = ".palacefs-cached";
+/// The mount shows each file's real inode number unless that is taken, and then one from here on.
+pub const INVENTED_INODES: u64 = 1 << 62;
+const HEARTBEAT: Duration = Duration::from_secs(1);
+
+#[derive(Serialize, Deserialize)]
+enum Frame {
+    /// Sent while the SQL worker is computing or reading, and not while it is blocked.
+    Working,
+    Rows(usize, Vec<Row>),
+    End(Result<(), Error>),
+}
+
+/// A running SQL worker. Dropping it ends the process.
+struct Process {
+    child: Option<(Child, Registration)>,
+    stream: BufReader<UnixStream>,
+}
+
+impl Process {
+    fn start() -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut command = Command::new("/proc/self/exe");
+        // A group of its own, so that Ctrl-C reaches the daemon alone, which still needs it to finish pending work.
+        command.arg0("palacefs").arg(COMMAND).current_dir("/").process_group(0);
+        let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        let registration = Registration::of(Pid(child.id()));
+        Ok(Self { child: Some((child, registration)), stream: BufReader::new(ours) })
+    }
+
+    fn ask(&mut self, request: &Request, timeout: Duration) -> io::Result<Result<Vec<Vec<Row>>, Error>> {
+        self.stream.get_ref().set_read_timeout(Some(timeout + 3 * HEARTBEAT))?;
+        send(self.stream.get_mut(), request)?;
+        let mut answers = vec![Vec::new(); if let Request::Sql { batch, .. } = request { batch.len() } else { 1 }];
+        loop {
+            match receive(&mut self.stream)? {
+                Frame::Working => {}
+                Frame::Rows(statement, rows) => answers[statement].extend(rows),
+                Frame::End(outcome) => return Ok(outcome.map(|()| answers)),
+            }
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let Some((mut child, registration)) = self.child.take() else { return };
+        let _ = child.kill();
+        // It may be waiting in the kernel for a request that this very thread is holding up.
+        let _ = std::thread::Builder::new().spawn(move || {
+            let _ = child.wait();
+            drop(registration);
+        });
+    }
+}
+
+/// One palace's worker. Its process is started when first needed.
+pub struct SqlWorker {
+    process: Cell<Option<Process>>,
+    /// A link to the palace's directory. It leads under the mount, and its text is the way through the mount.
+    dir: PathBuf,
+}
+
+impl SqlWorker {
+    pub fn for_palace(dir: &Path) -> Box<dyn Worker> {
+        Box::new(Self { process: Cell::new(None), dir: dir.to_owned() })
+    }
+
+    fn ask(&self, timeout: Duration, request: impl Fn(&Path) -> io::Result<Request>) -> Result<Vec<Vec<Row>>, Error> {
+        let attempt = || {
+            let request = request(&self.dir.read_link()?)?;
+            let mut process = self.process.take().map_or_else(Process::start, Ok)?;
+            let answer = process.ask(&request, timeout)?;
+            self.process.set(Some(process));
+            io::Result::Ok(answer)
+        };
+        // An SQL worker that was killed while idle shows only now, and the request never reached it.
+        let answer =
+            attempt().or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { attempt() } else { Err(error) });
+        answer.unwrap_or_else(|error| match error.kind() {
+            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => Err(Error::Locked),
+            _ => Err(Error::Failed(error.to_string())),
+        })
+    }
+}
+
+impl Worker for SqlWorker {
+    fn is_being_written(&self, timeout: Duration) -> Result<bool, Error> {
+        let found = self.ask(timeout, |palace| Ok(Request::FindWriter(palace.join(DATABASE).into())))?;
+        Ok(found.iter().any(|rows| !rows.is_empty()))
+    }
+
+    fn drain(&self, timeout: Duration, aliases: &[OsString]) -> Result<(), Error> {
+        let paths = |palace: &Path| aliases.iter().map(|name| palace.join(name).into()).collect();
+        self.ask(timeout, |palace| Ok(Request::Drain(paths(palace)))).map(drop)
+    }
+
+    fn preload(&self, timeout: Duration, segment: SegmentId, part: Range<u64>) -> Result<(), Error> {
+        let data = |palace: &Path| palace.join(segment.to_string()).join(CACHED_DATA).into();
+        self.ask(timeout, |palace| Ok(Request::Preload(data(palace), part.clone()))).map(drop)
+    }
+
+    fn rest(&self) {
+        self.process.take();
+    }
+
+    fn run(&self, timeout: Duration, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
+        // A palace can be renamed, and another take its name, at any time.
+        let place = || io::Result::Ok((self.dir.read_link()?, self.dir.join(DATABASE).metadata()?.ino()));
+        let (palace, inode) = place().map_err(|error| Error::Failed(error.to_string()))?;
+        let path = OsString::from(palace.join(DATABASE));
+        let rows = self
+            .ask(timeout, |_| Ok(Request::Sql { path: path.clone(), inode, timeout, mode, batch: batch.to_vec() }))?;
+        match place() {
+            Ok(now) if now == (palace, inode) => Ok(rows),
+            _ => Err(Error::Failed("it was moved or replaced while in use".into())),
+        }
+    }
+}
+
+fn send(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+    let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
+    stream.write_all(&[&(bytes.len() as u64).to_le_bytes(), &bytes[..]].concat())?;
+    stream.flush()
+}
+
+fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
+    let mut len = [0; 8];
+    stream.read_exact(&mut len)?;
+    let mut bytes = vec![0; u64::from_le_bytes(len) as usize];
+    stream.read_exact(&mut bytes)?;
+    postcard::from_bytes(&bytes).map_err(io::Error::other)
+}

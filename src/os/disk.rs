@@ -1,0 +1,240 @@
+//! Files: telling whether one changed, and changing one so that a power cut leaves the old or the new.
+
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::file::Stat;
+use super::removal::{Scratch, remove};
+
+/// Differs whenever a file was written, truncated or replaced. Setting the mtime back does not fool it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    inode: u64,
+    pub len: u64,
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    pub fn of(meta: &Metadata) -> Self {
+        Self { inode: meta.ino(), len: meta.len(), changed: (meta.ctime(), meta.ctime_nsec()) }
+    }
+
+    pub fn at(path: &Path) -> io::Result<Option<Self>> {
+        Ok(if_found(fs::symlink_metadata(path))?.as_ref().map(Self::of))
+    }
+}
+
+/// Turns "no such file" into `None`.
+pub fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Options that neither follow a symlink nor wait on a FIFO that has taken the file's name.
+pub fn options() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).mode(0o600).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+    options
+}
+
+/// The names in a directory that are text, sorted. A missing directory is empty.
+pub fn names(dir: &Path) -> io::Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in if_found(fs::read_dir(dir))?.into_iter().flatten() {
+        names.extend(entry?.file_name().into_string());
+    }
+    names.sort();
+    Ok(names)
+}
+
+/// Bytes that a tree really occupies, so a sparse file counts for little.
+pub fn usage(path: &Path) -> u64 {
+    let Ok(meta) = fs::symlink_metadata(path) else { return 0 };
+    let entries = meta.is_dir().then(|| fs::read_dir(path).ok()).flatten().into_iter().flatten().flatten();
+    meta.occupied() + entries.map(|entry| usage(&entry.path())).sum::<u64>()
+}
+
+/// The bytes that an ordinary user can still write to the filesystem of `path`.
+pub fn free_space(path: &Path) -> io::Result<u64> {
+    let space = rustix::fs::statvfs(path)?;
+    Ok(space.f_bavail.saturating_mul(space.f_frsize))
+}
+
+/// Whether something failed for want of space.
+pub fn is_full(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(io::Error::kind);
+    matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+}
+
+pub fn sync_dir(dir: &Path) -> io::Result<()> {
+    File::open(dir)?.sync_all()
+}
+
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), sync_dir)
+}
+
+/// Swaps two directories. It is one step wherever the filesystem can do that, and three moves elsewhere, between which
+/// `old` is at a name beside `new`.
+pub fn exchange(new: &Path, old: &Path) -> io::Result<()> {
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+    use rustix::io::Errno;
+    match renameat_with(CWD, new, CWD, old, RenameFlags::EXCHANGE) {
+        Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP | Errno::XDEV) => {
+            let aside = with_suffix(new, &format!(".swap-{:08x}", fastrand::u32(..)));
+            move_dir(old, &aside)?;
+            if let Err(error) = move_dir(new, old) {
+                move_dir(&aside, old)?;
+                return Err(error);
+            }
+            fs::rename(&aside, new)
+        }
+        outcome => Ok(outcome?),
+    }
+}
+
+/// Renames a directory. overlayfs refuses that for one from a lower layer, whose entries then move one by one into a
+/// new directory, which can be renamed from then on. After a failure they are moved back.
+pub fn move_dir(from: &Path, to: &Path) -> io::Result<()> {
+    let error = match fs::rename(from, to) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => error,
+        outcome => return outcome,
+    };
+    // Through a mount of palacefs, some entries are hidden and others may not be moved.
+    let (meta, is_guarded) = (fs::symlink_metadata(from)?, super::mounts::guarding(from).is_some());
+    if !meta.is_dir() || is_guarded {
+        return Err(error);
+    }
+    let move_entries = |from: &Path, to: &Path| {
+        let names = fs::read_dir(from)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+        names.iter().try_for_each(|name| move_dir(&from.join(name), &to.join(name)))?;
+        sync_dir(to).and_then(|()| fs::remove_dir(from))
+    };
+    Access::of(&meta).ensure_dir(to)?;
+    move_entries(from, to).inspect_err(|_| drop(move_entries(to, from)))
+}
+
+/// A path to whatever a descriptor refers to, also after it was renamed or covered by a mount.
+pub fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file)).into()
+}
+
+/// The absolute path without symlinks, as far as it can be followed: its end may be missing, or lie in a dead mount.
+pub fn real_path(path: &Path) -> io::Result<PathBuf> {
+    let (mut known, mut rest) = (std::path::absolute(path)?.components().collect::<PathBuf>(), PathBuf::new());
+    for _ in 0..4096 {
+        let error = match known.canonicalize() {
+            Ok(real) => return Ok(real.join(rest).components().collect()),
+            Err(error) => error,
+        };
+        let (Some(parent), Some(name)) = (known.parent(), known.file_name()) else { return Err(error) };
+        known = match fs::read_link(&known) {
+            Ok(target) => parent.join(target).components().collect(),
+            Err(_) => {
+                rest = Path::new(name).join(rest);
+                parent.to_owned()
+            }
+        };
+    }
+    Err(io::Error::from_raw_os_error(libc::ELOOP))
+}
+
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
+/// Whether a write must survive a power cut, or may be lost to one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Durability {
+    Synced,
+    Cached,
+}
+
+/// The owner and mode that new files take, so that root leaves a user's palace usable by that user.
+#[derive(Clone, Copy, Debug)]
+pub struct Access {
+    uid: u32,
+    gid: u32,
+    mode: u32,
+}
+
+impl Access {
+    pub fn of(meta: &Metadata) -> Self {
+        Self { uid: meta.uid(), gid: meta.gid(), mode: meta.mode() & 0o7777 }
+    }
+
+    pub fn with_mode(self, mode: u32) -> Self {
+        Self { mode, ..self }
+    }
+
+    pub fn apply(self, file: &File) -> io::Result<()> {
+        let meta = file.metadata()?;
+        if (meta.uid(), meta.gid()) != (self.uid, self.gid) {
+            // Only root can give a file away; anyone else keeps it.
+            let _ = std::os::unix::fs::fchown(file, Some(self.uid), Some(self.gid));
+        }
+        if meta.mode() & 0o7777 != self.mode {
+            file.set_permissions(Permissions::from_mode(self.mode))?;
+        }
+        Ok(())
+    }
+
+    /// A new, empty file in place of whatever had the name. Other links to the old file keep their bytes.
+    pub fn create(self, path: &Path) -> io::Result<File> {
+        remove(path, &Scratch)?;
+        let file = options().write(true).create_new(true).open(path)?;
+        self.apply(&file)?;
+        Ok(file)
+    }
+
+    /// Makes sure of a real directory at `path`, durably.
+    pub fn ensure_dir(self, path: &Path) -> io::Result<()> {
+        match DirBuilder::new().mode(0o700).create(path) {
+            Ok(()) => {
+                self.apply(&options().open(path)?)?;
+                sync_parent(path)
+            }
+            Err(_) if fs::symlink_metadata(path).is_ok_and(|meta| meta.is_dir()) => Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                Err(io::Error::other(format!("{:?} is not a real directory", path.file_name().unwrap_or_default())))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Gives `path` these bytes in one step.
+    pub fn replace(self, path: &Path, bytes: &[u8], durability: Durability) -> io::Result<()> {
+        self.replace_with(path, durability, |mut file| file.write_all(bytes))
+    }
+
+    /// Gives `path` what `fill` writes, in one step.
+    pub fn replace_with(
+        self,
+        path: &Path,
+        durability: Durability,
+        fill: impl FnOnce(&File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let draft = with_suffix(path, ".new");
+        let outcome = self.create(&draft).and_then(|file| {
+            fill(&file)?;
+            if durability == Durability::Synced {
+                file.sync_all()?;
+            }
+            fs::rename(&draft, path)
+        });
+        if outcome.is_err() {
+            let _ = remove(&draft, &Scratch);
+        }
+        outcome?;
+        if durability == Durability::Synced { sync_parent(path) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,154 @@
+//! The `.palacefs` directories, in which palacefs keeps what is its own. `docs/formats.md` describes each file.
+//!
+//! Everything here belongs to the palace's owner and is readable by nobody else. Reading creates nothing.
+
+pub mod audit;
+
+use std::fs;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+use crate::os::disk::{self, Access, Durability, if_found};
+use crate::os::removal::{self, Proof};
+
+pub const DIR: &str = ".palacefs";
+/// Chroma's database. Its owner is the palace's.
+pub const DATABASE: &str = "chroma.sqlite3";
+/// The version of the directory's layout and of the small files in it.
+const FORMAT: u32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{what} has format {found}, and this palacefs reads up to {known}; upgrade palacefs")]
+pub struct TooNew {
+    pub what: String,
+    pub found: u32,
+    pub known: u32,
+}
+
+/// The subdirectories.
+#[derive(Clone, Copy)]
+pub enum StateDir {
+    // In a palace.
+    Intents,
+    Ledger,
+    Replaced,
+    Seals,
+    Spare,
+    // At a mount's root.
+    Alarms,
+    Audit,
+    Blocks,
+    Scratch,
+    Snapshots,
+}
+
+impl StateDir {
+    const ALL: [Self; 10] = {
+        use StateDir::*;
+        [Intents, Ledger, Replaced, Seals, Spare, Alarms, Audit, Blocks, Scratch, Snapshots]
+    };
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Intents => "intents",
+            Self::Ledger => "ledger",
+            Self::Replaced => "replaced",
+            Self::Seals => "seals",
+            Self::Spare => "spare",
+            Self::Alarms => "alarms",
+            Self::Audit => "audit",
+            Self::Blocks => "blocks",
+            Self::Scratch => "scratch",
+            Self::Snapshots => "snapshots",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct State {
+    /// The palace or the root.
+    home: PathBuf,
+    dir: PathBuf,
+    owner: Access,
+}
+
+impl State {
+    /// The state of a palace, or of a mount's root.
+    pub fn of(dir: &Path) -> anyhow::Result<Self> {
+        let owner = Access::of(&fs::metadata(dir.join(DATABASE)).or_else(|_| fs::metadata(dir))?);
+        let state = Self { home: dir.to_owned(), dir: dir.join(DIR), owner };
+        match read_json(&state.dir.join("format"))? {
+            Some(found) if found > FORMAT => {
+                Err(TooNew { what: format!("its {DIR} directory"), found, known: FORMAT }.into())
+            }
+            _ => Ok(state),
+        }
+    }
+
+    pub fn path(&self, kind: StateDir) -> PathBuf {
+        self.dir.join(kind.name())
+    }
+
+    /// Fails unless palacefs can write here. It follows no link in its own directory, since it removes things there, and
+    /// it moves indexes in and out by renaming them.
+    pub fn require_usable(&self) -> anyhow::Result<()> {
+        use crate::os::file::Stat;
+        let device = fs::metadata(&self.home)?.device();
+        let state_dirs = StateDir::ALL
+            .map(|kind| (Path::new(DIR).join(kind.name()), matches!(kind, StateDir::Replaced | StateDir::Spare)));
+        for (name, holds_indexes) in [(DIR.into(), true)].into_iter().chain(state_dirs) {
+            let Some(meta) = if_found(fs::symlink_metadata(self.home.join(&name)))? else { continue };
+            let (name, what) = (name.display(), if meta.is_symlink() { "a symlink" } else { "not a directory" });
+            anyhow::ensure!(meta.is_dir(), "its {name} is {what}; put the real directory in its place");
+            anyhow::ensure!(
+                !holds_indexes || meta.device() == device,
+                "its {name} is on another filesystem; move it back to the palace's own"
+            );
+        }
+        Ok(())
+    }
+
+    /// Removes something from a subdirectory, following no link on the way.
+    pub fn remove(&self, kind: StateDir, name: &str, proof: &impl Proof) -> io::Result<()> {
+        removal::remove_below(&self.home, &Path::new(DIR).join(kind.name()).join(name), proof)
+    }
+
+    /// The path of a subdirectory, made if need be.
+    pub fn enter(&self, kind: StateDir) -> io::Result<PathBuf> {
+        let (path, format) = (self.path(kind), self.dir.join("format"));
+        self.dirs().ensure_dir(&self.dir)?;
+        if if_found(fs::symlink_metadata(&format))?.is_none() {
+            // Under a name of its own first, since the daemon and a command can be here at once.
+            let draft = self.dir.join(format!("format.{:x}", fastrand::u64(..)));
+            self.files().replace(&draft, format!("{FORMAT}\n").as_bytes(), Durability::Synced)?;
+            fs::rename(draft, format)?;
+        }
+        self.dirs().ensure_dir(&path)?;
+        Ok(path)
+    }
+
+    pub fn files(&self) -> Access {
+        self.owner.with_mode(0o600)
+    }
+
+    pub fn dirs(&self) -> Access {
+        self.owner.with_mode(0o700)
+    }
+}
+
+/// A small JSON file, or `None` if it is missing or is anything else. One that cannot be read is an error.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
+    let mut bytes = Vec::new();
+    if if_found(fs::symlink_metadata(path))?.is_some_and(|meta| meta.is_file())
+        && let Some(file) = if_found(disk::options().open(path))?
+    {
+        file.take(64 << 20).read_to_end(&mut bytes)?;
+    }
+    Ok(serde_json::from_slice(&bytes).ok())
+}
+
+/// Seconds since 1970, the unit of every time that the state records.
+pub fn now() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
+}
