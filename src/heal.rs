@@ -135,7 +135,7 @@ pub fn heal_collection(
     anyhow::bail!("the collection keeps changing; stop the programs that write to it and try again")
 }
 
-/// Treats every collection. A failure is part of the report, and does not keep the others from being treated.
+/// Runs [`heal_collection`] on each. A failure is part of the report, and does not stop the others.
 pub fn heal_palace(context: &mut PalaceContext<'_>, repair: RepairMode, supplied: &Supplied) -> PalaceReport {
     let mut report = PalaceReport::new(context.name);
     let mut run = || {
@@ -164,3 +164,6 @@ pub fn heal_palace(context: &mut PalaceContext<'_>, repair: RepairMode, supplied
     let outcome = run().and(report.list_conflicts(context.dir).map_err(Into::into));
     report.conclude(outcome.err())
 }
+
+#[cfg(test)]
+mod model;

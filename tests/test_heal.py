@@ -284,3 +284,14 @@ def test_searches_of_a_rebuilt_index_find_their_way_between_dense_clusters(rig):
     rig.run("heal", rig.palace)
     rebuilt, _ = rig.client().call("recall", drawers=list(rig.live.items()), queries=1000)
     assert rebuilt > own - 0.02
+
+
+@pytest.mark.parametrize("mounted", [False, True])
+def test_an_update_that_came_before_its_drawer_is_not_taken_for_its_vector(rig, mounted):
+    rig.seed()
+    if mounted:
+        rig.mount()
+    rig.client().put(300, 305, version=1, how="update").put(300, 305, how="add").retag(300, 305).close()
+    for _ in range(2):
+        rig.run("heal")
+    rig.verdict()

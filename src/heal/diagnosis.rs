@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::PalaceContext;
 use super::evidence::{Evidence, Finding, Live, Source, Supplied};
-use super::expected::{ExpectedDrawer, wanted};
+use super::expected::ExpectedDrawer;
 use super::numbering::{self, Numbering};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Files, Fingerprint, Health, Index};
@@ -163,7 +163,8 @@ impl Diagnosis {
         let known = |id: &str| {
             evidence.live.has(id) || evidence.ledger.current(id).is_some_and(|last| last.content != Content::Deleted)
         };
-        let wanted = wanted(contents, &self.numbering, known);
+        let wanted =
+            super::expected::drawers(contents, &self.numbering, known, |id, vector| evidence.shows(id, vector));
         let findings = self.evidence.gather(context, &self.collection, &wanted, supplied)?;
 
         // With no index Chroma replays from the start, and so it will once a bad watermark is mended.

@@ -160,6 +160,14 @@ impl Evidence {
         Ok(findings)
     }
 
+    /// Whether this is the drawer's vector by the ledger, or by the index if the ledger has none.
+    pub fn shows(&self, id: &str, vector: &[f32]) -> bool {
+        match self.ledger.current(id).map(|version| version.content) {
+            Some(Content::Vector(place)) => self.ledger.vector(place).is_ok_and(|known| vector::same(&known, vector)),
+            _ => self.live.stored(id).ok().flatten().is_some_and(|stored| self.space.holds(&stored, vector)),
+        }
+    }
+
     /// From the queue, the ledger or the live segment.
     fn at_hand(&self, drawer: &ExpectedDrawer) -> io::Result<Option<Finding>> {
         let sure = |source| Ok(Some(Finding { source, doubtful: false }));

@@ -22,9 +22,14 @@ pub fn texts_agree(a: Option<TextHash>, b: Option<TextHash>) -> bool {
 }
 
 /// In the order of their last changes. `known` tells which drawers existed before the queue's first row, as far as
-/// there is evidence: Chroma ignores an add for those.
+/// there is evidence: Chroma ignores an add for those. `has` tells whether a copy shows a drawer with some vector.
 #[tracing::instrument(level = "debug", skip_all)]
-pub fn wanted(contents: &Contents, numbering: &Numbering, known: impl Fn(&str) -> bool) -> Vec<ExpectedDrawer> {
+pub fn drawers(
+    contents: &Contents,
+    numbering: &Numbering,
+    known: impl Fn(&str) -> bool,
+    has: impl Fn(&str, &[f32]) -> bool,
+) -> Vec<ExpectedDrawer> {
     let mut drawers: FxHashMap<&str, ExpectedDrawer> =
         FxHashMap::with_capacity_and_hasher(contents.drawers.len(), Default::default());
     for drawer in &contents.drawers {
@@ -44,8 +49,13 @@ pub fn wanted(contents: &Contents, numbering: &Numbering, known: impl Fn(&str) -
         match drawers.get_mut(id) {
             // The row is part of the drawer's past.
             Some(drawer) if !numbering.restarted && change.seq <= drawer.seq => match &change.operation {
-                Operation::Add(_)
-                    if change.seq < drawer.seq && existed.get(id).copied().unwrap_or_else(|| known(id)) => {}
+                // After an update, one of the two was ignored. The copies may know the drawer from this very add.
+                Operation::Add(vector)
+                    if change.seq < drawer.seq
+                        && existed
+                            .get(id)
+                            .copied()
+                            .unwrap_or_else(|| known(id) && !(drawer.queued.is_some() && has(id, vector))) => {}
                 Operation::Add(vector) | Operation::Upsert(vector) => {
                     drawer.queued = Some(vector.clone());
                     existed.insert(id, true);
