@@ -18,3 +18,8 @@ def rig():
 @pytest.fixture(params=[False, True], ids=["journal", "wal"])
 def wal(request):
     return request.param
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_torture", "test_differential", "test_mempalace"))

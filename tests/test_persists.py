@@ -80,7 +80,8 @@ def test_a_stale_process_that_writes_alone_keeps_the_queue_and_the_state_bounded
         assert len(rig.entries("absorbed")) >= count // sync - 1
     else:
         server.close()
-        until(lambda: rig.watermark() == len(rig.live), "the guard to fold what Chroma never persists")
+        # Each look is a use of the palace, and a fold waits for two idle seconds.
+        until(lambda: rig.watermark() == len(rig.live) or time.sleep(2.5), "the guard to fold the queue")
     rig.verdict()
     state = sum(path.stat().st_size for path in (rig.palace / ".palacefs").rglob("*") if path.is_file())
     assert state < 4 * len(rig.live) * 236 + 65536

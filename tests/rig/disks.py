@@ -63,4 +63,8 @@ class FragileDisk:
 
     def restart(self):
         until(lambda: subprocess.run(["umount", self.dir], capture_output=True).returncode == 0, "the disk to be free")
+        # Another test's mount namespace may still hold the dead filesystem, which a mount of the same file would share.
+        copy = self.image.with_suffix(".copy")
+        subprocess.run(["cp", "--sparse=always", self.image, copy], check=True)
+        copy.rename(self.image)
         self._mount()
