@@ -30,15 +30,16 @@ mod validation;
 mod watcher;
 pub mod worker;
 
-use crate::os::Errno;
-use crate::os::file::FileId;
-use crate::os::file::Stat;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+
+use crate::os::Errno;
+use crate::os::file::FileId;
+use crate::os::file::Stat;
 
 pub use admission::{DatabaseUse, OpenHandle};
 use dashmap::DashMap;

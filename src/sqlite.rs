@@ -1,4 +1,4 @@
-//! Ways to reach an SQLite file. Each runs a batch of statements as one transaction and then lets go of the file,
+//! Ways to reach a SQLite file. Each runs a batch of statements as one transaction and then lets go of the file,
 //! so palacefs never holds a lock, or a descriptor, between two calls.
 
 pub mod copy;

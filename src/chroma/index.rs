@@ -1,6 +1,5 @@
 //! A segment directory as a whole, judged in two depths: [`Files::sniff`] reads a few bytes, [`Files::validate`] all.
 
-use crate::os::file::FileAt;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
 use std::path::Path;
@@ -16,6 +15,7 @@ use super::pickle::{self, IdMap};
 use super::vector::{Stored, floats};
 use super::{Flaw, require};
 use crate::os::disk::{self, Stamp, if_found};
+use crate::os::file::FileAt;
 use crate::os::window::Window;
 
 const READ_CHUNK: usize = 1 << 18;

@@ -35,7 +35,7 @@ pub fn is_any_palace(dir: &Path) -> bool {
     is_palace(dir) || other_backend(dir).is_some()
 }
 
-/// Whether a file is named like an SQLite database.
+/// Whether a file is named like a SQLite database.
 pub fn is_database(name: &Path) -> bool {
     name.extension().is_some_and(|end| ["sqlite3", "sqlite", "db"].iter().any(|known| end == *known))
 }

@@ -1,7 +1,6 @@
 //! Vectors from a segment directory that may be damaged. It takes only a pickle entry and a slot with the same label;
 //! the header, the links and the graph can all be wrong.
 
-use crate::os::file::Stat;
 use std::collections::hash_map::Entry;
 use std::io;
 
@@ -12,6 +11,7 @@ use super::index::{Files, read_record};
 use super::names::Part;
 use super::vector::{Stored, floats};
 use super::{DrawerId, Flaw, pickle};
+use crate::os::file::Stat;
 
 /// A run of slots with no label at all, this long, is the hole in a sparse file.
 const MAX_GAP: u64 = 64 << 20;

@@ -4,9 +4,6 @@
 //! lock. A process that reaches that file, through an earlier bind mount, from an old working directory or after a lazy
 //! unmount, would corrupt it. So the daemon holds all of SQLite's locks on it, and such a process finds it locked.
 
-use crate::os::Errno;
-use crate::os::file::FileId;
-use crate::os::file::Stat;
 use std::fs::File;
 use std::io;
 use std::path::Path;
@@ -15,6 +12,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use crate::os::Errno;
+use crate::os::file::FileId;
+use crate::os::file::Stat;
 use crate::os::locks;
 
 /// The locked files, by device and inode.

@@ -3,8 +3,6 @@
 //! A session's writes to the graph files, and that process's pickles, are staged. All other writes reach the real files,
 //! which are then validated before the next load.
 
-use crate::os::Errno;
-use crate::os::file::Stat;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
@@ -23,7 +21,9 @@ use crate::chroma::index::Files;
 use crate::chroma::names::Part;
 use crate::chroma::pickle::{self, IdMap};
 use crate::os::Answer;
+use crate::os::Errno;
 use crate::os::disk::Access;
+use crate::os::file::Stat;
 use crate::os::file::{OpenFlags, OpenMode};
 use crate::os::processes::Pid;
 use crate::store::audit::Verdict;

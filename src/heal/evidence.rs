@@ -1,6 +1,5 @@
 //! Where a drawer's vector can be had, best evidence first. A vector that is known to be outdated is never offered.
 
-use crate::os::file::Stat;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -19,6 +18,7 @@ use crate::chroma::vector::{self, Space, Stored, Vector};
 use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash};
 use crate::ledger::{Content, History, Place, Version};
 use crate::os::disk;
+use crate::os::file::Stat;
 use crate::store::StateDir;
 
 /// Vectors from an embedder, each with the hash of the text that it was given.

@@ -3,7 +3,6 @@
 //! Clearing is safe whatever has happened since: Chroma then replays all of its queue, which changes nothing that is
 //! already in the index. So an intent is dropped unkept only when it is certain that the rename never took place.
 
-use crate::os::file::Stat;
 use std::fs;
 use std::io;
 use std::path::Path;
@@ -12,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::chroma::{SegmentId, names};
 use crate::os::disk::{self, Durability, if_found};
+use crate::os::file::Stat;
 use crate::os::removal::Scratch;
 use crate::store::{State, StateDir, read_json};
 

@@ -4,8 +4,6 @@
 //! without palacefs, finds one whole generation. The generation that was swapped out serves as the next draft, which
 //! then needs only the records that it missed: a publication costs what changed, at the price of a second copy on disk.
 
-use crate::os::Errno;
-use crate::os::file::{FileAt, Stat};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
@@ -17,8 +15,10 @@ use crate::chroma::header::{Geometry, Slot};
 use crate::chroma::index::{Files, Fingerprint, Index, IndexMetadata, read_record};
 use crate::chroma::names::{DATABASE, Part};
 use crate::chroma::{DrawerId, header::Header, header::Tag, pickle::Form, pickle::IdMap, vector::Stored};
+use crate::os::Errno;
 use crate::os::crash;
 use crate::os::disk::{self, Access, Stamp, if_found};
+use crate::os::file::{FileAt, Stat};
 use crate::os::removal::{Scratch, remove};
 
 /// Held for the moment in which a segment's name passes to other files, and never while waiting for SQLite.

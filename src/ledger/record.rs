@@ -1,6 +1,5 @@
 //! The bytes of a ledger file. `docs/formats.md` has the layout.
 
-use crate::os::file::FileAt;
 use std::fs::File;
 use std::io;
 
@@ -10,6 +9,7 @@ use super::{Anchor, Place};
 use crate::chroma::queue::{Change, Operation};
 use crate::chroma::vector::{Vector, to_bytes};
 use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash};
+use crate::os::file::FileAt;
 use crate::store::{TooNew, now};
 
 const FORMAT: u32 = 1;

@@ -4,7 +4,6 @@
 //! watermark in the copy, never ahead of its queue. Under a mount a published index never changes, so holding its files
 //! open is enough. Without one they are copied before the databases are let go.
 
-use crate::os::file::{FileAt, Stat};
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Seek};
@@ -23,6 +22,7 @@ use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
 use crate::chroma::{Flaw, SegmentId};
 use crate::os::crash;
 use crate::os::disk::{self, Durability, if_found, with_suffix};
+use crate::os::file::{FileAt, Stat};
 use crate::sqlite::copy::{LiveCopy, SIDECARS};
 use crate::sqlite::{Mode, UnlockedDb};
 use crate::store::{self, StateDir};

@@ -1,6 +1,5 @@
 //! Turning a snapshot back into a palace. It is written beside its place, made durable, and swapped in in one step.
 
-use crate::os::file::FileAt;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -16,6 +15,7 @@ use super::{SnapshotStore, StoreLock};
 use crate::chroma::names::{self, Directory, KNOWLEDGE_GRAPH};
 use crate::os::crash;
 use crate::os::disk::{self, Access, if_found, with_suffix};
+use crate::os::file::FileAt;
 use crate::os::holders;
 use crate::os::processes::Busy;
 use crate::os::removal::{Scratch, remove};

@@ -3,7 +3,6 @@
 //! In rollback mode a reader's lock stops every commit. So the file is first copied with no lock, and under the lock it
 //! is only read again, from the page cache, to find the few blocks that changed. In WAL mode a reader stops nobody.
 
-use crate::os::file::FileAt;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -16,6 +15,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::{Direct, Error, Mode};
 use crate::os::disk::{self, Stamp, if_found, with_suffix};
+use crate::os::file::FileAt;
 
 const BLOCK: usize = 1 << 16;
 const TIMEOUT: Duration = Duration::from_secs(30);

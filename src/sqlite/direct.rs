@@ -1,6 +1,5 @@
 //! SQLite in this process, by the same path and with the same locks as any other client.
 
-use crate::os::file::FileAt;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -12,6 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Database, Error, Mode, Row, Statement, Value};
 use crate::os::disk::{Stamp, with_suffix};
+use crate::os::file::FileAt;
 
 /// The largest database that is copied in order to look past an interrupted transaction.
 const COPY_LIMIT: u64 = 2 << 30;
