@@ -295,3 +295,15 @@ def test_an_update_that_came_before_its_drawer_is_not_taken_for_its_vector(rig, 
     for _ in range(2):
         rig.run("heal")
     rig.verdict()
+
+
+@pytest.mark.parametrize("ledger", [False, True])
+def test_an_ignored_add_of_a_drawers_old_vector_does_not_undo_its_update(rig, ledger):
+    rig.seed()
+    if ledger:
+        rig.run("heal")
+    rig.client().put(10, 15, version=1, how="update").put(10, 15, how="add").retag(10, 15).close()
+    rig.run("check")
+    for _ in range(2):
+        rig.run("heal")
+    rig.verdict()

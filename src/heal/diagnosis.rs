@@ -163,8 +163,9 @@ impl Diagnosis {
         let known = |id: &str| {
             evidence.live.has(id) || evidence.ledger.current(id).is_some_and(|last| last.content != Content::Deleted)
         };
-        let wanted =
-            super::expected::drawers(contents, &self.numbering, known, |id, vector| evidence.shows(id, vector));
+        let indexed = self.watermark().unwrap_or_default();
+        let has = |id: &str, seq, vector: &[f32]| evidence.shows(id, seq, vector, indexed);
+        let wanted = super::expected::drawers(contents, &self.numbering, known, has);
         let findings = self.evidence.gather(context, &self.collection, &wanted, supplied)?;
 
         // With no index Chroma replays from the start, and so it will once a bad watermark is mended.

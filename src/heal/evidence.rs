@@ -160,10 +160,12 @@ impl Evidence {
         Ok(findings)
     }
 
-    /// Whether this is the drawer's vector by the ledger, or by the index if the ledger has none.
-    pub fn shows(&self, id: &str, vector: &[f32]) -> bool {
-        match self.ledger.current(id).map(|version| version.content) {
+    /// Whether this is the drawer's vector by a copy that has seen row `seq`: the ledger, or else the index, which has
+    /// seen the rows up to `indexed`.
+    pub fn shows(&self, id: &str, seq: SeqId, vector: &[f32], indexed: SeqId) -> bool {
+        match self.ledger.current(id).filter(|version| version.seq >= seq).map(|version| version.content) {
             Some(Content::Vector(place)) => self.ledger.vector(place).is_ok_and(|known| vector::same(&known, vector)),
+            _ if indexed < seq => false,
             _ => self.live.stored(id).ok().flatten().is_some_and(|stored| self.space.holds(&stored, vector)),
         }
     }

@@ -22,13 +22,14 @@ pub fn texts_agree(a: Option<TextHash>, b: Option<TextHash>) -> bool {
 }
 
 /// In the order of their last changes. `known` tells which drawers existed before the queue's first row, as far as
-/// there is evidence: Chroma ignores an add for those. `has` tells whether a copy shows a drawer with some vector.
+/// there is evidence: Chroma ignores an add for those. `has` tells whether a copy that has seen a row shows
+/// the drawer with that row's vector.
 #[tracing::instrument(level = "debug", skip_all)]
 pub fn drawers(
     contents: &Contents,
     numbering: &Numbering,
     known: impl Fn(&str) -> bool,
-    has: impl Fn(&str, &[f32]) -> bool,
+    has: impl Fn(&str, SeqId, &[f32]) -> bool,
 ) -> Vec<ExpectedDrawer> {
     let mut drawers: FxHashMap<&str, ExpectedDrawer> =
         FxHashMap::with_capacity_and_hasher(contents.drawers.len(), Default::default());
@@ -52,10 +53,9 @@ pub fn drawers(
                 // After an update, one of the two was ignored. The copies may know the drawer from this very add.
                 Operation::Add(vector)
                     if change.seq < drawer.seq
-                        && existed
-                            .get(id)
-                            .copied()
-                            .unwrap_or_else(|| known(id) && !(drawer.queued.is_some() && has(id, vector))) => {}
+                        && existed.get(id).copied().unwrap_or_else(|| {
+                            known(id) && !(drawer.queued.is_some() && has(id, change.seq, vector))
+                        }) => {}
                 Operation::Add(vector) | Operation::Upsert(vector) => {
                     drawer.queued = Some(vector.clone());
                     existed.insert(id, true);

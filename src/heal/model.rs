@@ -28,7 +28,9 @@ fn run(chroma: &Chroma, repair: RepairMode) -> PalaceReport {
 type Model = BTreeMap<u64, u64>;
 
 fn write(chroma: &Chroma, model: &mut Model, random: &mut Rng) {
-    let (drawer, seed) = (random.u64(..DRAWERS), random.u64(..));
+    let drawer = random.u64(..DRAWERS);
+    // Few for each drawer, so that a write often brings back an earlier vector.
+    let seed = drawer * 3 + random.u64(..3);
     let write = random.choice([Write::Add, Write::Update, Write::Upsert, Write::Upsert, Write::Retag, Write::Delete]);
     match (write.unwrap(), model.contains_key(&drawer)) {
         (Write::Add, false) | (Write::Update, true) | (Write::Upsert, _) => model.insert(drawer, seed),
