@@ -17,33 +17,51 @@ pub mod salvage;
 pub mod vector;
 pub mod watermark;
 
-use std::fmt;
 use std::sync::Arc;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 /// The id of a drawer, as its writer chose it.
 pub type DrawerId = Arc<str>;
 
-/// A position in the queue. All collections of a palace share one numbering, which starts at 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct SeqId(pub u64);
+/// Which Chroma last migrated the database.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    /// 0.6 and earlier: watermarks are big-endian blobs, and the pickle is a class instance.
+    Python,
+    Rust,
+}
 
-impl fmt::Display for SeqId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+impl Dialect {
+    /// The `metadb` migration that gave the full-text table its present form.
+    pub const TRIGRAMS: i64 = 3;
+    /// The one that turned watermarks from blobs into integers.
+    pub const INTEGER_WATERMARKS: i64 = 5;
+
+    pub fn at(metadb_migration: i64) -> Self {
+        if metadb_migration >= Self::INTEGER_WATERMARKS { Self::Rust } else { Self::Python }
     }
 }
+
+/// A position in the queue. All collections of a palace share one numbering, which starts at 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Display, Serialize, Deserialize)]
+pub struct SeqId(pub u64);
 
 /// A hash of a drawer's text: evidence of which text a vector was made from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TextHash(pub u64);
 
+/// Two hashes contradict each other only if both are known.
+pub fn texts_agree(a: Option<TextHash>, b: Option<TextHash>) -> bool {
+    a.is_none() || b.is_none() || a == b
+}
+
 macro_rules! uuid_type {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Display, Serialize, Deserialize)]
         pub struct $name(pub Uuid);
 
         impl $name {
@@ -54,9 +72,9 @@ macro_rules! uuid_type {
             }
         }
 
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.0.fmt(f)
+        impl From<$name> for crate::sqlite::Value {
+            fn from(id: $name) -> Self {
+                Self::Text(id.to_string())
             }
         }
     };

@@ -3,25 +3,15 @@
 mod check;
 mod embed;
 mod gc;
+#[cfg(mount)]
+mod guarding;
 mod heal;
 mod log;
-#[cfg(mount)]
-mod maintenance;
 mod manual;
-#[cfg(mount)]
-mod mount;
 mod output;
 mod palace_client;
 mod quarantine;
-#[cfg(mount)]
-mod run;
-#[cfg(mount)]
-mod service;
-#[cfg(mount)]
-mod settings;
 mod snapshot;
-#[cfg(mount)]
-mod status;
 mod stores;
 mod uninstall;
 
@@ -42,11 +32,8 @@ pub enum Exit {
     /// The command could not do its work.
     Failed = 2,
     /// `run` alone, whose lower codes are its command's.
-    #[cfg(mount)]
     Unguarded = 125,
-    #[cfg(mount)]
     NotRunnable = 126,
-    #[cfg(mount)]
     NotFound = 127,
 }
 
@@ -73,11 +60,8 @@ Set PALACEFS_LOG=debug for diagnostics.";
 #[derive(Subcommand)]
 enum Command {
     #[cfg(mount)]
-    Mount(mount::Mount),
-    #[cfg(mount)]
-    Unmount(mount::Unmount),
-    #[cfg(mount)]
-    Status(status::Status),
+    #[command(flatten)]
+    Guarding(guarding::Command),
     Log(log::Log),
     Check(check::Check),
     Heal(heal::Heal),
@@ -87,20 +71,9 @@ enum Command {
     #[command(alias = "ack")]
     Acknowledge(snapshot::Acknowledge),
     Gc(gc::Gc),
-    #[cfg(mount)]
-    Run(run::Run),
-    #[cfg(mount)]
-    #[command(subcommand)]
-    Service(service::Service),
     Uninstall(uninstall::Uninstall),
     Completions(manual::Completions),
     Man(manual::Man),
-    #[cfg(mount)]
-    #[command(name = crate::mount::daemon::scheduler::COMMAND, hide = true)]
-    Maintenance(maintenance::Maintenance),
-    #[cfg(mount)]
-    #[command(name = crate::mount::sql_worker::COMMAND, hide = true)]
-    SqlWorker,
 }
 
 pub fn main() -> ExitCode {
@@ -108,11 +81,7 @@ pub fn main() -> ExitCode {
     start_tracing(&command);
     let outcome = match command {
         #[cfg(mount)]
-        Command::Mount(command) => command.run(),
-        #[cfg(mount)]
-        Command::Unmount(command) => command.run(),
-        #[cfg(mount)]
-        Command::Status(command) => command.run(),
+        Command::Guarding(command) => command.run(),
         Command::Log(command) => command.run(),
         Command::Check(command) => command.run(),
         Command::Heal(command) => command.run(),
@@ -121,17 +90,9 @@ pub fn main() -> ExitCode {
         Command::Snapshot(command) => command.run(),
         Command::Acknowledge(command) => command.run(),
         Command::Gc(command) => command.run(),
-        #[cfg(mount)]
-        Command::Run(command) => command.run(),
-        #[cfg(mount)]
-        Command::Service(command) => command.run(),
         Command::Uninstall(command) => command.run(),
         Command::Completions(command) => command.run(Cli::command()),
         Command::Man(command) => command.run(Cli::command()),
-        #[cfg(mount)]
-        Command::Maintenance(command) => command.run(),
-        #[cfg(mount)]
-        Command::SqlWorker => crate::mount::sql_worker::serve().map(|()| Exit::Done).map_err(Into::into),
     };
     let exit = outcome.unwrap_or_else(|error| {
         output::complain(&error);
@@ -140,18 +101,10 @@ pub fn main() -> ExitCode {
     ExitCode::from(exit as u8)
 }
 
-#[cfg(mount)]
-use mount::stop_guarding;
-
-#[cfg(not(mount))]
-fn stop_guarding(_: &std::path::Path) -> anyhow::Result<()> {
-    Ok(())
-}
-
 fn start_tracing(command: &Command) {
     let default = match command {
         #[cfg(mount)]
-        Command::Mount(_) => "error,palacefs=info",
+        Command::Guarding(guarding::Command::Mount(_)) => "error,palacefs=info",
         _ => "error,palacefs=warn",
     };
     let filter = ["PALACEFS_LOG", "RUST_LOG"].iter().find_map(|name| EnvFilter::try_from_env(name).ok());

@@ -4,6 +4,7 @@
 //! palace no worse than it found it, so a heal can be killed anywhere and run again.
 
 pub mod apply;
+mod context;
 pub mod database;
 pub mod diagnosis;
 pub mod embed;
@@ -19,49 +20,22 @@ pub mod report;
 pub mod seal;
 mod vector_set;
 
-use std::path::{Path, PathBuf};
-
 use anyhow::Context;
+
+pub use self::context::{Event, Events, PalaceContext};
 
 use self::diagnosis::Diagnosis;
 use self::evidence::Supplied;
 use self::plan::Step;
 use self::report::{CollectionReport, PalaceReport};
-use crate::chroma::SegmentId;
-use crate::chroma::catalogue::{self, Collection, Schema};
+use self::seal::Seal;
+use crate::chroma::catalogue::{self, Collection};
 use crate::chroma::integrity::Damage;
-use crate::heal::seal::Seal;
-use crate::index::draft::{Overtaken, WriterLock};
-use crate::sqlite::{Database, Mode};
-use crate::store::State;
+use crate::index::draft::Overtaken;
+use crate::sqlite::Mode;
 
 /// How often to start over when the palace changes in mid-heal.
 const ATTEMPTS: usize = 5;
-
-/// What a heal tells its caller while it works.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub enum Event {
-    Plan { collection: String, steps: Vec<String> },
-    Progress { done: usize, total: usize },
-}
-
-/// A palace, and the means to read and change it.
-pub struct PalaceContext<'a> {
-    /// Where its files are. For the daemon that is under the mount, while `db` goes through it.
-    pub dir: &'a Path,
-    /// Its path as users know it.
-    pub name: &'a Path,
-    pub db: &'a mut dyn Database,
-    pub state: State,
-    pub writer: &'a WriterLock,
-    pub events: &'a (dyn Fn(Event) + Sync),
-}
-
-impl PalaceContext<'_> {
-    pub fn segment_dir(&self, segment: SegmentId) -> PathBuf {
-        self.dir.join(segment.to_string())
-    }
-}
 
 /// What a pass over a palace may change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,11 +50,11 @@ pub enum RepairMode {
 
 impl RepairMode {
     fn permits(self, step: &Step) -> bool {
-        match self {
-            Self::Heal => true,
-            Self::Record => step.is_bookkeeping(),
-            _ => false,
-        }
+        self == Self::Heal || (self == Self::Record && step.is_bookkeeping())
+    }
+
+    fn reading(self) -> Mode {
+        if self == Self::Inspect { Mode::Inspect } else { Mode::Read }
     }
 }
 
@@ -100,8 +74,7 @@ pub fn heal_collection(
 ) -> anyhow::Result<Outcome> {
     let mut first_report = None;
     for _ in 0..ATTEMPTS {
-        let mode = if repair == RepairMode::Inspect { Mode::Inspect } else { Mode::Read };
-        let diagnosis = match Diagnosis::make(context, collection, mode, supplied) {
+        let diagnosis = match Diagnosis::make(context, collection, repair.reading(), supplied) {
             Err(error) if error.is::<Overtaken>() => continue,
             outcome => outcome?,
         };
@@ -119,8 +92,7 @@ pub fn heal_collection(
         if let Some(failure) = diagnosis.obstacle() {
             anyhow::bail!("{failure}");
         }
-        // These move the rows that the later steps refer to, so the diagnosis is made again after them.
-        let renumbering: Vec<_> = steps.iter().filter(|step| step.is_renumbering()).cloned().collect();
+        let renumbering = plan::numbering(&diagnosis);
         if repair == RepairMode::Heal && !renumbering.is_empty() {
             apply::edit_database(context, collection, &renumbering)?;
         } else {
@@ -139,11 +111,8 @@ pub fn heal_collection(
 pub fn heal_palace(context: &mut PalaceContext<'_>, repair: RepairMode, supplied: &Supplied) -> PalaceReport {
     let mut report = PalaceReport::new(context.name);
     let mut run = || {
-        let mode = if repair == RepairMode::Inspect { Mode::Inspect } else { Mode::Read };
-        let collections = match catalogue::read(context.db, mode)? {
-            Schema::Known(collections) => collections,
-            Schema::Unknown(reason) => anyhow::bail!("unknown format: {reason}"),
-        };
+        let mode = repair.reading();
+        let collections = catalogue::read(context.db, mode)?.known()?;
         for defect in database::defects(context.db, mode, context.dir)? {
             report.note_damage(&Damage::Tables(defect));
         }
@@ -159,11 +128,8 @@ pub fn heal_palace(context: &mut PalaceContext<'_>, repair: RepairMode, supplied
         }
         report.directories = report::directories(context.dir)?;
         report.directories.retain(|dir| collections.iter().all(|live| live.segment.to_string() != dir.name));
-        Ok(())
+        anyhow::Ok(())
     };
     let outcome = run().and(report.list_conflicts(context.dir).map_err(Into::into));
     report.conclude(outcome.err())
 }
-
-#[cfg(test)]
-mod model;

@@ -1,19 +1,21 @@
-//! Making HNSW graphs in Chroma's layout: [`build`] makes one from nothing, [`graft`] changes one that exists.
+//! Making HNSW graphs in Chroma's layout. [`generation`] builds one from nothing or grafts onto one that exists, and
+//! [`draft`] publishes it.
 
 mod build;
 pub mod draft;
+pub mod generation;
 mod graft;
 mod linking;
 
 use std::collections::BTreeMap;
 
-pub use build::build;
-pub use graft::graft;
+#[cfg(test)]
+pub use {build::build, graft::graft};
 
 use crate::chroma::DrawerId;
 use crate::chroma::header::Slot;
 use crate::chroma::index::IndexMetadata;
-use crate::chroma::vector::Vector;
+use crate::chroma::vector::{Stored, Vector};
 
 /// A drawer's new vector, or `None` for its removal.
 pub type Edit = (DrawerId, Option<Vector>);
@@ -24,13 +26,16 @@ pub struct Revision {
     pub records: BTreeMap<Slot, Vec<u8>>,
 }
 
+impl Revision {
+    /// The vector in a slot that it changes.
+    fn stored(&self, slot: Slot) -> Option<Stored> {
+        let values = self.metadata.header.geometry.values(self.records.get(&slot)?);
+        Some(Stored { values, norm: self.metadata.norms[slot as usize] })
+    }
+}
+
 /// Told how many of how many vectors have been placed.
 pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
-
-/// Whether so much changes that a new graph, with no deleted slots in it, is worth the little more that it costs.
-pub fn worth_rebuilding(drawers: usize, edits: usize) -> bool {
-    edits > drawers / 2
-}
 
 #[cfg(test)]
 mod tests;

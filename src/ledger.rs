@@ -1,8 +1,7 @@
 //! The ledger: palacefs's own copy of every vector, one append-only file for each collection.
 //!
-//! It repeats the queue's rows, and is read by Chroma's rules: an add is ignored if the drawer exists, an update if it
-//! does not. Wherever it missed rows, a diagnosis appends the facts that bring it level again. It is evidence and never
-//! authority: the database says which drawers exist, and which version of each is wanted.
+//! It repeats the queue's rows, and is read by Chroma's rules. Wherever it missed rows, a diagnosis appends the
+//! records that bring it up to date. The database alone says which drawers exist, and which version of each is wanted.
 
 mod record;
 pub mod retirement;
@@ -16,6 +15,7 @@ use record::{Found, Kind, Scanner, VANISHED};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use crate::chroma::catalogue::Collection;
 use crate::chroma::queue::Change;
 use crate::chroma::vector::{Vector, floats};
 use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash};
@@ -104,16 +104,20 @@ impl Ledger {
         Self { state: state.clone(), collection, dimension }
     }
 
+    pub fn of(state: &State, collection: &Collection) -> Self {
+        Self::new(state, collection.id, collection.geometry().dimension)
+    }
+
     fn path(&self) -> PathBuf {
         self.state.path(StateDir::Ledger).join(format!("{}.log", self.collection))
     }
 
     /// The file, under its own name or the one that it got when its collection was dropped.
     fn locate(&self) -> io::Result<PathBuf> {
-        let (state_dir, prefix) = (self.state.path(StateDir::Ledger), format!("{}{DROPPED}", self.collection));
-        let dropped = disk::names(&state_dir)?.into_iter().rfind(|name| name.starts_with(&prefix));
+        let (dir, prefix) = (self.state.path(StateDir::Ledger), format!("{}{DROPPED}", self.collection));
+        let dropped = disk::names(&dir)?.into_iter().rfind(|name| name.starts_with(&prefix));
         let has_own = self.stamp()?.is_some();
-        Ok(dropped.filter(|_| !has_own).map_or_else(|| self.path(), |name| state_dir.join(name)))
+        Ok(dropped.filter(|_| !has_own).map_or_else(|| self.path(), |name| dir.join(name)))
     }
 
     /// Takes back a ledger that was set aside, since its collection has returned with an earlier database.
@@ -167,7 +171,7 @@ impl Ledger {
             return Ok(());
         }
         while let Some(found) = scanner.next()? {
-            history.absorb(found);
+            history.add(found);
         }
         history.end = scanner.end();
         Ok(())
@@ -209,8 +213,8 @@ impl Ledger {
 
     /// Writes a damaged file anew, with what could be read of it and then `records`. The damaged file is kept beside it.
     pub fn rebuild(&self, history: &History, records: impl Iterator<Item = io::Result<Record>>) -> io::Result<()> {
-        let (path, state_dir) = (self.path(), self.state.enter(StateDir::Ledger)?);
-        let mut names = (now()..).map(|time| state_dir.join(format!("{}{DAMAGED}{time}", self.collection)));
+        let (path, dir) = (self.path(), self.state.enter(StateDir::Ledger)?);
+        let mut names = (now()..).map(|time| dir.join(format!("{}{DAMAGED}{time}", self.collection)));
         let kept = names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
         match if_found(fs::symlink_metadata(&path))? {
             Some(meta) if meta.is_file() => {
@@ -298,7 +302,7 @@ pub struct History {
 }
 
 impl History {
-    fn absorb(&mut self, found: Found<'_>) {
+    fn add(&mut self, found: Found<'_>) {
         let Found::Record { kind, id, seq, text, time, place } = found else {
             self.damaged += 1;
             return;
@@ -317,13 +321,13 @@ impl History {
         let mut version =
             Version { seq, text, content: Content::Vector(place), doubtful: kind == Kind::Doubtful, time, era };
         match (kind, last) {
-            (Kind::Anchor, _) | (Kind::Delete | Kind::Touch, None) => return,
-            (Kind::Update, None) if certain => return,
+            (Kind::Anchor, _) => return,
             // Chroma's index takes this vector, though its metadata ignores the row.
             (Kind::Add, Some(last @ Version { content: Content::Hole, .. })) if certain => {
                 (version.seq, version.text) = (last.seq, last.text)
             }
-            (Kind::Add, Some(_)) if certain => return,
+            // After damage the drawer may not be as the ledger has it, so a vector is kept in any case.
+            _ if !kind.row_kind().applies(last.is_some()) && (certain || !kind.has_vector()) => return,
             (Kind::Touch, Some(last)) if certain => version = Version { seq, text: text.or(last.text), time, ..last },
             (Kind::Touch | Kind::Hole, _) => version.content = Content::Hole,
             (Kind::Delete, _) => version.content = Content::Deleted,

@@ -8,7 +8,6 @@
 
 mod chroma;
 mod cli;
-#[cfg(mount)]
 mod guard;
 mod heal;
 mod index;

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io::Read;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 
@@ -34,7 +34,8 @@ fn is_install(dir: &&PathBuf) -> bool {
 
 fn named_palace() -> std::io::Result<Option<PathBuf>> {
     let named = PALACE_VARIABLES.into_iter().find_map(variable);
-    named.map(|path| Ok(collapse(&std::path::absolute(expand(path.as_ref()))?))).transpose()
+    // Python's `abspath` removes `..` by the text alone.
+    named.map(|path| Ok(path_clean::clean(std::path::absolute(expand(path.as_ref()))?))).transpose()
 }
 
 fn first_home() -> anyhow::Result<PathBuf> {
@@ -88,6 +89,23 @@ pub fn palace() -> anyhow::Result<PathBuf> {
     palace_in(dir.context("MemPalace has no directory")?)
 }
 
+/// Whether a palace is one that MemPalace uses, and not a copy: the `configured` one, or one with MemPalace's name for it
+/// and nothing below `root` in its path that marks a backup.
+pub fn is_own(palace: &Path, root: &Path, configured: impl FnOnce() -> Option<PathBuf>) -> bool {
+    (palace.ends_with("palace") && !names::looks_like_backup(palace.strip_prefix(root).unwrap_or(palace)))
+        || configured().is_some_and(|configured| configured == palace)
+}
+
+/// [`palace`] without symlinks, if it can be worked out.
+pub fn configured() -> Option<PathBuf> {
+    disk::real_path(&palace().ok()?).ok()
+}
+
+/// MemPalace keeps the knowledge graph of its own palace beside that palace, and any other's inside it.
+pub fn owns_graph(palace: &Path) -> bool {
+    is_own(palace, palace, configured)
+}
+
 fn palace_in(dir: &Path) -> anyhow::Result<PathBuf> {
     let config = dir.join("config.json");
     let setting = palace_setting(&config).with_context(|| format!("cannot use {}", config.display()))?;
@@ -129,16 +147,4 @@ pub fn expand(path: &Path) -> PathBuf {
         _ => None,
     };
     home.map_or_else(|| path.to_owned(), |home| home.join(components))
-}
-
-/// Removes `..` by the text alone, as Python's `abspath` does.
-fn collapse(path: &Path) -> PathBuf {
-    let mut plain = PathBuf::new();
-    for component in path.components() {
-        match component {
-            Component::ParentDir => drop(plain.pop()),
-            other => plain.push(other),
-        }
-    }
-    plain
 }

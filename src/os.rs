@@ -12,28 +12,39 @@ pub mod processes;
 pub mod removal;
 pub mod window;
 
+use std::io;
+
 /// The errors with which the guard fails a program's system call.
 #[derive(Clone, Copy)]
 pub enum Errno {
-    Busy,
-    Io,
-    NoSpace,
-    NotPermitted,
-    QuotaExceeded,
-    TooLarge,
+    Busy = libc::EBUSY as _,
+    Io = libc::EIO as _,
+    NoSpace = libc::ENOSPC as _,
+    NotPermitted = libc::EPERM as _,
+    QuotaExceeded = libc::EDQUOT as _,
+    TooLarge = libc::EFBIG as _,
 }
 
 impl Errno {
-    pub fn error(self) -> std::io::Error {
-        std::io::Error::from_raw_os_error(match self {
-            Self::Busy => libc::EBUSY,
-            Self::Io => libc::EIO,
-            Self::NoSpace => libc::ENOSPC,
-            Self::NotPermitted => libc::EPERM,
-            Self::QuotaExceeded => libc::EDQUOT,
-            Self::TooLarge => libc::EFBIG,
-        })
+    pub fn error(self) -> io::Error {
+        io::Error::from_raw_os_error(self as i32)
     }
+}
+
+/// Turns "no such file" into `None`.
+pub fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// Whether `succeeds` is true at once, or after one of these pauses, in milliseconds.
+pub fn retry(pauses: &[u64], mut succeeds: impl FnMut() -> bool) -> bool {
+    std::iter::once(&0).chain(pauses).any(|pause| {
+        std::thread::sleep(std::time::Duration::from_millis(*pause));
+        succeeds()
+    })
 }
 
 /// The answer to a question about another process, which the system may refuse to give.

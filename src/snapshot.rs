@@ -24,7 +24,7 @@ use self::blocks::Blocks;
 use self::manifest::{Manifest, Summary};
 use crate::os::removal::{self, Proof, Scratch};
 use crate::os::{crash, disk};
-use crate::store::{self, State, StateDir, TooNew};
+use crate::store::{State, StateDir, TooNew};
 
 /// How far above an unmounted palace its snapshot store is looked for.
 const SEARCH_HEIGHT: usize = 4;
@@ -48,7 +48,7 @@ impl SnapshotStore {
     pub fn above(palace: &Path) -> anyhow::Result<Self> {
         let mut root = palace.parent().context("a palace cannot be the root directory")?;
         for dir in palace.ancestors().skip(1).take(SEARCH_HEIGHT) {
-            match disk::if_found(dir.join(store::DIR).join(StateDir::Snapshots.name()).metadata()) {
+            match disk::if_found(dir.join(StateDir::Snapshots.path()).metadata()) {
                 // Another user's.
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
                 Ok(None) => {}
@@ -68,7 +68,7 @@ impl SnapshotStore {
         Ok(Self { root: root.to_owned(), state: State::of(&path)?, covered: path, _handle: Some(covered) })
     }
 
-    fn is_mounted(&self) -> bool {
+    pub fn is_mounted(&self) -> bool {
         self.covered != self.root
     }
 
@@ -131,6 +131,10 @@ impl SnapshotStore {
         Ok(all)
     }
 
+    pub fn list_of(&self, palace: &Path) -> anyhow::Result<Vec<Summary>> {
+        Ok(self.list()?.into_iter().filter(|summary| summary.palace == self.key(palace)).collect())
+    }
+
     /// By its name or its id.
     pub fn find(&self, name: &str) -> anyhow::Result<Summary> {
         let found = self.list()?.into_iter().find(|summary| summary.name == name || summary.id == name);
@@ -172,7 +176,7 @@ impl SnapshotStore {
     }
 
     fn clear_scratch(&self) -> io::Result<()> {
-        removal::remove_below(&self.covered, &Path::new(store::DIR).join(StateDir::Scratch.name()), &Scratch)
+        removal::remove_below(&self.covered, &StateDir::Scratch.path(), &Scratch)
     }
 
     fn sweep(&self, _: &StoreLock) -> anyhow::Result<()> {
@@ -187,9 +191,6 @@ impl SnapshotStore {
     }
 
     pub fn usage(&self) -> u64 {
-        [StateDir::Blocks, StateDir::Snapshots]
-            .into_iter()
-            .map(|state_dir| disk::usage(&self.state.path(state_dir)))
-            .sum()
+        disk::usage(&self.state.path(StateDir::Blocks)) + disk::usage(&self.state.path(StateDir::Snapshots))
     }
 }

@@ -6,18 +6,21 @@ mod direct;
 pub mod rebuild;
 mod unlocked;
 
+use derive_more::From;
 pub use direct::Direct;
 use serde::{Deserialize, Serialize};
-pub use unlocked::Exclusive;
-pub use unlocked::UnlockedDb;
+pub use unlocked::{Exclusive, UnlockedDb};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, From, Serialize, Deserialize)]
 pub enum Value {
     Null,
+    #[from]
     Integer(i64),
-    Real(f64),
+    /// By its bits, since JSON has no infinity.
+    Real(u64),
+    #[from(&str, String)]
     Text(String),
-    Blob(#[serde(with = "serde_bytes")] Vec<u8>),
+    Blob(#[serde(with = "const_hex::serde::no_prefix")] Vec<u8>),
 }
 
 impl Value {
@@ -27,12 +30,6 @@ impl Value {
 
     pub fn text(&self) -> Option<&str> {
         if let Self::Text(text) = self { Some(text) } else { None }
-    }
-}
-
-impl From<&str> for Value {
-    fn from(text: &str) -> Self {
-        Self::Text(text.to_owned())
     }
 }
 
@@ -79,6 +76,11 @@ pub enum Error {
 pub trait Database {
     /// The rows of each statement, in order.
     fn run(&mut self, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error>;
+
+    /// The rows of one statement.
+    fn select(&mut self, mode: Mode, sql: &'static str, params: &[Value]) -> Result<Vec<Row>, Error> {
+        Ok(self.run(mode, &[Statement::new(sql, params)])?.pop().unwrap_or_default())
+    }
 }
 
 /// [`Database::run`] for a batch of known size.

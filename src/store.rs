@@ -9,8 +9,10 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
+use strum::VariantArray;
 
 use crate::os::disk::{self, Access, Durability, if_found};
+use crate::os::file::Stat;
 use crate::os::removal::{self, Proof};
 
 pub const DIR: &str = ".palacefs";
@@ -28,7 +30,8 @@ pub struct TooNew {
 }
 
 /// The subdirectories.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum StateDir {
     // In a palace.
     Intents,
@@ -45,23 +48,9 @@ pub enum StateDir {
 }
 
 impl StateDir {
-    const ALL: [Self; 10] = {
-        use StateDir::*;
-        [Intents, Ledger, Replaced, Seals, Spare, Alarms, Audit, Blocks, Scratch, Snapshots]
-    };
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Intents => "intents",
-            Self::Ledger => "ledger",
-            Self::Replaced => "replaced",
-            Self::Seals => "seals",
-            Self::Spare => "spare",
-            Self::Alarms => "alarms",
-            Self::Audit => "audit",
-            Self::Blocks => "blocks",
-            Self::Scratch => "scratch",
-            Self::Snapshots => "snapshots",
-        }
+    /// Its path below the palace or the root.
+    pub fn path(self) -> PathBuf {
+        Path::new(DIR).join(<&str>::from(self))
     }
 }
 
@@ -87,16 +76,15 @@ impl State {
     }
 
     pub fn path(&self, kind: StateDir) -> PathBuf {
-        self.dir.join(kind.name())
+        self.home.join(kind.path())
     }
 
     /// Fails unless palacefs can write here. It follows no link in its own directory, since it removes things there, and
     /// it moves indexes in and out by renaming them.
     pub fn require_usable(&self) -> anyhow::Result<()> {
-        use crate::os::file::Stat;
         let device = fs::metadata(&self.home)?.device();
-        let state_dirs = StateDir::ALL
-            .map(|kind| (Path::new(DIR).join(kind.name()), matches!(kind, StateDir::Replaced | StateDir::Spare)));
+        let state_dirs =
+            StateDir::VARIANTS.iter().map(|kind| (kind.path(), matches!(kind, StateDir::Replaced | StateDir::Spare)));
         for (name, holds_indexes) in [(DIR.into(), true)].into_iter().chain(state_dirs) {
             let Some(meta) = if_found(fs::symlink_metadata(self.home.join(&name)))? else { continue };
             let (name, what) = (name.display(), if meta.is_symlink() { "a symlink" } else { "not a directory" });
@@ -111,7 +99,7 @@ impl State {
 
     /// Removes something from a subdirectory, following no link on the way.
     pub fn remove(&self, kind: StateDir, name: &str, proof: &impl Proof) -> io::Result<()> {
-        removal::remove_below(&self.home, &Path::new(DIR).join(kind.name()).join(name), proof)
+        removal::remove_below(&self.home, &kind.path().join(name), proof)
     }
 
     /// The path of a subdirectory, made if need be.
@@ -146,6 +134,12 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
         file.take(64 << 20).read_to_end(&mut bytes)?;
     }
     Ok(serde_json::from_slice(&bytes).ok())
+}
+
+/// [`read_json`] for each such file in `dir`.
+pub fn read_all<T: DeserializeOwned>(dir: &Path) -> io::Result<impl Iterator<Item = io::Result<T>>> {
+    let names = disk::names(dir)?.into_iter().filter(|name| name.ends_with(".json"));
+    Ok(names.filter_map(move |name| read_json(&dir.join(name)).transpose()))
 }
 
 /// Seconds since 1970, the unit of every time that the state records.

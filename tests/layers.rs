@@ -1,5 +1,6 @@
 //! The shape of the source, as `docs/architecture.md` describes it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -30,9 +31,9 @@ fn sources_in(dir: &Path) -> std::io::Result<Vec<Source>> {
     Ok(found)
 }
 
-/// The modules that `code` names from the crate's root, also in a group.
-fn imports(code: &str) -> Vec<&str> {
-    let named = code.split("crate::").skip(1).flat_map(|rest| match rest.strip_prefix('{') {
+/// The modules that `code` names after `prefix`, also in a group.
+fn imports<'a>(code: &'a str, prefix: &str) -> Vec<&'a str> {
+    let named = code.split(prefix).skip(1).flat_map(|rest| match rest.strip_prefix('{') {
         Some(group) => group.split(';').next().unwrap_or_default().split(',').collect(),
         None => vec![rest],
     });
@@ -44,8 +45,42 @@ fn imports_point_down() {
     let layer = |module: &str| LAYERS.iter().position(|name| *name == module);
     for source in sources_in(Path::new("src")).unwrap().iter().filter(|s| s.module != "lib" && s.module != "main") {
         let own = layer(&source.module).unwrap_or_else(|| panic!("{} is in no layer", source.path.display()));
-        for import in imports(&source.code) {
+        for import in imports(&source.code, "crate::") {
             assert!(layer(import).is_none_or(|other| other >= own), "{} imports {import}", source.path.display());
+        }
+    }
+}
+
+/// Modules with one parent, each with those of the others that it imports.
+fn siblings(sources: &[Source]) -> BTreeMap<PathBuf, BTreeSet<PathBuf>> {
+    let modules: BTreeSet<_> = sources.iter().map(|source| source.path.with_extension("")).collect();
+    let imported = |source: &Source| {
+        let (own, parent) = (source.path.with_extension(""), source.path.parent().unwrap_or(&source.path));
+        let prefix = format!("{}/", parent.display()).replacen("src", "crate", 1).replace('/', "::");
+        let names = ["super::", &prefix].into_iter().flat_map(|prefix| imports(&source.code, prefix));
+        let others = names.map(|name| parent.join(name)).filter(|other| modules.contains(other) && *other != own);
+        (own.clone(), others.collect())
+    };
+    sources.iter().filter(|source| source.module != "lib" && source.module != "main").map(imported).collect()
+}
+
+#[test]
+fn no_modules_import_each_other_in_a_circle() {
+    let mut left = siblings(&sources_in(Path::new("src")).unwrap());
+    while let Some(leaf) = left.keys().find(|module| left[*module].iter().all(|other| !left.contains_key(other))) {
+        left.remove(&leaf.clone());
+    }
+    assert!(left.is_empty(), "there is a circle among {left:?}");
+}
+
+#[test]
+fn the_guard_asks_its_host_for_the_time_and_about_processes() {
+    let sources = sources_in(Path::new("src")).unwrap();
+    for source in sources.iter().filter(|s| s.module == "guard" && !s.path.starts_with("src/guard/model")) {
+        // The coordinator times its own waits for a lock.
+        let clock = (!source.path.ends_with("coordinator.rs")).then_some("Instant::now");
+        for word in ["store::now", ".is_dying()", ".is_stopped()", ".process()"].into_iter().chain(clock) {
+            assert!(!source.code.contains(word), "{} uses {word}", source.path.display());
         }
     }
 }
@@ -60,7 +95,7 @@ fn only_os_and_mount_know_the_system() {
 }
 
 #[test]
-fn only_the_roots_know_whether_the_mount_is_built() {
+fn only_four_files_know_whether_the_mount_is_built() {
     let sources = sources_in(Path::new("src")).unwrap();
     let knows = |source: &&Source| {
         ["(mount)", "\"mount\")"]
@@ -69,5 +104,5 @@ fn only_the_roots_know_whether_the_mount_is_built() {
     };
     let mut found: Vec<_> = sources.iter().filter(knows).map(|source| source.path.as_path()).collect();
     found.sort();
-    assert_eq!(found, ["src/cli.rs", "src/lib.rs", "src/mount.rs"].map(Path::new));
+    assert_eq!(found, ["src/cli/uninstall.rs", "src/cli.rs", "src/lib.rs", "src/mount.rs"].map(Path::new));
 }

@@ -10,8 +10,11 @@ import pytest
 from rig import PICKLE, Refused, damage, files, until
 from rig.disks import FragileDisk, SmallDisk
 
-OLD_DAMAGE = damage.SALVAGEABLE | damage.NUMBERING
-ANY_DAMAGE = OLD_DAMAGE | damage.DESTRUCTIVE
+ANY_DAMAGE = damage.SALVAGEABLE | damage.NUMBERING | damage.DESTRUCTIVE
+# src/guard/model/matrix.rs heals every kind. These show that Chroma takes what each kind of cure leaves: a rebuild, a
+# graft, and each watermark set right.
+OLD_DAMAGE = ["pickle torn", "links huge", "both watermarks poisoned", "vector watermark past its index"]
+NEW_DAMAGE = ["links a fifo", "segment removed", "vectors rotted", "metadata watermark in digits"]
 
 
 def set_aside(rig, stamp):
@@ -24,7 +27,7 @@ def drawers(ids):
 
 @pytest.mark.parametrize("kind", OLD_DAMAGE)
 def test_damage_older_than_the_guard_is_healed_at_mount(rig, kind):
-    OLD_DAMAGE[kind][0](rig.seed(), rig.segment())
+    ANY_DAMAGE[kind][0](rig.seed(), rig.segment())
     rig.mount()
     assert len(rig.entries("healed")) == 1
     rig.client().put(250, 400).close()
@@ -32,7 +35,7 @@ def test_damage_older_than_the_guard_is_healed_at_mount(rig, kind):
     assert sum(path.lstat().st_size for path in rig.palace.rglob("link_lists.bin")) < 1 << 20
 
 
-@pytest.mark.parametrize("kind", ANY_DAMAGE)
+@pytest.mark.parametrize("kind", NEW_DAMAGE)
 def test_damage_through_the_mount_is_healed_before_the_next_load(rig, kind):
     ANY_DAMAGE[kind][0](rig.seed().mount(), rig.segment())
     rig.client().put(250, 400).close()
@@ -283,7 +286,7 @@ def test_searches_of_a_rebuilt_index_find_their_way_between_dense_clusters(rig):
     (rig.segment() / "header.bin").write_text("damage")
     rig.run("heal", rig.palace)
     rebuilt, _ = rig.client().call("recall", drawers=list(rig.live.items()), queries=1000)
-    assert rebuilt > own - 0.02
+    assert rebuilt >= own - 0.01
 
 
 @pytest.mark.parametrize("mounted", [False, True])

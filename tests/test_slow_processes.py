@@ -25,8 +25,19 @@ def is_waiting_for_a_lock(client):
         return any("nanosleep" in stack.read_text() for stack in Path(f"/proc/{client.pid}/task").glob("*/wchan"))
 
 
+def stop_between_attempts(client, wal):
+    """Each attempt takes a read lock. Stopped with that, it blocks every commit outside WAL mode, as on bare disk."""
+    client.signal(signal.SIGSTOP)
+    threads = Path(f"/proc/{client.pid}/task")
+    until(lambda: all(") T " in stat.read_text() for stat in threads.glob("*/stat")), "the reader to stop")
+    if wal or f" {client.pid} " not in Path("/proc/locks").read_text():
+        return True
+    client.signal(signal.SIGCONT)
+    return False
+
+
 @contextlib.contextmanager
-def reader_held_up(rig, statement):
+def reader_held_up(rig, statement, wal):
     """A search that has read the row which `statement` adds to the queue, and applies it only after the block."""
     reader = rig.client()
     db = sqlite3.connect(rig.palace / "chroma.sqlite3", isolation_level=None, timeout=60)
@@ -36,8 +47,7 @@ def reader_held_up(rig, statement):
         search = pool.submit(reader.call, "search", n=1)
         try:
             until(lambda: is_waiting_for_a_lock(reader), "the reader to wait")
-            reader.signal(signal.SIGSTOP)
-            until(lambda: ") T " in Path(f"/proc/{reader.pid}/stat").read_text(), "the reader to stop")
+            until(lambda: stop_between_attempts(reader, wal), "the reader to hold no lock")
             db.execute("ROLLBACK")
             yield
         finally:
@@ -57,7 +67,7 @@ CHANGES = {
 def test_a_change_that_a_slow_reader_undoes_is_made_again(rig, wal, change):
     earlier, later = CHANGES[change]
     writer = rig.seed(wal).mount().client().put(7, 8, version=1)
-    with reader_held_up(rig, earlier):
+    with reader_held_up(rig, earlier, wal):
         later(writer)
         writer.put(300, 500)
     writer.put(500, 510)

@@ -72,7 +72,7 @@ def test_snapshots_that_cannot_be_taken_are_named(rig):
 
 
 def test_background_work_that_fails_is_named(rig):
-    rig.env["PALACEFS_PANIC_AT"] = "chore"
+    rig.env["PALACEFS_PANIC_AT"] = "background-task"
     rig.seed().mount()
     until(lambda: "cannot erase what has expired" in rig.problems(exit=None), "the second failure")
     assert "a thread of the daemon has failed" in rig.problems()

@@ -4,13 +4,11 @@ use serde_json::Value as Json;
 
 use super::header::{Geometry, MAX_DIMENSION};
 use super::parameters::{self, DEFAULTS, Parameters, Statements};
-use super::{CollectionId, SegmentId};
+use super::{CollectionId, Dialect, Flaw, SegmentId};
 use crate::sqlite::{self, Database, Mode, Row, Statement, query};
 
 /// The newest migration of each family that palacefs has been run against.
 const KNOWN_MIGRATIONS: [(&str, i64); 3] = [("sysdb", 10), ("metadb", 6), ("embeddings_queue", 2)];
-/// The `metadb` migration that turned watermarks from blobs into integers.
-pub const INTEGER_WATERMARKS: i64 = 5;
 const MIGRATIONS: &str = "SELECT dir, max(version) FROM migrations GROUP BY dir";
 const HNSW: &str = "urn:chroma:segment/vector/hnsw-local-persisted";
 
@@ -20,19 +18,12 @@ pub enum Schema {
     Unknown(String),
 }
 
-/// Which Chroma last migrated the database.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
-    /// 0.6 and earlier: watermarks are big-endian blobs, and the pickle is a class instance.
-    Python,
-    Rust,
-}
-
-impl Dialect {
-    /// The `metadb` migration that gave the full-text table its present form.
-    pub const TRIGRAMS: i64 = 3;
-    pub fn at(metadb_migration: i64) -> Self {
-        if metadb_migration >= INTEGER_WATERMARKS { Self::Rust } else { Self::Python }
+impl Schema {
+    pub fn known(self) -> Result<Vec<Collection>, Flaw> {
+        match self {
+            Self::Known(collections) => Ok(collections),
+            Self::Unknown(reason) => Err(Flaw::Unknown(format!("unknown format: {reason}"))),
+        }
     }
 }
 
@@ -64,7 +55,7 @@ pub fn read(db: &mut dyn Database, mode: Mode) -> Result<Schema, sqlite::Error> 
         JOIN segments v ON v.collection = c.id AND v.scope = 'VECTOR'
         JOIN segments m ON m.collection = c.id AND m.scope = 'METADATA' ORDER BY c.name, c.id";
     let settings = "SELECT segment_id, key, str_value, int_value FROM segment_metadata";
-    let statements = [MIGRATIONS, collections, settings, "PRAGMA schema_version"].map(bare);
+    let statements = [MIGRATIONS, collections, settings, "PRAGMA schema_version"].map(|sql| Statement::new(sql, []));
     let [migrations, rows, settings, version] = match query(db, mode, statements) {
         Err(failure @ sqlite::Error::Failed(_)) => return other_schema(db, mode)?.ok_or(failure),
         answers => answers?,
@@ -79,21 +70,17 @@ pub fn read(db: &mut dyn Database, mode: Mode) -> Result<Schema, sqlite::Error> 
 
 /// What a database is whose catalogue could not be selected from, if its tables explain that.
 fn other_schema(db: &mut dyn Database, mode: Mode) -> Result<Option<Schema>, sqlite::Error> {
-    let [tables] = query(db, mode, [bare("SELECT name FROM sqlite_schema WHERE type = 'table'")])?;
+    let tables = db.select(mode, "SELECT name FROM sqlite_schema WHERE type = 'table'", &[])?;
     let has = |name| tables.iter().any(|row| row[0].text() == Some(name));
     if !has("migrations") && !tables.is_empty() {
         return Ok(Some(Schema::Unknown("the database has no migrations table, so it is not Chroma's".into())));
     }
-    let [migrations] = if tables.is_empty() { [Vec::new()] } else { query(db, mode, [bare(MIGRATIONS)])? };
+    let migrations = if tables.is_empty() { Vec::new() } else { db.select(mode, MIGRATIONS, &[])? };
     Ok(match dialect(&migrations) {
         Err(reason) => Some(Schema::Unknown(reason)),
         // Chroma is still creating the database.
         Ok(_) => (!has("segments")).then(|| Schema::Known(Vec::new())),
     })
-}
-
-fn bare(sql: &'static str) -> Statement {
-    Statement::new(sql, [])
 }
 
 /// Or else the reason why the schema is unknown.
@@ -152,14 +139,13 @@ pub fn defects(db: &mut dyn Database, mode: Mode) -> Result<Vec<String>, sqlite:
             FROM collections c, scopes) WHERE n != 1
         UNION ALL SELECT printf('segment %s belongs to no collection', id) FROM segments
             WHERE scope = 'VECTOR' AND collection NOT IN (SELECT id FROM collections)";
-    let [rows] = query(db, mode, [bare(sql)])?;
-    Ok(rows.iter().filter_map(|row| Some(row[0].text()?.to_owned())).collect())
+    Ok(db.select(mode, sql, &[])?.iter().filter_map(|row| Some(row[0].text()?.to_owned())).collect())
 }
 
 /// Whether Chroma has made its catalogue in this database.
 pub fn exists(db: &mut dyn Database, mode: Mode) -> Result<bool, sqlite::Error> {
     let sql = "SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = 'segments'";
-    query(db, mode, [bare(sql)]).map(|[rows]| !rows.is_empty())
+    Ok(!db.select(mode, sql, &[])?.is_empty())
 }
 
 /// Whether a collection that is no longer listed went otherwise than by Chroma's drop, which leaves none of its rows,
@@ -168,8 +154,6 @@ pub fn has_traces(db: &mut dyn Database, collection: &Collection) -> Result<bool
     let sql = "SELECT 1 FROM collections WHERE id = ?1 UNION ALL SELECT 1 FROM segments WHERE collection = ?1
         UNION ALL SELECT 1 FROM pragma_schema_version WHERE schema_version != ?3
         UNION ALL SELECT 1 FROM embeddings WHERE segment_id = ?2 LIMIT 1";
-    let (id, version) =
-        (sqlite::Value::Text(collection.id.to_string()), sqlite::Value::Integer(collection.schema_version));
-    let ids = [id, collection.metadata_segment.into(), version];
-    query(db, Mode::Read, [Statement::new(sql, ids)]).map(|[rows]| !rows.is_empty())
+    let ids = [collection.id.into(), collection.metadata_segment.into(), collection.schema_version.into()];
+    Ok(!db.select(Mode::Read, sql, &ids)?.is_empty())
 }

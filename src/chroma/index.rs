@@ -225,12 +225,12 @@ impl Files {
         Ok(tags)
     }
 
-    /// Calls `heal_palace` on up to `count` whole records, until it returns false.
+    /// Calls `visit` on up to `count` whole records, until it returns false.
     pub fn each_record(
         &self,
         geometry: Geometry,
         count: u32,
-        mut heal_palace: impl FnMut(Slot, &[u8]) -> anyhow::Result<bool>,
+        mut visit: impl FnMut(Slot, &[u8]) -> anyhow::Result<bool>,
     ) -> anyhow::Result<()> {
         let Some(data) = self.get(Part::Data) else { return Ok(()) };
         let count = u64::from(count).min(self.len(Part::Data) / geometry.offset(1)) as u32;
@@ -240,7 +240,7 @@ impl Files {
             chunk.resize(per_chunk.min((count - first) as usize) * geometry.record_len(), 0);
             self.note(Part::Data, data.read_exact_at(&mut chunk, geometry.offset(first)))?;
             for (slot, record) in (first..).zip(chunk.chunks(geometry.record_len())) {
-                if !heal_palace(slot, record)? {
+                if !visit(slot, record)? {
                     return Ok(());
                 }
             }
@@ -332,6 +332,9 @@ pub struct Index {
 }
 
 impl Index {
+    pub fn has(&self, id: &str) -> bool {
+        self.metadata.slot(id).is_some()
+    }
     pub fn record(&self, slot: Slot) -> io::Result<Vec<u8>> {
         read_record(&self.data, self.metadata.header.geometry, slot)
     }

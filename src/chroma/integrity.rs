@@ -1,7 +1,7 @@
 //! Damage anywhere in Chroma's database, found by reading all of it.
 
-use super::catalogue::Dialect;
-use crate::sqlite::{Database, Error, Mode, Row, Statement, query};
+use super::Dialect;
+use crate::sqlite::{Database, Error, Mode, Statement, Value, query};
 
 /// The full-text table. The names of the tables that SQLite keeps for it start with its own.
 pub const FULL_TEXT: &str = "embedding_fulltext_search";
@@ -27,28 +27,17 @@ const TABLES: [&str; 10] = [
     "tenants",
 ];
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
 pub enum Damage {
     /// To something that can be made again from the tables.
     Derived(String),
     Tables(String),
 }
 
-impl std::fmt::Display for Damage {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (Self::Derived(what) | Self::Tables(what)) = self;
-        f.write_str(what)
-    }
-}
-
-fn select(db: &mut dyn Database, sql: &'static str) -> Result<Vec<Row>, Error> {
-    query(db, Mode::Inspect, [Statement::new(sql, [])]).map(|[rows]| rows)
-}
-
 /// SQLite's first complaint about a database of any kind. The first is about the file's pages if any are wrong, and
 /// about a full-text table only if all else is right.
 pub fn first_complaint(db: &mut dyn Database) -> Result<Option<String>, Error> {
-    match select(db, "SELECT * FROM pragma_integrity_check LIMIT 1") {
+    match db.select(Mode::Inspect, "SELECT * FROM pragma_integrity_check LIMIT 1", &[]) {
         Ok(rows) => Ok(rows.first().and_then(|row| row[0].text()).filter(|text| *text != "ok").map(str::to_owned)),
         Err(Error::Corrupt(complaint)) => Ok(Some(complaint)),
         Err(Error::Failed(complaint)) if is_about_full_text(&complaint) => Ok(Some(complaint)),
@@ -93,7 +82,7 @@ fn loss_in_tables(db: &mut dyn Database, index_disagrees: bool) -> Result<Option
         ),
         (unlisted, index_disagrees, "drawers are missing from embeddings, though their texts are there"),
     ] {
-        match applies.then(|| select(db, sql)) {
+        match applies.then(|| db.select(Mode::Inspect, sql, &[])) {
             Some(Ok(rows)) if let Some(count @ 1..) = rows.first().and_then(|row| row[0].integer()) => {
                 return Ok(Some(format!("{count} {loss}")));
             }
@@ -107,7 +96,7 @@ fn loss_in_tables(db: &mut dyn Database, index_disagrees: bool) -> Result<Option
 }
 
 fn first_damage(db: &mut dyn Database) -> Result<Option<Damage>, Error> {
-    let tables = select(db, "SELECT name, rootpage, sql FROM sqlite_schema WHERE type = 'table'")?;
+    let tables = db.select(Mode::Inspect, "SELECT name, rootpage, sql FROM sqlite_schema WHERE type = 'table'", &[])?;
     let named = |name| tables.iter().find(|table| table[0].text() == Some(name));
     if named("segments").is_none() && named("embeddings").is_none() {
         // Chroma is still creating it.
@@ -115,7 +104,8 @@ fn first_damage(db: &mut dyn Database) -> Result<Option<Damage>, Error> {
     }
     let complaint = first_complaint(db)?;
     if let Some(complaint) = complaint.as_deref().filter(|complaint| !is_about_full_text(complaint)) {
-        let is_hit = |table: &&Row| complaint.contains(&format!("Tree {} page", table[1].integer().unwrap_or(0)));
+        let is_hit =
+            |table: &&Vec<Value>| complaint.contains(&format!("Tree {} page", table[1].integer().unwrap_or(0)));
         let hit =
             tables.iter().filter(is_hit).filter_map(|table| table[0].text()).find(|name| !name.starts_with(FULL_TEXT));
         let first = complaint.lines().find(|line| !line.starts_with("***")).unwrap_or(complaint);
@@ -127,7 +117,7 @@ fn first_damage(db: &mut dyn Database) -> Result<Option<Damage>, Error> {
     if let Some(missing) = TABLES.into_iter().find(|name| named(name).is_none()) {
         return Ok(Some(Damage::Tables(format!("the table {missing} is missing"))));
     }
-    let migration = select(db, "SELECT max(version) FROM migrations WHERE dir = 'metadb'")?;
+    let migration = db.select(Mode::Inspect, "SELECT max(version) FROM migrations WHERE dir = 'metadb'", &[])?;
     if migration.first().and_then(|row| row[0].integer()).is_none_or(|version| version < Dialect::TRIGRAMS) {
         return Ok(None);
     }
@@ -155,14 +145,19 @@ fn full_text_fault(db: &mut dyn Database, complaint: Option<String>) -> Result<O
             LEFT JOIN embedding_metadata m ON m.id = e.id AND m.key = 'chroma:document'
             LEFT JOIN embedding_fulltext_search_content f ON f.id = e.id WHERE f.c0 IS NOT m.string_value)
         + (SELECT count(*) FROM embedding_fulltext_search_content WHERE id NOT IN (SELECT id FROM embeddings))";
-    let differing = select(db, differing)?.first().and_then(|row| row[0].integer()).unwrap_or(0);
+    let differing = db.select(Mode::Inspect, differing, &[])?.first().and_then(|row| row[0].integer()).unwrap_or(0);
     Ok((differing > 0).then(|| format!("differs from the drawers' texts in {differing} rows")))
 }
 
 /// Versions of SQLite index a text with a NUL byte in different ways, and each takes the others' for damage. So the
 /// index of all other texts is compared with one that is made afresh.
 fn is_explained_by_nul(db: &mut dyn Database) -> Result<bool, Error> {
-    if select(db, "SELECT 1 FROM embedding_fulltext_search_content WHERE instr(CAST(c0 AS BLOB), x'00') LIMIT 1")?
+    if db
+        .select(
+            Mode::Inspect,
+            "SELECT 1 FROM embedding_fulltext_search_content WHERE instr(CAST(c0 AS BLOB), x'00') LIMIT 1",
+            &[],
+        )?
         .is_empty()
     {
         return Ok(false);

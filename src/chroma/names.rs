@@ -1,11 +1,12 @@
 //! What a name in a palace stands for.
 
 use std::ffi::OsStr;
+use std::fs::FileType;
 use std::path::{Path, PathBuf};
 
+use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
-use jiff::{Timestamp, ZonedDateTime};
 
 use super::SegmentId;
 
@@ -42,13 +43,13 @@ pub fn is_database(name: &Path) -> bool {
 
 /// The SQLite databases directly in `dir`.
 pub fn databases(dir: &Path) -> Vec<PathBuf> {
-    let files = dir
-        .read_dir()
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()));
-    files.map(|entry| entry.path()).filter(|path| is_database(path)).collect()
+    entries(dir, FileType::is_file).filter(|path| is_database(path)).collect()
+}
+
+/// Those of one type, as far as `dir` can be read.
+fn entries(dir: &Path, is_wanted: fn(&FileType) -> bool) -> impl Iterator<Item = PathBuf> {
+    let all = dir.read_dir().into_iter().flatten().flatten();
+    all.filter(move |entry| entry.file_type().is_ok_and(|kind| is_wanted(&kind))).map(|entry| entry.path())
 }
 
 /// Whether a program that syncs folders made this name for the loser of two machines' changes to one file.
@@ -80,13 +81,9 @@ fn find(dir: &Path, is_palace: fn(&Path) -> bool) -> Vec<PathBuf> {
     for _ in 0..=DEPTH {
         let (found, others): (Vec<_>, Vec<_>) = level.into_iter().partition(|dir| is_palace(dir));
         palaces.extend(found);
-        let entries = others.iter().filter_map(|dir| dir.read_dir().ok()).flatten().flatten();
-        let dirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        level = dirs
-            .filter(|dir| !dir.file_name().as_encoded_bytes().starts_with(b"."))
-            .map(|dir| dir.path())
-            .take(BREADTH)
-            .collect();
+        let is_hidden = |dir: &PathBuf| dir.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        let dirs = others.iter().flat_map(|dir| entries(dir, FileType::is_dir));
+        level = dirs.filter(|dir| !is_hidden(dir)).take(BREADTH).collect();
     }
     palaces.sort();
     palaces
@@ -154,9 +151,15 @@ pub fn is_quarantined_segment(name: &str) -> bool {
     origin(name).is_some() && name[36..].strip_prefix('.').is_some_and(|marks| marks.split('.').all(is_mark))
 }
 
-/// The name that MemPalace would give a segment that it quarantines at `time`.
-pub fn quarantine_name(segment: SegmentId, time: &ZonedDateTime) -> String {
-    format!("{segment}.drift-{}", time.strftime(STAMP))
+/// A time in a name, as MemPalace writes it.
+pub fn stamp(time: Timestamp) -> String {
+    time.to_zoned_datetime(TimeZone::system()).strftime(STAMP).to_string()
+}
+
+/// `name`, or else the first of `name-2`, `name-3` and so on that is free.
+pub fn first_free(name: String, is_free: impl Fn(&String) -> bool) -> String {
+    let numbered = (2..u32::MAX).map(|n| format!("{name}-{n}"));
+    std::iter::once(name.clone()).chain(numbered).find(is_free).unwrap_or_else(|| name.clone())
 }
 
 /// When a quarantined directory stopped being the live one: its first stamp, which is in local time.

@@ -2,7 +2,7 @@
 
 use serde_json::Value as Json;
 
-use super::catalogue::Dialect;
+use super::Dialect;
 use super::header::MAX_M;
 use super::vector::Space;
 
@@ -56,7 +56,11 @@ pub fn read(stated: &Statements<'_>, dialect: Dialect) -> Option<Parameters> {
 fn decode(space: &Json, m: &Json, ef_construction: &Json) -> Option<Parameters> {
     let number = |value: &Json, default| if value.is_null() { Some(default) } else { value.as_u64() };
     Some(Parameters {
-        space: if space.is_null() { DEFAULTS.space } else { Space::named(space.as_str()?)? },
+        space: if space.is_null() {
+            DEFAULTS.space
+        } else {
+            space.as_str().and(serde_json::from_value(space.clone()).ok())?
+        },
         m: number(m, DEFAULTS.m as u64).map(|m| m as usize).filter(|m| (2..=MAX_M).contains(m))?,
         ef_construction: number(ef_construction, DEFAULTS.ef_construction).filter(|ef| *ef < 1 << 31)?,
     })

@@ -7,6 +7,7 @@ use std::io::BufRead;
 use machine::{Item, Machine};
 use rustc_hash::FxHashMap;
 
+use super::Dialect;
 use super::header::Label;
 use super::{DrawerId, Flaw, SeqId, require};
 
@@ -88,6 +89,11 @@ impl IdMap {
         let seqs = std::mem::take(&mut machine.dicts[seqs]).into_iter().filter_map(|(id, seq)| pair(id, seq));
         let seqs = is_instance.then(|| seqs.map(|(id, seq)| (id, SeqId(seq))).collect());
         Ok(Self { dimensionality, last_label: last_label as u64, labels, seqs })
+    }
+
+    /// For an index that holds the changes up to `covered`, in the form that this Chroma reads.
+    pub fn encode_for(&self, dialect: Dialect, covered: SeqId) -> Vec<u8> {
+        self.encode(if dialect == Dialect::Python { Form::Instance(covered) } else { Form::Dict })
     }
 
     pub fn encode(&self, form: Form) -> Vec<u8> {

@@ -3,17 +3,42 @@
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::catalogue::{Collection, Dialect};
+use super::Dialect;
+use super::catalogue::Collection;
+use super::index::Index;
 use super::vector::{Vector, floats};
 use super::watermark::{Watermark, decode_seq};
 use super::{DrawerId, SeqId, TextHash};
 use crate::sqlite::{Database, Error, Mode, Row, Statement, Value, query};
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowKind {
+    Add,
+    Update,
+    Upsert,
+    Delete,
+}
+
+impl RowKind {
+    /// `None` for a code that Chroma does not write.
+    pub fn decode(code: &Value) -> Option<Self> {
+        [Self::Add, Self::Update, Self::Upsert, Self::Delete].get(usize::try_from(code.integer()?).ok()?).copied()
+    }
+
+    /// Whether Chroma acts on such a row, given whether its drawer exists. It ignores the row otherwise. The tables and
+    /// the index each go by their own drawers.
+    pub fn applies(self, exists: bool) -> bool {
+        match self {
+            Self::Add => !exists,
+            Self::Update | Self::Delete => exists,
+            Self::Upsert => true,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Operation {
-    /// Ignored if the drawer exists.
     Add(Vector),
-    /// Ignored unless the drawer exists.
     Update(Vector),
     Upsert(Vector),
     /// An update of text or metadata alone.
@@ -21,6 +46,21 @@ pub enum Operation {
     Delete,
     /// A row that Chroma's index would choke on.
     Unreadable,
+}
+
+impl Operation {
+    pub fn kind(&self) -> RowKind {
+        match self {
+            Self::Add(_) => RowKind::Add,
+            Self::Update(_) | Self::Touch | Self::Unreadable => RowKind::Update,
+            Self::Upsert(_) => RowKind::Upsert,
+            Self::Delete => RowKind::Delete,
+        }
+    }
+
+    pub fn vector(&self) -> Option<&Vector> {
+        if let Self::Add(vector) | Self::Update(vector) | Self::Upsert(vector) = self { Some(vector) } else { None }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -70,7 +110,7 @@ pub fn contents(db: &mut dyn Database, mode: Mode, collection: &Collection) -> R
     let drawer = |row: Row| Drawer {
         id: row[0].text().unwrap_or_default().into(),
         seq: decode_seq(&row[1]),
-        text: row[2].integer().map(|hash| TextHash(hash.cast_unsigned())),
+        text: hash(&row[2]),
     };
     Ok(Contents {
         marks: decode_marks(&marks),
@@ -91,7 +131,7 @@ pub struct Tail {
 pub fn tail(db: &mut dyn Database, collection: &Collection, from: SeqId, count: (SeqId, SeqId)) -> Result<Tail, Error> {
     let counted = "SELECT count(*) FROM embeddings_queue WHERE seq_id > ? AND seq_id <= ? AND substr(topic, -36) = ?
         AND NOT is_torn(metadata)";
-    let counted = Statement::new(counted, [count.0.into(), count.1.into(), Value::Text(collection.id.to_string())]);
+    let counted = Statement::new(counted, [count.0.into(), count.1.into(), collection.id.into()]);
     let [marks, changes, counted] =
         query(db, Mode::Read, [select_marks(collection), select_changes(collection, from), counted])?;
     Ok(Tail {
@@ -110,36 +150,45 @@ pub fn texts(
     let sql = "SELECT e.embedding_id, m.string_value FROM json_each(?) wanted
         CROSS JOIN embeddings e ON e.segment_id = ? AND e.embedding_id = wanted.value
         JOIN embedding_metadata m ON m.id = e.id AND m.key = 'chroma:document'";
-    let ids = Value::Text(serde_json::json!(ids).to_string());
-    let [rows] = query(db, Mode::Inspect, [Statement::new(sql, [ids, collection.metadata_segment.into()])])?;
+    let rows = db.select(Mode::Inspect, sql, &[json(ids), collection.metadata_segment.into()])?;
     Ok(rows.iter().filter_map(|row| Some((row[0].text()?.into(), row[1].text()?.to_owned()))).collect())
 }
 
 pub fn count(db: &mut dyn Database, mode: Mode, collection: &Collection) -> Result<u64, Error> {
     let sql = "SELECT count(*) FROM embeddings WHERE segment_id = ?";
-    query(db, mode, [Statement::new(sql, [collection.metadata_segment.into()])]).map(|[rows]| number(&rows))
+    Ok(number(&db.select(mode, sql, &[collection.metadata_segment.into()])?))
 }
 
 /// How many of these drawers exist.
 pub fn count_among(db: &mut dyn Database, collection: &Collection, ids: &[DrawerId]) -> Result<u64, Error> {
     let sql =
         "SELECT count(*) FROM embeddings WHERE segment_id = ? AND embedding_id IN (SELECT value FROM json_each(?))";
-    let ids = Value::Text(serde_json::json!(ids).to_string());
-    query(db, Mode::Inspect, [Statement::new(sql, [collection.metadata_segment.into(), ids])])
-        .map(|[rows]| number(&rows))
+    Ok(number(&db.select(Mode::Inspect, sql, &[collection.metadata_segment.into(), json(ids)])?))
 }
 
 pub fn every_nth(db: &mut dyn Database, mode: Mode, collection: &Collection, n: u64) -> Result<Vec<DrawerId>, Error> {
     let sql = "SELECT id FROM (SELECT embedding_id AS id, row_number() OVER () AS n FROM embeddings WHERE segment_id = ?) WHERE n % ? = 0";
-    let [rows] =
-        query(db, mode, [Statement::new(sql, [collection.metadata_segment.into(), Value::Integer(n.cast_signed())])])?;
+    let rows = db.select(mode, sql, &[collection.metadata_segment.into(), n.cast_signed().into()])?;
     Ok(rows.iter().filter_map(|row| Some(row[0].text()?.into())).collect())
 }
 
 /// Empties the metadata of the torn rows up to `applied`. The tables have what those said, and the index needs none of it.
 pub fn mend_torn(collection: &Collection, applied: SeqId) -> Statement {
     let sql = "UPDATE embeddings_queue SET metadata = NULL WHERE seq_id <= ? AND substr(topic, -36) = ? AND is_torn(metadata)";
-    Statement::new(sql, [applied.into(), Value::Text(collection.id.to_string())])
+    Statement::new(sql, [applied.into(), collection.id.into()])
+}
+
+/// A list, for `json_each`.
+pub(super) fn json(values: &[impl serde::Serialize]) -> Value {
+    serde_json::json!(values).to_string().into()
+}
+
+pub(super) fn seq(value: &Value) -> SeqId {
+    SeqId(value.integer().unwrap_or(0).cast_unsigned())
+}
+
+pub(super) fn hash(value: &Value) -> Option<TextHash> {
+    value.integer().map(|hash| TextHash(hash.cast_unsigned()))
 }
 
 fn number(rows: &[Row]) -> u64 {
@@ -171,19 +220,19 @@ fn select_changes(collection: &Collection, from: SeqId) -> Statement {
     let sql = r#"SELECT seq_id, id, operation, vector, encoding, created_at,
         text_hash(CASE WHEN json_valid(metadata) THEN json_extract(metadata, '$."chroma:document"') END), is_torn(metadata)
         FROM embeddings_queue WHERE seq_id >= ? AND substr(topic, -36) = ? ORDER BY seq_id"#;
-    Statement::new(sql, [from.into(), Value::Text(collection.id.to_string())])
+    Statement::new(sql, [from.into(), collection.id.into()])
 }
 
 fn decode_change(row: &Row, collection: &Collection) -> Change {
     let (id, code) = (row[1].text().unwrap_or_default(), row[2].integer());
     let bytes = if let Value::Blob(bytes) = &row[3] { bytes.as_slice() } else { &[] };
     let readable = Some(bytes.len()) == collection.dimension.map(|d| d * 4) && row[4].text() == Some("FLOAT32");
-    let operation = match (code, readable.then(|| floats(bytes).collect())) {
-        (Some(0), Some(vector)) => Operation::Add(vector),
-        (Some(1), Some(vector)) => Operation::Update(vector),
-        (Some(2), Some(vector)) => Operation::Upsert(vector),
-        (Some(1), None) if row[3] == Value::Null => Operation::Touch,
-        (Some(3), _) => Operation::Delete,
+    let operation = match (RowKind::decode(&row[2]), readable.then(|| floats(bytes).collect())) {
+        (Some(RowKind::Add), Some(vector)) => Operation::Add(vector),
+        (Some(RowKind::Update), Some(vector)) => Operation::Update(vector),
+        (Some(RowKind::Upsert), Some(vector)) => Operation::Upsert(vector),
+        (Some(RowKind::Update), None) if row[3] == Value::Null => Operation::Touch,
+        (Some(RowKind::Delete), _) => Operation::Delete,
         _ => Operation::Unreadable,
     };
     let mut digest = Xxh3::new();
@@ -192,30 +241,27 @@ fn decode_change(row: &Row, collection: &Collection) -> Change {
         digest.update(field);
     }
     Change {
-        seq: SeqId(row[0].integer().unwrap_or(0).cast_unsigned()),
+        seq: seq(&row[0]),
         id: id.into(),
         operation,
-        text: row[6].integer().map(|hash| TextHash(hash.cast_unsigned())),
+        text: hash(&row[6]),
         torn: row[7].integer() == Some(1),
         dimension: (!bytes.is_empty()).then_some(bytes.len() / 4),
         digest: digest.digest(),
     }
 }
 
-/// What Chroma's index makes of the rows above `watermark`: the drawers that end with a new vector, or deleted.
-/// `has` tells which drawers the index holds to begin with.
-pub fn replay(changes: &[Change], watermark: SeqId, has: impl Fn(&str) -> bool) -> FxHashMap<DrawerId, Option<Vector>> {
-    let mut outcome: FxHashMap<DrawerId, Option<Vector>> = FxHashMap::default();
-    for change in changes.iter().filter(|change| change.seq > watermark) {
-        let exists = outcome.get(&change.id).map_or_else(|| has(&change.id), Option::is_some);
-        let vector = match (&change.operation, exists) {
-            (Operation::Add(vector), false) | (Operation::Update(vector), true) | (Operation::Upsert(vector), _) => {
-                Some(vector)
-            }
-            (Operation::Delete, true) => None,
-            _ => continue,
-        };
-        outcome.insert(change.id.clone(), vector.cloned());
+/// Drawers with the new vector that they end with, or `None` if they end deleted.
+pub type Replayed = FxHashMap<DrawerId, Option<Vector>>;
+
+/// What Chroma makes of the rows above `watermark`, starting from `index`.
+pub fn replay(changes: &[Change], watermark: SeqId, index: Option<&Index>) -> Replayed {
+    let mut outcome = Replayed::default();
+    for Change { id, operation, .. } in changes.iter().filter(|change| change.seq > watermark) {
+        let exists = outcome.get(id).map_or_else(|| index.is_some_and(|index| index.has(id)), Option::is_some);
+        if operation.kind().applies(exists) && !matches!(operation, Operation::Touch | Operation::Unreadable) {
+            outcome.insert(id.clone(), operation.vector().cloned());
+        }
     }
     outcome
 }

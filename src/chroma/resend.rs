@@ -3,19 +3,12 @@
 use rustc_hash::FxHashMap;
 
 use super::catalogue::Collection;
+use super::queue::{RowKind, hash, json, seq};
 use super::{DrawerId, SeqId, TextHash};
 use crate::sqlite::{Database, Error, Mode, Row, Statement, Value, query};
 
 /// The [`bodies`] form of a delete.
 pub const DELETE: &str = r#"[3,"",null,"{}"]"#;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RowKind {
-    Add,
-    Update,
-    Upsert,
-    Delete,
-}
 
 /// A queue row without its vector and metadata.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,26 +44,14 @@ pub fn view(db: &mut dyn Database, collection: &Collection, from: SeqId, ids: &[
         LEFT JOIN embedding_metadata m ON m.id = e.id AND m.key = 'chroma:document'";
     let waiting = "SELECT seq_id FROM embeddings_queue WHERE substr(topic, -36) = ?
         AND seq_id > coalesce((SELECT seq_id FROM max_seq_id WHERE segment_id = ?), 0) ORDER BY seq_id LIMIT 1";
-    let (topic, segment) = (Value::Text(collection.id.to_string()), Value::from(collection.metadata_segment));
-    let [heads, entries, waiting] = query(
-        db,
-        Mode::Read,
-        [
-            Statement::new(heads, [from.into(), topic.clone()]),
-            Statement::new(entries, [json(ids), segment.clone()]),
-            Statement::new(waiting, [topic, segment]),
-        ],
-    )?;
-    let entry = |row: &Row| {
-        let text = row[2].integer().map(|hash| TextHash(hash.cast_unsigned()));
-        (DrawerId::from(row[0].text().unwrap_or_default()), (seq(&row[1]), text))
-    };
+    let (topic, segment) = (Value::from(collection.id), Value::from(collection.metadata_segment));
+    let heads = Statement::new(heads, [from.into(), topic.clone()]);
+    let entries = Statement::new(entries, [json(ids), segment.clone()]);
+    let [heads, entries, waiting] = query(db, Mode::Read, [heads, entries, Statement::new(waiting, [topic, segment])])?;
+    let entry = |row: &Row| (DrawerId::from(row[0].text().unwrap_or_default()), (seq(&row[1]), hash(&row[2])));
     let head = |row: &Row| {
         let (id, (seq, text)) = entry(row);
-        let row_kind = (0..).zip([RowKind::Add, RowKind::Update, RowKind::Upsert, RowKind::Delete]);
-        let row_kind =
-            row_kind.into_iter().find(|(code, _)| row[3].integer() == Some(*code)).map(|(_, row_kind)| row_kind);
-        Head { seq, id, row_kind, text, size: row[4].integer().unwrap_or(0) as usize }
+        Head { seq, id, row_kind: RowKind::decode(&row[3]), text, size: row[4].integer().unwrap_or(0) as usize }
     };
     Ok(View {
         heads: heads.iter().map(head).collect(),
@@ -83,7 +64,7 @@ pub fn view(db: &mut dyn Database, collection: &Collection, from: SeqId, ids: &[
 pub fn bodies(db: &mut dyn Database, seqs: &[SeqId]) -> Result<Vec<(SeqId, String)>, Error> {
     let sql = "SELECT seq_id, json_array(operation, hex(vector), encoding, metadata) FROM embeddings_queue
         WHERE seq_id IN (SELECT value FROM json_each(?))";
-    let [rows] = query(db, Mode::Read, [Statement::new(sql, [json(seqs)])])?;
+    let rows = db.select(Mode::Read, sql, &[json(seqs)])?;
     Ok(rows.iter().filter_map(|row| Some((seq(&row[0]), row[1].text()?.to_owned()))).collect())
 }
 
@@ -97,12 +78,4 @@ pub fn resend(id: &str, bodies: &[&str], last: &Head) -> Statement {
         ORDER BY body.key RETURNING seq_id";
     let bodies = Value::Text(format!("[{}]", bodies.join(",")));
     Statement::new(sql, [id.into(), bodies, last.seq.into(), Value::from(&*last.id)])
-}
-
-fn seq(value: &Value) -> SeqId {
-    SeqId(value.integer().unwrap_or(0).cast_unsigned())
-}
-
-fn json(values: &[impl serde::Serialize]) -> Value {
-    Value::Text(serde_json::json!(values).to_string())
 }

@@ -81,13 +81,6 @@ pub struct Stored {
 }
 
 impl Space {
-    pub fn named(name: &str) -> Option<Self> {
-        [("cosine", Self::Cosine), ("l2", Self::L2), ("ip", Self::Ip)]
-            .into_iter()
-            .find(|(n, _)| *n == name)
-            .map(|(_, s)| s)
-    }
-
     /// Between two stored vectors. In ip space it can be negative.
     pub fn distance(self, a: &[f32], b: &[f32]) -> f32 {
         if self == Self::L2 { squared_distance(a, b) } else { 1.0 - dot(a, b) }

@@ -1,19 +1,18 @@
 //! `max_seq_id`: how far into the queue a segment claims to be. And the edits that palacefs makes to the database.
 
-use std::fmt;
-
-use super::catalogue::{Collection, Dialect, INTEGER_WATERMARKS};
-use super::{SegmentId, SeqId};
+use super::catalogue::Collection;
+use super::{Dialect, SegmentId, SeqId};
 use crate::sqlite::{Statement, Value};
 
 /// No real sequence number is this high.
 const POISON: u64 = 1 << 53;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
+#[display(rename_all = "lowercase")]
 pub enum Watermark {
     Absent,
     Sane(SeqId),
-    /// A real number, in a type that this database's Chroma cannot read.
+    #[display("{_0}, stored as a type that Chroma cannot read")]
     Mistyped(SeqId),
     /// Chroma acknowledges every write and drops it.
     Poisoned,
@@ -41,17 +40,6 @@ impl Watermark {
     }
 }
 
-impl fmt::Display for Watermark {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Absent => f.write_str("absent"),
-            Self::Sane(seq) => seq.fmt(f),
-            Self::Mistyped(seq) => write!(f, "{seq}, stored as a type that Chroma cannot read"),
-            Self::Poisoned => f.write_str("poisoned"),
-        }
-    }
-}
-
 /// A sequence number in any of its spellings: an integer, eight big-endian bytes, or `11 11` and six ASCII digits,
 /// also when those were misread as an integer.
 pub fn decode_seq(value: &Value) -> Option<SeqId> {
@@ -73,18 +61,12 @@ impl From<SeqId> for Value {
     }
 }
 
-impl From<SegmentId> for Value {
-    fn from(segment: SegmentId) -> Self {
-        Self::Text(segment.to_string())
-    }
-}
-
 /// The statement picks the type itself, since Chroma may have migrated the database since it was last looked at.
 pub fn set(segment: SegmentId, seq: SeqId) -> Statement {
     let sql = "REPLACE INTO max_seq_id (segment_id, seq_id)
         SELECT ?, CASE WHEN max(version) >= ? THEN ? ELSE ? END FROM migrations WHERE dir = 'metadb'";
     let blob = Value::Blob(seq.0.to_be_bytes().to_vec());
-    Statement::new(sql, [segment.into(), Value::Integer(INTEGER_WATERMARKS), seq.into(), blob])
+    Statement::new(sql, [segment.into(), Dialect::INTEGER_WATERMARKS.into(), seq.into(), blob])
 }
 
 /// Clears a vector segment's watermark, whatever its value. A metadata segment's is never touched.
@@ -98,14 +80,14 @@ pub fn continue_after(collection: &Collection, seq: SeqId) -> Statement {
     let sql = "INSERT INTO embeddings_queue (seq_id, operation, topic, id, metadata)
         SELECT ?1, 1, 'persistent://default/default/' || ?2, '', '{}'
         WHERE (SELECT coalesce(max(seq_id), 0) FROM embeddings_queue) < ?1";
-    Statement::new(sql, [seq.into(), Value::Text(collection.id.to_string())])
+    Statement::new(sql, [seq.into(), collection.id.into()])
 }
 
 /// Moves a collection's queue rows, in order, above `seq` and above every other row.
 pub fn renumber_above(collection: &Collection, seq: SeqId) -> Statement {
     let sql = "UPDATE embeddings_queue SET seq_id = seq_id + max(?, (SELECT max(seq_id) FROM embeddings_queue))
         WHERE substr(topic, -36) = ?";
-    Statement::new(sql, [seq.into(), Value::Text(collection.id.to_string())])
+    Statement::new(sql, [seq.into(), collection.id.into()])
 }
 
 #[cfg(test)]

@@ -3,14 +3,13 @@
 use std::path::PathBuf;
 
 use console::style;
-use indicatif::HumanBytes;
+use serde_json::json;
 
 use super::output::{self, clean, say};
 use super::palace_client::{self, PalaceClient};
 use super::{Exit, stores};
 use crate::heal::report::{CollectionReport, PalaceReport, Status};
 use crate::heal::{RepairMode, database};
-use serde_json::json;
 
 /// Tell whether every drawer has its vector. Changes nothing.
 ///
@@ -92,33 +91,25 @@ fn print(palace: &PalaceReport) {
         palace.collections.iter().map(row),
     );
     for collection in &palace.collections {
-        let name = clean(&collection.name);
-        for reason in collection.error.iter().chain(&collection.reasons) {
-            say(format_args!("  {name}: {}", clean(reason)));
-        }
+        let line = |text: &str| say(clean(format_args!("  {}: {text}", collection.name)));
+        let (doubtful, lost) = (collection.doubtful.len(), collection.lost.len());
+        collection.error.iter().chain(&collection.reasons).for_each(|reason| line(reason));
         if !collection.recoverable.is_empty() {
-            say(format_args!("  {name}: `palacefs heal` would recover {}", sources(collection)));
-        } else if collection.status == Status::Damaged && collection.unmendable.is_empty() && collection.lost.is_empty()
-        {
-            say(format_args!("  {name}: `palacefs heal` would mend this"));
+            line(&format!("`palacefs heal` would recover {}", sources(collection)));
+        } else if collection.is_mendable() {
+            line("`palacefs heal` would mend this");
         }
-        if !collection.doubtful.is_empty() {
-            say(format_args!(
-                "  {name}: {} vectors may be outdated; `palacefs heal` lists them",
-                collection.doubtful.len()
-            ));
+        if doubtful > 0 {
+            line(&format!("{doubtful} vectors may be outdated; `palacefs heal` lists them"));
         }
-        if !collection.lost.is_empty() {
-            let count = collection.lost.len();
-            say(format_args!(
-                "  {name}: {count} vectors have no copy anywhere; `palacefs heal --embed-with` makes them again"
-            ));
+        if lost > 0 {
+            line(&format!("{lost} vectors have no copy anywhere; `palacefs heal --embed-with` makes them again"));
         }
     }
     let directories = palace.directories.iter();
     output::table(
         "directory\tkind\tsize",
-        directories.map(|dir| format!("{}\t{}\t{}", clean(&dir.name), output::word(dir.kind), HumanBytes(dir.bytes))),
+        directories.map(|dir| format!("{}\t{}\t{}", clean(&dir.name), output::word(dir.kind), output::size(dir.bytes))),
     );
 }
 

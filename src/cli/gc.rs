@@ -2,12 +2,10 @@
 
 use std::path::PathBuf;
 
-use indicatif::HumanBytes;
-
 use super::Exit;
 use super::output::{self, clean, say};
 use super::palace_client::{self, PalaceClient};
-use crate::heal::gc::Fate;
+use crate::heal::gc::Disposal;
 
 /// Remove quarantined and orphaned segment directories that the palace does not need.
 ///
@@ -28,25 +26,29 @@ pub struct Gc {
 
 impl Gc {
     pub fn run(self) -> anyhow::Result<Exit> {
-        let mut fates = Vec::new();
+        let mut disposals = Vec::new();
         for palace in palace_client::palaces_in_use(self.path.as_deref())? {
             let mut palace_client =
                 if self.dry_run { PalaceClient::reading(&palace) } else { PalaceClient::changing(&palace)? };
-            fates.extend(palace_client.collect(self.dry_run)?);
+            disposals.extend(palace_client.collect(self.dry_run)?);
         }
-        let freed: u64 = fates.iter().filter(|fate| fate.kept.is_none()).map(|fate| fate.dir.bytes).sum();
+        let freed: u64 =
+            disposals.iter().filter(|disposal| disposal.kept.is_none()).map(|disposal| disposal.dir.bytes).sum();
         if self.json {
-            output::json(&serde_json::json!({ "dry_run": self.dry_run, "freed_bytes": freed, "directories": fates }))?;
+            output::json(
+                &serde_json::json!({ "dry_run": self.dry_run, "freed_bytes": freed, "directories": disposals }),
+            )?;
             return Ok(Exit::Done);
         }
         let (removed, freed_word) =
             if self.dry_run { ("would be removed", "would free") } else { ("removed", "freed") };
-        let row = |Fate { dir, kept, .. }: &Fate| {
-            let fate = kept.as_ref().map_or_else(|| removed.to_owned(), |reason| format!("kept: {}", clean(reason)));
-            format!("{}\t{}\t{}\t{fate}", clean(&dir.name), output::word(dir.kind), HumanBytes(dir.bytes))
+        let row = |Disposal { dir, kept, .. }: &Disposal| {
+            let disposal =
+                kept.as_ref().map_or_else(|| removed.to_owned(), |reason| format!("kept: {}", clean(reason)));
+            format!("{}\t{}\t{}\t{disposal}", clean(&dir.name), output::word(dir.kind), output::size(dir.bytes))
         };
-        output::table("directory\tkind\tsize\t", fates.iter().map(row));
-        say(format_args!("{freed_word} {}", HumanBytes(freed)));
+        output::table("directory\tkind\tsize\t", disposals.iter().map(row));
+        say(format_args!("{freed_word} {}", output::size(freed)));
         Ok(Exit::Done)
     }
 }

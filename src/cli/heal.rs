@@ -6,12 +6,13 @@ use anyhow::Context;
 use console::style;
 
 use super::output::{self, Meter, clean, say};
-use super::palace_client::{self, PalaceClient};
-use super::{Exit, check, stores};
+use super::palace_client::{self, Daemons, PalaceClient};
+use super::{Exit, check};
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::integrity::Damage;
+use crate::guard::upkeep::Daemon;
 use crate::heal::evidence::Supplied;
-use crate::heal::report::{CollectionReport, PalaceReport, Status};
+use crate::heal::report::{PalaceReport, Status};
 use crate::heal::{Event, RepairMode, database, embed};
 use crate::sqlite::Mode;
 use crate::store::audit::Verdict;
@@ -55,11 +56,8 @@ impl Heal {
         if self.json {
             output::json(&serde_json::json!({ "status": status, "dry_run": self.dry_run, "palaces": reports }))?;
         }
-        Ok(reports
-            .iter()
-            .map(|report| if failed(report) { Exit::Failed } else { check::exit(report.status) })
-            .max()
-            .unwrap_or(Exit::Failed))
+        let exit = |report: &PalaceReport| if report.has_failed() { Exit::Failed } else { check::exit(report.status) };
+        Ok(reports.iter().map(exit).max().unwrap_or(Exit::Failed))
     }
 
     /// Each collection's report is of what was found; the palace's status is that after the heal.
@@ -71,8 +69,7 @@ impl Heal {
             Event::Plan { collection, steps } if !self.json => {
                 steps.iter().for_each(|step| say(format_args!("  {}: plan: {step}", clean(&collection))));
             }
-            Event::Plan { .. } => {}
-            Event::Progress { done, total } => meter.show(done, total),
+            event => meter.follow(event),
         };
         if !self.json {
             say(style(clean(palace.display())).bold());
@@ -99,18 +96,7 @@ impl Heal {
             }
         }
         report.collections.iter_mut().for_each(|collection| collection.samples.clear());
-        let after = |collection: &CollectionReport| match collection.status {
-            _ if !collection.unmendable.is_empty() => Status::Damaged,
-            _ if !collection.lost.is_empty() => Status::Incomplete,
-            Status::Unknown => Status::Unknown,
-            _ => Status::Healthy,
-        };
-        report.status = report
-            .collections
-            .iter()
-            .map(after)
-            .chain(failed(&report).then_some(Status::Unknown))
-            .fold(report.own_status(&report.unmendable), Status::max);
+        report.status = report.status_after_heal();
         if !self.json {
             print(&report, only_look);
         }
@@ -123,12 +109,8 @@ impl Heal {
         if !self.dry_run {
             let done =
                 format!("made them again; the damaged file is kept as {}", database::mend(&palace_client.database())?);
-            stores::record(
-                &palace_client.palace,
-                "heal the database".into(),
-                Verdict::Healed,
-                format!("{damage}; {done}"),
-            );
+            let (palace, reason) = (&palace_client.palace, format!("{damage}; {done}"));
+            Daemons.record(palace, "heal the database".into(), Verdict::Healed, reason);
             tell(done);
         }
         Ok(())
@@ -153,9 +135,7 @@ fn print(report: &PalaceReport, only_look: bool) {
             Status::Healthy => line(format!("healthy, with all {} vectors", collection.drawers)),
             Status::Unknown => collection.reasons.iter().cloned().for_each(line),
             _ if !collection.recoverable.is_empty() => line(format!("{recovered} {}", check::sources(collection))),
-            Status::Damaged if collection.unmendable.is_empty() && collection.lost.is_empty() => {
-                line(format!("{mended}: {}", collection.reasons.join("; ")))
-            }
+            _ if collection.is_mendable() => line(format!("{mended}: {}", collection.reasons.join("; "))),
             Status::Damaged | Status::Incomplete => {}
         }
         for (ids, what) in [
@@ -174,10 +154,6 @@ fn print(report: &PalaceReport, only_look: bool) {
             }
         }
     }
-}
-
-fn failed(report: &PalaceReport) -> bool {
-    report.error.is_some() || report.collections.iter().any(|collection| collection.error.is_some())
 }
 
 /// A command that fails is an error of its collection; what was healed without it stands.

@@ -9,6 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use crate::heal::Event;
 use crate::heal::report::Status;
 
 /// The version of every `--json` output. It changes only if a field is removed or changes its meaning.
@@ -52,6 +53,10 @@ pub fn word(value: impl Serialize) -> String {
     serde_json::to_value(value).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_default()
 }
 
+pub fn size(bytes: u64) -> String {
+    format!("{:.2}", bytesize::ByteSize(bytes))
+}
+
 pub fn local_time(time: jiff::Timestamp) -> String {
     time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
 }
@@ -87,6 +92,13 @@ pub struct Meter {
 impl Meter {
     pub fn new(what: &'static str) -> Self {
         Self { what, shown: Mutex::default() }
+    }
+
+    /// Shows a heal's progress, and passes over its other events.
+    pub fn follow(&self, event: Event) {
+        if let Event::Progress { done, total } = event {
+            self.show(done, total);
+        }
     }
 
     pub fn show(&self, done: usize, total: usize) {

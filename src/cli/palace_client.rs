@@ -8,9 +8,10 @@ use anyhow::{Context, bail, ensure};
 
 use crate::chroma::SegmentId;
 use crate::chroma::names::{self, DATABASE};
+use crate::guard::upkeep::Daemon;
 use crate::heal::evidence::Supplied;
 use crate::heal::report::PalaceReport;
-use crate::heal::{self, Event, PalaceContext, RepairMode, gc, quarantine};
+use crate::heal::{self, Events, PalaceContext, RepairMode, gc, quarantine};
 use crate::index::draft::WriterLock;
 use crate::mempalace;
 use crate::mount::control::Client;
@@ -19,6 +20,7 @@ use crate::os::processes::Busy;
 use crate::os::{disk, holders, mounts};
 use crate::sqlite::Direct;
 use crate::store::State;
+use crate::store::audit::Verdict;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -59,8 +61,8 @@ pub fn palaces_in_use(path: Option<&Path>) -> anyhow::Result<Vec<PathBuf>> {
     let (asked, mut found) = (resolve(path)?, palaces(path)?);
     found.retain(|palace| !names::looks_like_backup(palace.strip_prefix(&asked).unwrap_or(Path::new(""))));
     ensure!(!found.is_empty(), "{} holds only backups; name one to work on it", asked.display());
-    let configured = resolve(None).ok();
-    let is_main = |palace: &PathBuf| palace.ends_with("palace") || Some(palace) == configured.as_ref();
+    let configured = mempalace::configured();
+    let is_main = |palace: &PathBuf| mempalace::is_own(palace, palace, || configured.clone());
     if found.iter().any(is_main) {
         found.retain(is_main);
     }
@@ -68,8 +70,22 @@ pub fn palaces_in_use(path: Option<&Path>) -> anyhow::Result<Vec<PathBuf>> {
 }
 
 /// The daemon that guards a palace, if there is one and this user can reach it.
-pub fn daemon_of(palace: &Path) -> Option<Client> {
+fn daemon_of(palace: &Path) -> Option<Client> {
     Client::connect(&mounts::guarding(palace)?).ok()
+}
+
+/// Stands for whichever daemon guards each palace.
+pub struct Daemons;
+
+impl Daemon for Daemons {
+    fn is_gated(&self, palace: &Path) -> bool {
+        daemon_of(palace).is_some_and(|mut daemon| daemon.is_gated(palace))
+    }
+
+    fn record(&self, palace: &Path, action: String, verdict: Verdict, reason: String) {
+        let request = Request::Record { palace: palace.to_string_lossy().into_owned(), action, verdict, reason };
+        daemon_of(palace).map(|mut daemon| daemon.ask::<()>(&request, &|_| {}));
+    }
 }
 
 pub struct PalaceClient {
@@ -106,26 +122,14 @@ impl PalaceClient {
     /// Does the work in this process, which only reaches palacefs's own files if the palace is not mounted.
     pub fn here<T>(
         &self,
-        events: &(dyn Fn(Event) + Sync),
+        events: Events<'_>,
         work: impl FnOnce(&mut PalaceContext<'_>) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let (dir, state) = (&self.palace, State::of(&self.palace)?);
-        work(&mut PalaceContext {
-            dir,
-            name: dir,
-            db: &mut self.database(),
-            state,
-            writer: &WriterLock::default(),
-            events,
-        })
+        let (dir, state, writer) = (&self.palace, State::of(&self.palace)?, &WriterLock::default());
+        work(&mut PalaceContext { dir, name: dir, db: &mut self.database(), state, writer, events })
     }
 
-    pub fn heal_palace(
-        &mut self,
-        repair: RepairMode,
-        supplied: &Supplied,
-        events: &(dyn Fn(Event) + Sync),
-    ) -> PalaceReport {
+    pub fn heal_palace(&mut self, repair: RepairMode, supplied: &Supplied, events: Events<'_>) -> PalaceReport {
         let palace = self.palace.clone();
         let failed = |error| PalaceReport::new(&palace).conclude(Some(error));
         if let Some(daemon) = &mut self.daemon {
@@ -140,7 +144,7 @@ impl PalaceClient {
         self.here(events, |context| Ok(heal::heal_palace(context, repair, supplied))).unwrap_or_else(failed)
     }
 
-    pub fn collect(&mut self, dry_run: bool) -> anyhow::Result<Vec<gc::Fate>> {
+    pub fn collect(&mut self, dry_run: bool) -> anyhow::Result<Vec<gc::Disposal>> {
         if let Some(daemon) = &mut self.daemon {
             return daemon.ask(&Request::Gc { palace: self.palace.clone().into(), dry_run }, &|_| {});
         }
@@ -148,11 +152,7 @@ impl PalaceClient {
     }
 
     /// Returns the directory's new name, and whether a new index has taken its place.
-    pub fn quarantine(
-        &mut self,
-        segment: SegmentId,
-        events: &(dyn Fn(Event) + Sync),
-    ) -> anyhow::Result<(String, bool)> {
+    pub fn quarantine(&mut self, segment: SegmentId, events: Events<'_>) -> anyhow::Result<(String, bool)> {
         if let Some(daemon) = &mut self.daemon {
             return daemon.ask(&Request::Quarantine { palace: self.palace.clone().into(), segment }, events);
         }

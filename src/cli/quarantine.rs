@@ -8,7 +8,6 @@ use super::Exit;
 use super::output::{Meter, clean, say};
 use super::palace_client::{self, PalaceClient};
 use crate::chroma::catalogue::{self, Schema};
-use crate::heal::Event;
 use crate::sqlite::Mode;
 
 /// Set a segment aside on purpose, healthy or not.
@@ -50,11 +49,7 @@ impl Quarantine {
             .segment;
 
         let meter = Meter::new("building the index");
-        let (kept, rebuilt) = palace_client.quarantine(segment, &|event| {
-            if let Event::Progress { done, total } = event {
-                meter.show(done, total);
-            }
-        })?;
+        let (kept, rebuilt) = palace_client.quarantine(segment, &|event| meter.follow(event))?;
         say(format_args!("set {segment} aside as {}, and cleared its watermark", clean(palace.join(kept).display())));
         say(if rebuilt {
             "a new index has taken its place"

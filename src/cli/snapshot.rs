@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::output::{self, Meter, clean, say};
-use super::palace_client::{self, PalaceClient};
+use super::palace_client::{self, Daemons, PalaceClient};
 use super::{Exit, stores};
 use crate::chroma::names::{self, DATABASE};
+use crate::guard::upkeep::{self, Daemon};
 use crate::os::removal::Requested;
 use crate::snapshot::SnapshotStore;
 use crate::snapshot::capture::Request;
@@ -121,15 +121,10 @@ impl Snapshot {
         let (palace, store) = of.open()?;
         ensure!(names::is_any_palace(&palace), "there is no palace at {}: it holds no {DATABASE}", palace.display());
         let meter = Meter::new("storing megabytes");
-        let request = Request {
-            palace: &palace,
-            owns_graph: stores::owns_graph(&palace),
-            name,
-            kind: Kind::Manual,
-            progress: &|done, total| meter.show(done, total),
-        };
+        let progress = &|done, total| meter.show(done, total);
+        let request = Request { palace: &palace, name, kind: Kind::Manual, progress };
         let taken = store.create(&stores::lock(&store)?, &request)?;
-        let (drawers, added) = (taken.drawers.values().sum::<u64>(), HumanBytes(taken.added_bytes));
+        let (drawers, added) = (taken.drawers.values().sum::<u64>(), output::size(taken.added_bytes));
         self.tell(
             json!({ "snapshot": taken }),
             format!("took snapshot {} of {}: {drawers} drawers, {added} added", taken.name, palace.display()),
@@ -150,7 +145,7 @@ impl Snapshot {
         let row = |s: &Summary| {
             let (kind, pinned) = (output::word(s.kind), if is_pinned(s) { ", pinned" } else { "" });
             let flawed = if s.flaw.is_some() { ", of a damaged palace" } else { "" };
-            let (drawers, added) = (s.drawers.values().sum::<u64>(), HumanBytes(s.added_bytes));
+            let (drawers, added) = (s.drawers.values().sum::<u64>(), output::size(s.added_bytes));
             format!(
                 "{}\t{}\t{}\t{drawers}\t{added}\t{kind}{pinned}{flawed}",
                 clean(&s.name),
@@ -164,7 +159,7 @@ impl Snapshot {
         let usage = store.usage();
         self.tell(
             json!({ "snapshots": listed, "bytes": usage }),
-            format!("{} snapshots in {} take {}", all.len(), store.root.display(), HumanBytes(usage)),
+            format!("{} snapshots in {} take {}", all.len(), store.root.display(), output::size(usage)),
         )
     }
 
@@ -217,16 +212,15 @@ impl Snapshot {
             "{} is not a palace, and is not replaced; use --to with a new directory",
             palace.display()
         );
-        let _venue = palace.exists().then(|| PalaceClient::changing(&palace)).transpose()?;
+        let _lock = palace.exists().then(|| PalaceClient::changing(&palace)).transpose()?;
         let meter = Meter::new("megabytes");
-        let replaced = store
-            .restore(&lock, &summary, &palace, stores::owns_graph(&palace), &|done, total| meter.show(done, total))?;
-        stores::acknowledge(&store, &palace)?;
+        let replaced = store.restore(&lock, &summary, &palace, &|done, total| meter.show(done, total))?;
+        upkeep::acknowledge(&store, &palace)?;
         let saved = replaced.as_ref().map_or_else(
             || "there was nothing to replace".into(),
             |replaced| format!("what it replaced is snapshot {}", replaced.name),
         );
-        stores::record(&palace, format!("restore snapshot {}", summary.name), Verdict::Allowed, saved.clone());
+        Daemons.record(&palace, format!("restore snapshot {}", summary.name), Verdict::Allowed, saved.clone());
         self.tell(
             json!({ "snapshot": summary, "replaced": replaced }),
             format!("restored {} from {}; {saved}", palace.display(), summary.name),
@@ -256,12 +250,13 @@ impl Snapshot {
         let freed = store.delete(&stores::lock(&store)?, std::slice::from_ref(&summary), &Requested)?;
         self.tell(
             json!({ "snapshot": summary, "freed_bytes": freed }),
-            format!("deleted {}, which freed {}", summary.name, HumanBytes(freed)),
+            format!("deleted {}, which freed {}", summary.name, output::size(freed)),
         )
     }
 }
 
-/// Accept that a palace has shrunk: clear its alarms, unpin their snapshots, and let what went missing be erased in time.
+/// Accept that a palace has shrunk. Clears its alarms and unpins their snapshots. The missing drawers' vectors are erased
+/// after the grace period.
 #[derive(clap::Args)]
 pub struct Acknowledge {
     #[command(flatten)]
@@ -271,17 +266,13 @@ pub struct Acknowledge {
 impl Acknowledge {
     pub fn run(self) -> anyhow::Result<Exit> {
         let (palace, store) = self.of.open()?;
-        let alarms = stores::review(&store, &palace)?;
+        let alarms = upkeep::review(&store, &palace, &Daemons)?;
         if !alarms.is_empty() || palace.exists() {
-            stores::acknowledge(&store, &palace)?;
+            upkeep::acknowledge(&store, &palace)?;
         }
         if !alarms.is_empty() {
-            stores::record(
-                &palace,
-                "acknowledge the shrink alarm".into(),
-                Verdict::Allowed,
-                "the palace is meant to be smaller".into(),
-            );
+            let reason = "the palace is meant to be smaller".into();
+            Daemons.record(&palace, "acknowledge the shrink alarm".into(), Verdict::Allowed, reason);
         }
         say(format_args!("{} alarms cleared in {}", alarms.len(), clean(palace.display())));
         Ok(Exit::Done)

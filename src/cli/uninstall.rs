@@ -1,6 +1,6 @@
 //! `palacefs uninstall`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
 
@@ -30,7 +30,8 @@ pub struct Uninstall {
 impl Uninstall {
     pub fn run(self) -> anyhow::Result<Exit> {
         let root = log::root_of(self.dir.as_deref())?;
-        super::stop_guarding(&root)?;
+        #[cfg(mount)]
+        super::guarding::stop(&root)?;
         let mut exit = Exit::Done;
         for palace in
             names::find_palaces(&root).iter().filter(|palace| **palace != root && palace.join(store::DIR).exists())
@@ -51,7 +52,7 @@ impl Uninstall {
         let store = stores::open(&root.join("palace"))?;
         let kept = if self.delete_snapshots || store.root != root { 0 } else { store.list()?.len() };
         if kept > 0 {
-            remove_below(&root, &Path::new(store::DIR).join(StateDir::Audit.name()), &Requested)?;
+            remove_below(&root, &StateDir::Audit.path(), &Requested)?;
             say(clean(format_args!(
                 "{kept} snapshots stay in {}; --delete-snapshots removes them",
                 root.join(store::DIR).display()

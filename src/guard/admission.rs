@@ -3,126 +3,128 @@
 //! Only a program that is about to use the palace sets off a heal. One that copies or removes it never does, or files
 //! would appear under its hands.
 
+use std::fs::File;
 use std::io;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use super::activity::{Problem, User};
-use super::worker;
-use super::{Caller, Palace, errno};
-use crate::chroma::catalogue::Dialect;
-use crate::chroma::index::Health;
+use super::activity::Flag;
+use super::background;
+use super::clients::DatabaseUse;
+use super::coordinator::Coordinator;
+use super::host::Caller;
+use super::loads::Opening;
+use super::palace::Palace;
+use super::root::Root;
+use super::schedule::{Schedule, Task};
+use super::status::PalaceStatus;
+use crate::chroma::index::{Fingerprint, Health};
+use crate::chroma::names::Part;
 use crate::chroma::{Flaw, SegmentId};
 use crate::heal::seal::Seal;
-use crate::os::Errno;
-use crate::os::file::{OpenFlags, OpenMode};
-use crate::os::processes::Pid;
-use crate::sqlite;
-use crate::store::State;
+use crate::os::file::OpenMode;
+use crate::os::{Answer, Errno, retry};
+use crate::sqlite::Error;
 use crate::store::audit::Verdict;
+use crate::store::{State, TooNew};
 
-/// How long a newcomer waits for a lock on the database before it is let in unchecked.
-const TIMEOUT: Duration = Duration::from_secs(3);
-/// How long it waits where the alternative is to be turned away: for a heal of the index that it is loading, or for a
-/// rename's watermark to be cleared.
-const LONG_TIMEOUT: Duration = Duration::from_secs(20);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DatabaseUse {
-    Read,
-    /// As SQLite opens it.
-    ReadWrite,
-    /// As `cp` opens it.
-    Overwrite,
-}
-
-impl DatabaseUse {
-    pub fn of(flags: OpenFlags) -> Self {
-        match flags.mode {
-            _ if flags.truncate => Self::Overwrite,
-            OpenMode::Read => Self::Read,
-            OpenMode::ReadWrite => Self::ReadWrite,
-            _ => Self::Overwrite,
-        }
-    }
-}
-
-/// Stands for one open handle on the database, or for one through which an index is read.
-pub struct OpenHandle {
+/// A palace with its coordinator, as a front end holds it.
+#[derive(derive_more::Deref)]
+pub struct PalaceGuard {
+    #[deref]
     palace: Arc<Palace>,
-    process: Pid,
-    purpose: DatabaseUse,
+    pub coordinator: Coordinator,
 }
 
-impl Palace {
-    /// Whether [`Self::pass_database_gate`] has anything to do.
-    pub fn is_database_gated(&self, caller: Caller, purpose: DatabaseUse) -> bool {
-        !worker::is_worker(caller.process) && (self.is_pending() || self.wants_check(caller, purpose))
+impl PalaceGuard {
+    pub(super) fn new(root: Arc<Root>, dir: File) -> Arc<Self> {
+        Arc::new_cyclic(|own: &Weak<Self>| {
+            let (own, host) = (own.clone(), root.host.clone());
+            let run = |own: Arc<Self>| Box::new(move || background::run(&own, &own.coordinator, true));
+            let start = move || own.upgrade().is_some_and(|own| host.spawn(run(own)));
+            let schedule = Schedule::new(root.host.clone(), Box::new(start));
+            let palace = Arc::new(Palace::new(root, dir, schedule));
+            Self { coordinator: Coordinator::new(palace.clone()), palace }
+        })
     }
 
-    pub fn is_pending(&self) -> bool {
-        let activity = self.activity.lock();
-        activity.opening || activity.renaming || activity.folding
+    pub fn status(&self) -> PalaceStatus {
+        PalaceStatus::of(self, self.coordinator.progress())
     }
 
-    fn wants_check(&self, caller: Caller, purpose: DatabaseUse) -> bool {
-        let activity = self.activity.lock();
-        let wanted = match purpose {
-            DatabaseUse::Read => false,
-            DatabaseUse::ReadWrite => {
-                activity.replaced || !caller.is_identified() || !activity.users.contains_key(&caller.process)
-            }
-            DatabaseUse::Overwrite => activity.admitted,
+    /// Shuts the gates. Called before the mount appears, and followed by [`Self::open`].
+    pub fn expect_opening(&self) {
+        self.set(Flag::Opening, self.is_in_use());
+    }
+
+    /// The work at mount.
+    pub fn open(&self) {
+        let work = || match (self.is_in_use(), self.is_pending()) {
+            (true, _) => Some(self.coordinator.admit(None, None)),
+            (false, pending) => pending.then(|| self.coordinator.finish_renames()),
         };
-        drop(activity);
-        wanted && self.is_in_use()
-    }
-
-    pub fn pass_database_gate(self: &Arc<Self>, caller: Caller, purpose: DatabaseUse) -> io::Result<()> {
-        self.await_pending(caller)?;
-        if !self.wants_check(caller, purpose) {
-            return Ok(());
+        // A panic is reported by its hook, and must not leave the gates shut.
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        self.set(Flag::Opening, false);
+        match outcome.ok().flatten() {
+            Some(Ok(())) => self.schedule.erase_by(0),
+            Some(Err(error)) => self.log(None, "check the palace at mount", Verdict::Failed, format!("{error:#}")),
+            None => {}
         }
-        let palace = self.clone();
-        caller.wait_for(move || {
-            let outcome = match purpose {
-                // A heal that is under way must not write into the middle of the copy.
-                DatabaseUse::Overwrite => palace.undisturbed(|| Ok(())),
-                _ if palace.copy_ends() => palace.admit(Some(caller.process), None),
-                _ => Ok(()),
-            };
-            // The palace is no worse for being used, and its own errors tell the caller more than an errno could.
-            outcome.unwrap_or_else(|error| tracing::warn!("{:?} was opened unchecked: {error:#}", palace.path()));
-            Ok(())
-        })
     }
 
-    /// Waits a moment for whoever overwrites the database: the kernel reports a close after it has returned.
-    fn copy_ends(&self) -> bool {
-        (0..50).any(|_| {
-            let ended = self.activity.lock().copiers == 0;
-            if !ended {
-                std::thread::sleep(Duration::from_millis(5));
+    /// The work before an unmount, which leaves a palace that is whole without palacefs.
+    pub fn settle(&self) -> anyhow::Result<()> {
+        if self.is(Flag::Admitted) && self.is_in_use() && self.copy_ends() {
+            self.coordinator.admit(None, None).and_then(|()| self.coordinator.run(Task::Erase))
+        } else if self.is_pending() {
+            self.coordinator.finish_renames()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Runs `work` and waits for it, unless the caller is killed meanwhile: the kernel would not let it die unanswered.
+    /// Other signals do not end the wait, since Chroma takes an interrupted `stat` for a missing index.
+    pub(super) fn wait_for(
+        self: &Arc<Self>,
+        caller: Caller,
+        work: impl FnOnce(&Self) -> anyhow::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        let (own, (done, outcome)) = (self.clone(), channel());
+        std::thread::Builder::new().spawn(move || done.send(work(&own)).is_ok())?;
+        loop {
+            match outcome.recv_timeout(Duration::from_millis(100)) {
+                Ok(outcome) => return outcome.map_err(|error| errno(&error).error()),
+                Err(RecvTimeoutError::Timeout) if self.root.host.is_dying(caller.thread) != Answer::Yes => {}
+                Err(_) => return Err(Errno::Io.error()),
             }
-            ended
-        })
+        }
+    }
+
+    fn refuse(&self, caller: Caller, action: String, why: &str, error: anyhow::Error) -> anyhow::Result<()> {
+        self.log(Some(caller.process), action, Verdict::Refused, format!("{why}: {error:#}"));
+        Err(error)
+    }
+
+    fn is_pending(&self) -> bool {
+        self.activity().flags.any(&[Flag::Opening, Flag::Renaming, Flag::Folding])
     }
 
     /// Waits for the admission at mount, for a slice of a fold, and for the watermarks of renamed segments to be cleared.
-    pub fn await_pending(self: &Arc<Self>, caller: Caller) -> io::Result<()> {
-        if !self.is_pending() || worker::is_worker(caller.process) {
+    fn await_pending(self: &Arc<Self>, caller: Caller) -> io::Result<()> {
+        if !self.is_pending() || caller.is_worker {
             return Ok(());
         }
-        let palace = self.clone();
-        caller.wait_for(move || {
-            while palace.activity.lock().opening {
-                palace.undisturbed(|| std::thread::sleep(Duration::from_millis(1)));
+        self.wait_for(caller, move |palace| {
+            while palace.is(Flag::Opening) {
+                palace.coordinator.undisturbed(|| std::thread::sleep(Duration::from_millis(1)));
             }
-            match palace.finish_renames() {
-                Err(error) if matches!(error.downcast_ref(), Some(sqlite::Error::Locked | sqlite::Error::Full)) => {
-                    let reason = format!("a renamed segment's watermark cannot be cleared yet: {error:#}");
-                    palace.log(Some(caller.process), "open the palace", Verdict::Refused, reason);
-                    Err(errno(&error))
+            match palace.coordinator.finish_renames() {
+                Err(error) if matches!(error.downcast_ref(), Some(Error::Locked | Error::Full)) => {
+                    let why = "a renamed segment's watermark cannot be cleared yet";
+                    palace.refuse(caller, "open the palace".into(), why, error)
                 }
                 // A database that palacefs cannot read shows nobody a stale watermark, and must stay open to repair.
                 _ => Ok(()),
@@ -130,185 +132,139 @@ impl Palace {
         })
     }
 
-    pub(super) fn finish_renames(self: &Arc<Self>) -> anyhow::Result<()> {
-        self.keep(LONG_TIMEOUT, &|_| {}, |coordinator| coordinator.finish_renames())
+    /// Whether [`Self::pass_database_gate`] has anything to do.
+    pub fn is_database_gated(&self, caller: Caller, purpose: DatabaseUse) -> bool {
+        !caller.is_worker && (self.is_pending() || self.needs_admission(caller, purpose))
     }
 
-    pub(super) fn admit(self: &Arc<Self>, by: Option<Pid>, loading: Option<SegmentId>) -> anyhow::Result<()> {
-        let timeout = if loading.is_some() { LONG_TIMEOUT } else { TIMEOUT };
-        self.await_commit(timeout);
-        // Chroma 0.6 can load an index from inside a transaction.
-        let timeout = if self.activity.lock().dialect == Some(Dialect::Python) { TIMEOUT } else { timeout };
-        self.keep(timeout, &*self.mount.options.events, |coordinator| coordinator.admit(by, loading))
-    }
-
-    /// Shuts the gates. Called before the mount appears, and followed by [`Self::open`].
-    pub fn expect_opening(&self) {
-        let in_use = self.is_in_use();
-        self.activity.lock().opening = in_use;
-    }
-
-    /// The work at mount.
-    pub fn open(self: &Arc<Self>) {
-        struct Opened<'a>(&'a Palace);
-        impl Drop for Opened<'_> {
-            fn drop(&mut self) {
-                self.0.activity.lock().opening = false;
-            }
-        }
-        let opened = Opened(self);
-        let outcome = match (self.is_in_use(), self.is_pending()) {
-            (true, _) => self.admit(None, None),
-            (false, true) => self.finish_renames(),
-            (false, false) => return,
+    fn needs_admission(&self, caller: Caller, purpose: DatabaseUse) -> bool {
+        let needed = match purpose {
+            DatabaseUse::Read => false,
+            DatabaseUse::ReadWrite => self.is(Flag::Replaced) || !self.activity().clients.includes(caller),
+            DatabaseUse::Overwrite => self.is(Flag::Admitted),
         };
-        drop(opened);
-        match outcome {
-            Ok(()) => self.schedule_erasure(),
-            Err(error) => self.log(None, "check the palace at mount", Verdict::Failed, format!("{error:#}")),
-        }
+        needed && self.is_in_use()
     }
 
-    /// The work before an unmount, which leaves a palace that is whole without palacefs.
-    pub fn settle(self: &Arc<Self>) -> anyhow::Result<()> {
-        if self.activity.lock().admitted && self.is_in_use() && self.copy_ends() {
-            self.admit(None, None).and_then(|()| self.erase())
-        } else if self.is_pending() {
-            self.finish_renames()
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Whether a look at a segment's pickle may be the start of a load. Chroma has the database open by then, and has
-    /// committed to it, which is also what shows a palace of any name to be in use.
-    pub(super) fn may_load(&self, caller: Caller) -> bool {
-        let in_use = self.is_in_use();
-        let mut activity = self.activity.lock();
-        let is_user = !worker::is_worker(caller.process)
-            && activity.user(caller).is_some_and(|user| in_use || activity.commits > user.arrival);
-        activity.loaded |= is_user && !in_use;
-        is_user
-    }
-
-    /// Whether it is the start of a load that the guard can follow, which takes knowing whose each call is.
-    pub(super) fn is_load(&self, caller: Caller) -> bool {
-        self.may_load(caller) && caller.is_identified() && self.activity.lock().users.contains_key(&caller.process)
-    }
-
-    /// Lets a load go on only once its index is one that Chroma can survive.
-    pub(super) fn pass_load_gate(self: &Arc<Self>, caller: Caller, segment: SegmentId) -> io::Result<()> {
-        let files = self.files(segment)?;
-        let (found, activity) = (files.fingerprint()?, self.activity.lock());
-        let is_fit = activity.sealed(segment, &found).is_some_and(|(_, sound)| sound || !self.mount.options.heal);
-        if !activity.replaced && is_fit && files.failure().is_none() {
+    pub fn pass_database_gate(self: &Arc<Self>, caller: Caller, purpose: DatabaseUse) -> io::Result<()> {
+        self.await_pending(caller)?;
+        if !self.needs_admission(caller, purpose) {
             return Ok(());
         }
-        drop(activity);
-        if files.failure().is_some() {
-            self.activity.lock().tampered.insert(segment);
-        }
-        let palace = self.clone();
-        caller.wait_for(move || {
-            let Err(error) = palace.admit(Some(caller.process), Some(segment)) else { return Ok(()) };
-            if error.is::<crate::store::TooNew>() {
-                palace.activity.lock().seal_states.insert(segment, super::activity::SealState::Unknown);
+        self.wait_for(caller, move |palace| {
+            if purpose == DatabaseUse::Overwrite {
+                // A heal that is under way must not write into the middle of the copy.
+                palace.coordinator.undisturbed(|| {});
+            } else if palace.copy_ends()
+                && let Err(error) = palace.coordinator.admit(Some(caller.process), None)
+            {
+                // The palace is no worse for being used, and its own errors tell the caller more than an errno could.
+                tracing::warn!("{:?} was opened unchecked: {error:#}", palace.path());
             }
-            let had_index = || {
-                State::of(palace.dir())
-                    .is_ok_and(|state| Seal::of_segment(&state, segment).is_some_and(|seal| !seal.index.is_blank()))
-            };
-            let damage = match palace.files(segment)?.validate(None)? {
-                _ if !palace.mount.options.heal => return Ok(()),
-                Health::Flawed(Flaw::Damaged(damage)) => damage,
-                Health::Unflushed if had_index() => "the index is gone".into(),
-                _ => return Ok(()),
-            };
-            let reason = format!("{damage}, and it could not be healed: {error:#}");
-            palace.log(Some(caller.process), format!("load {segment}"), Verdict::Refused, reason);
-            Err(errno(&error))
+            Ok(())
         })
     }
 
-    /// Registers a handle on the database. The guard's own get none.
-    pub fn open_handle(self: &Arc<Self>, caller: Caller, purpose: DatabaseUse) -> Option<OpenHandle> {
-        if worker::is_worker(caller.process) {
-            return None;
-        }
-        let mut activity = self.activity.lock();
-        if !caller.is_identified() {
-            let problem = "some of its users cannot be identified, as those in another pid namespace cannot. \
-                Their writes to an index are not serialised; the ledger still gets their vectors, and the index is healed before the next load";
-            activity.report(Problem::Callers, Some(problem.into()));
-        }
-        let arrival = activity.commits;
-        activity.last_use = Some(Instant::now());
-        match purpose {
-            DatabaseUse::Read => activity.readers += 1,
-            DatabaseUse::ReadWrite => {
-                activity.users.entry(caller.process).or_insert(User { handles: 0, arrival, commits: 0 }).handles += 1
-            }
-            DatabaseUse::Overwrite => (activity.copiers, activity.replaced) = (activity.copiers + 1, true),
-        }
-        Some(OpenHandle { palace: self.clone(), process: caller.process, purpose })
+    /// Waits a moment for whoever overwrites the database: the kernel reports a close after it has returned.
+    fn copy_ends(&self) -> bool {
+        retry(&[5; 49], || !self.activity().clients.is_overwriting())
     }
 
-    /// Another file has taken the database's name.
-    pub fn database_replaced(&self) {
-        self.activity.lock().replaced = true;
-        self.mount.changes.note();
-    }
-
-    /// A client is about to sync the database or its write-ahead log, which makes a commit final.
-    pub fn committed(self: &Arc<Self>, process: Pid) -> io::Result<()> {
-        self.require_attached()?;
-        let mut activity = self.activity.lock();
-        (activity.commits, activity.last_use) = (activity.commits + 1, Some(Instant::now()));
-        activity.users.entry(process).and_modify(|user| user.commits += 1);
-        let delay = if activity.unreviewed.is_empty() { super::watcher::CAPTURE_DELAY } else { Duration::ZERO };
-        self.schedule_capture(&mut activity, Instant::now() + delay);
-        Ok(())
-    }
-
-    /// A write to the write-ahead log stays there although its commit has failed, so Chroma's must fail too.
-    pub fn writing_log(&self) -> io::Result<()> {
-        let has_chroma = self.activity.lock().sessions().next().is_some();
-        if has_chroma { self.require_attached() } else { Ok(()) }
-    }
-
-    /// After a lazy unmount a process has its open files inside the mount and opens all others outside. It would write
-    /// half of an index to each side, and the guard can no longer read the queue, so nothing more may be committed.
-    fn require_attached(&self) -> io::Result<()> {
-        if !self.mount.is_detached() {
+    /// Waits for whatever must come before this open.
+    pub fn pass_index_gate(self: &Arc<Self>, opening: Opening) -> io::Result<()> {
+        let (Opening { caller, segment, part, .. }, is_read) = (opening, opening.flags.mode == OpenMode::Read);
+        if !is_read && self.activity().loads.session_of(caller, segment).is_some() {
+            // In the middle of a persist, which does its own waiting.
             return Ok(());
         }
-        if !self.mount.told_detached.swap(true, std::sync::atomic::Ordering::Relaxed) {
-            let reason = "the mount has been detached; restart the programs that have the palace open, and mount again";
-            self.log(None, "commit to the database", Verdict::Refused, reason);
+        self.await_pending(caller)?;
+        if part == Part::Pickle && !is_read {
+            self.activity().loads.abandon(caller, segment);
         }
-        Err(Errno::Io.error())
+        match (part == Part::Pickle && self.may_load(caller), is_read) {
+            (false, _) => Ok(()),
+            (true, true) => self.pass_load_gate(caller, segment),
+            // No load writes the pickle. This may be a Chroma whose load went unrecognised, and its purge comes next.
+            (true, false) => self.wait_for(caller, move |palace| {
+                let why = "the queue could not be copied first";
+                let secured = palace.coordinator.secure_queue(segment);
+                secured.or_else(|error| palace.refuse(caller, format!("persist {segment}"), why, error))
+            }),
+        }
+    }
+
+    /// A lookup has found no pickle. If that starts a load, the index may exist by the time that it looks again.
+    pub fn pickle_missed<T>(
+        self: &Arc<Self>,
+        caller: Caller,
+        segment: SegmentId,
+        look_again: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<T> {
+        // The first persist looks for the pickle too, in order to create it.
+        let activity = self.activity();
+        let is_persisting = activity.loads.persisted_by(caller.thread, segment).is_some()
+            || (!caller.is_identified() && activity.foreign.is_persisting(segment));
+        drop(activity);
+        if !self.may_load(caller) || is_persisting {
+            return look_again();
+        }
+        let gate = self.await_pending(caller).and_then(|()| self.pass_load_gate(caller, segment));
+        let found = look_again();
+        if found.is_err() {
+            gate?;
+            if self.is_load(caller) {
+                self.activity().loads.begin(caller, segment, None, Fingerprint::default());
+            }
+        }
+        found
+    }
+
+    /// Lets a load go on only once its index is one that Chroma can survive.
+    fn pass_load_gate(self: &Arc<Self>, caller: Caller, segment: SegmentId) -> io::Result<()> {
+        let (files, may_heal) = (self.files(segment)?, self.root.options.heal);
+        let found = files.fingerprint()?;
+        let is_fit = self.activity().segments.sealed(segment, &found).is_some_and(|seal| !seal.unhealed || !may_heal);
+        if files.failure().is_some() {
+            self.activity().segments.tamper(segment);
+        } else if is_fit && !self.is(Flag::Replaced) {
+            return Ok(());
+        }
+        self.wait_for(caller, move |palace| {
+            let Err(error) = palace.coordinator.admit(Some(caller.process), Some(segment)) else { return Ok(()) };
+            if error.is::<TooNew>() {
+                palace.activity().segments.seal(segment, None);
+            }
+            let seal = || Seal::of_segment(&State::of(palace.dir()).ok()?, segment);
+            let damage = match palace.files(segment)?.validate(None)? {
+                _ if !may_heal => return Ok(()),
+                Health::Flawed(Flaw::Damaged(damage)) => damage,
+                Health::Unflushed if seal().is_some_and(|seal| !seal.index.is_blank()) => "the index is gone".into(),
+                _ => return Ok(()),
+            };
+            palace.refuse(caller, format!("load {segment}"), &format!("{damage}, and it could not be healed"), error)
+        })
+    }
+
+    /// Has the ledger take what only the index holds so far, before another program changes the index.
+    pub fn await_recording(self: &Arc<Self>, caller: Caller) -> io::Result<()> {
+        self.await_pending(caller)?;
+        if self.activity().unreviewed.is_empty() || caller.is_worker {
+            return Ok(());
+        }
+        self.wait_for(caller, |palace| {
+            let recorded = palace.coordinator.run(Task::Capture);
+            recorded.unwrap_or_else(|error| tracing::debug!("the ledger is behind: {error:#}"));
+            Ok(())
+        })
     }
 }
 
-impl Drop for OpenHandle {
-    fn drop(&mut self) {
-        let mut activity = self.palace.activity.lock();
-        let commits = activity.commits;
-        activity.last_use = Some(Instant::now());
-        if self.purpose == DatabaseUse::Read {
-            activity.readers -= 1;
-        } else if self.purpose == DatabaseUse::Overwrite {
-            self.palace.mount.changes.note();
-            activity.copiers -= 1;
-        } else if let Some(user) = activity.users.get_mut(&self.process) {
-            user.handles -= 1;
-            if user.handles == 0 {
-                let wrote = user.arrival < commits;
-                activity.users.remove(&self.process);
-                if wrote {
-                    self.palace.schedule_capture(&mut activity, Instant::now());
-                }
-            }
-        }
+/// Tells a client why the guard's work failed.
+fn errno(error: &anyhow::Error) -> Errno {
+    match (error.downcast_ref(), error.downcast_ref().map(io::Error::kind)) {
+        (Some(Error::Locked), _) => Errno::Busy,
+        (Some(Error::Full), _) | (_, Some(io::ErrorKind::StorageFull)) => Errno::NoSpace,
+        (_, Some(io::ErrorKind::QuotaExceeded)) => Errno::QuotaExceeded,
+        _ => Errno::Io,
     }
 }

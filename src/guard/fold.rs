@@ -3,92 +3,81 @@
 //! MemPalace 3.3.5 has Chroma persist only every 50,000 records, so each start replays up to that many. Folding goes a
 //! slice at a time, so that a process which arrives meanwhile waits for one slice and no longer.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::Palace;
-use super::activity::Activity;
-use super::coordinator::{Capture, Coordinator, Rows};
+use super::activity::Flag;
+use super::checker::Checker;
+use super::schedule::Task;
+use super::seals::{Capture, IDLE, LONG_QUEUE, Rows};
+use super::turn::Turn;
 use crate::chroma::catalogue::Collection;
-use crate::chroma::queue;
+use crate::chroma::{CollectionId, queue};
 use crate::heal::apply;
 use crate::heal::plan::Step;
+use crate::heal::seal::Seal;
 use crate::os::crash;
 
-/// Twice Chroma's default threshold. A shorter queue is replayed in a fraction of a second.
-pub const LONG_QUEUE: u64 = 2000;
 const SLICE: usize = 5000;
-pub const IDLE: Duration = Duration::from_secs(2);
 /// A fold makes the index that a process holds stale, so one that is still there is given longer to go on.
 const IDLE_WITH_HOLDERS: Duration = Duration::from_secs(60);
-const TIMEOUT: Duration = Duration::from_secs(1);
+/// A copy of the palace must not get its files from both sides of a fold. While one is made, this is when to look again.
+const AFTER_COPY: Duration = Duration::from_secs(10);
 
-impl Activity {
-    /// How much longer nothing has to happen. A copy of the palace must not get its files from both sides of a fold.
-    fn until_idle(&self) -> Duration {
-        let needed = if self.sessions().next().is_some() { IDLE_WITH_HOLDERS } else { IDLE };
-        if self.readers > 0 || self.copiers > 0 {
-            return IDLE_WITH_HOLDERS / 6;
-        }
-        self.last_use.map_or(Duration::ZERO, |used| needed.saturating_sub(used.elapsed()))
-    }
+#[derive(Default)]
+pub struct Folder {
+    /// The collection whose fold has begun, and goes on to the end of its queue.
+    begun: Option<CollectionId>,
 }
 
-impl Palace {
-    /// Folds one slice, and asks to be called again if there is more.
-    pub(super) fn fold(self: &Arc<Self>) -> anyhow::Result<()> {
-        if !self.mount.options.heal || !self.is_in_use() || !self.is_as_sealed() {
-            return Ok(());
-        }
-        self.keep(TIMEOUT, &|_| {}, |coordinator| {
-            let is_long = |collection: &&Collection| {
-                let backlog = coordinator
-                    .seal(collection)
-                    .filter(|seal| !seal.unhealed && !seal.unrecorded)
-                    .map_or(0, |seal| seal.backlog);
-                let long = backlog >= LONG_QUEUE || (backlog > 0 && coordinator.cache.folding == Some(collection.id));
-                // A writer that is not staged would go on writing to the files that a fold swaps out.
-                let is_free = !self.activity.lock().is_being_written(collection.segment);
-                long && is_free && coordinator.context.segment_dir(collection.segment).is_dir()
-            };
-            let Some(collection) = coordinator.cache.collections.iter().find(is_long).cloned() else { return Ok(()) };
-            let mut activity = self.activity.lock();
-            let wait = activity.until_idle();
-            activity.folding = wait.is_zero();
-            drop(activity);
-            let outcome = if wait.is_zero() { coordinator.fold_slice(&collection) } else { Ok(true) };
-            let mut activity = self.activity.lock();
-            activity.folding = false;
-            activity.fold_due = outcome.as_ref().is_ok_and(|again| *again).then(|| Instant::now() + wait);
-            outcome.map(drop)
-        })
+impl Folder {
+    /// Folds one slice, and asks to be called again if there may be more.
+    pub fn run(&mut self, turn: &mut Turn<'_>, checker: &mut Checker) -> anyhow::Result<()> {
+        let palace = turn.palace;
+        let long = |collection: &Collection| {
+            let seal = checker.seals.get(turn, collection).filter(|seal| !seal.unhealed && !seal.unrecorded)?;
+            let is_long = seal.backlog >= if self.begun == Some(collection.id) { 1 } else { LONG_QUEUE };
+            // A writer that is not staged would go on writing to the files that a fold swaps out.
+            let is_free = !palace.activity().foreign.is_open(collection.segment);
+            let has_dir = turn.context.segment_dir(collection.segment).is_dir();
+            (is_long && is_free && has_dir).then(|| (collection.clone(), seal))
+        };
+        let Some((collection, seal)) = checker.collections().iter().find_map(long) else { return Ok(()) };
+        let mut activity = palace.activity();
+        let needed = if activity.loads.sessions().next().is_some() { IDLE_WITH_HOLDERS } else { IDLE };
+        let wait = activity.clients.idle_time(palace.root.host.now()).map_or(AFTER_COPY, |t| needed.saturating_sub(t));
+        activity.flags.set(Flag::Folding, wait.is_zero());
+        drop(activity);
+        let again = if wait.is_zero() { self.fold_slice(turn, checker, &collection, seal) } else { Ok(true) };
+        palace.set(Flag::Folding, false);
+        palace.schedule.set(Task::Fold, matches!(again, Ok(true)).then_some(wait));
+        again.map(drop)
     }
-}
 
-impl Coordinator<'_> {
     /// False if the palace is not as it was sealed, which is for the next admission to see to.
-    fn fold_slice(&mut self, collection: &Collection) -> anyhow::Result<bool> {
-        let Some(seal) = self.seal(collection) else { return Ok(false) };
-        let Capture::Level(seal, mut rows) = self.capture(collection, seal, Rows::Unindexed)? else {
+    fn fold_slice(
+        &mut self,
+        turn: &mut Turn<'_>,
+        Checker { seals, publisher, .. }: &mut Checker,
+        collection: &Collection,
+        seal: Seal,
+    ) -> anyhow::Result<bool> {
+        let Capture::Level(seal, mut rows) = seals.capture(turn, collection, seal, Rows::Unindexed)? else {
             return Ok(false);
         };
-        let Some(base) = self.live_index(collection.segment, collection.dimension, seal.index)? else {
-            return Ok(false);
-        };
+        let live = publisher.live(turn, collection.segment, collection.dimension, seal.index)?;
         rows.retain(|row| row.seq > seal.covered);
-        let left = rows.len().saturating_sub(SLICE);
+        let backlog = rows.len().saturating_sub(SLICE) as u64;
         rows.truncate(SLICE);
-        let Some(head) = rows.last().map(|last| last.seq) else { return Ok(false) };
-        let changes =
-            queue::replay(&rows, seal.covered, |id| base.as_ref().is_some_and(|base| base.metadata.slot(id).is_some()));
-        let published = self.catch_up(collection, seal.index, base, changes.into_iter().collect(), head)?;
+        let Some((live, covered)) = live.zip(rows.last().map(|last| last.seq)) else { return Ok(false) };
+        let changes = queue::replay(&rows, seal.covered, live.index.as_ref());
+        let published = publisher.catch_up(turn, collection, live, changes, covered)?;
         crash::point("folded");
         // Before the seal, so that a fold which ends here is begun again.
-        if published.has_index() {
-            apply::edit_database(&mut self.context, collection, &[Step::SetWatermark(head)])?;
+        if publisher.has_index(collection.segment) {
+            apply::edit_database(&mut turn.context, collection, &[Step::SetWatermark(covered)])?;
         }
-        self.advance(collection, seal, published, head, left as u64);
-        self.cache.folding = (left > 0).then_some(collection.id);
+        seals.advance(turn, collection, Seal { covered, backlog, ..seal }, published);
+        self.begun = (backlog > 0).then_some(collection.id);
         Ok(true)
     }
 }

@@ -7,42 +7,59 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::activity::Activity;
+use super::admission::PalaceGuard;
+use super::clients::DatabaseUse;
+use super::host::Caller;
+use super::loads::Opening;
+use super::palace::{CAPTURE_DELAY, OpenHandle, Palace};
 use super::persist::Persist;
-use super::stage::{Session, Stage};
-use super::worker;
-use super::{Caller, DatabaseUse, OpenHandle, Palace};
+use super::schedule::Task;
+use super::stage::{Base, Session};
 use crate::chroma::SegmentId;
-use crate::chroma::catalogue::Dialect;
 use crate::chroma::index::Files;
 use crate::chroma::names::Part;
 use crate::chroma::pickle::{self, IdMap};
-use crate::os::Answer;
-use crate::os::Errno;
-use crate::os::disk::Access;
-use crate::os::file::Stat;
-use crate::os::file::{OpenFlags, OpenMode};
+use crate::os::file::{OpenMode, Stat};
 use crate::os::processes::Pid;
+use crate::os::{Answer, Errno};
 use crate::store::audit::Verdict;
 
 const MAX_PICKLE: u64 = 16 << 30;
+/// A smaller data file is read as fast as the worker can be asked to.
+const WORTH_PRELOADING: u64 = 2 << 20;
 
-#[derive(Clone, Copy)]
-pub struct Opening {
-    pub caller: Caller,
-    pub segment: SegmentId,
-    pub part: Part,
-    pub flags: OpenFlags,
+/// An inode that an open file should have to itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Private {
+    /// The pickle of a load. With a cache of its own, its first read still shows which thread is loading.
+    Copy,
+    /// A session's data, lengths or links. Its header stays uncached, and so shows which thread is persisting.
+    Scratch,
+}
+
+impl Private {
+    pub fn of(palace: &Palace, Opening { caller, segment, part, flags }: Opening) -> Option<Self> {
+        match (part, flags.mode) {
+            _ if flags.truncate || flags.append => None,
+            (Part::Pickle, OpenMode::Read) => palace.is_load(caller).then_some(Self::Copy),
+            (Part::Data | Part::Length | Part::Links, OpenMode::ReadWrite) => {
+                palace.activity().loads.has_kept_header(caller, segment).then_some(Self::Scratch)
+            }
+            _ => None,
+        }
+    }
 }
 
 pub struct IndexFile {
-    palace: Arc<Palace>,
+    palace: Arc<PalaceGuard>,
     opening: Opening,
     kind: Kind,
-    _open_handle: Option<OpenHandle>,
+    _reader: Option<OpenHandle>,
 }
 
 enum Kind {
@@ -55,151 +72,58 @@ enum Kind {
     Pickle(Arc<Session>, Mutex<Option<Vec<u8>>>),
 }
 
-impl Palace {
-    /// Gives a persist somewhere to put its pickle, after its segment's directory was taken away under it.
-    pub fn restore_directory(&self, segment: SegmentId) -> io::Result<()> {
-        let _turn = self.writer.lock();
-        Access::of(&self.dir().metadata()?).ensure_dir(&self.dir().join(segment.to_string()))
-    }
-
-    /// Waits for whatever must come before this open.
-    pub fn pass_index_gate(self: &Arc<Self>, opening: Opening) -> io::Result<()> {
-        let Opening { caller, segment, part, flags } = opening;
-        if flags.mode != OpenMode::Read && self.session_of(caller, segment).is_some() {
-            // In the middle of a persist, which does its own waiting.
-            return Ok(());
-        }
-        self.await_pending(caller)?;
-        let is_read = flags.mode == OpenMode::Read;
-        if part == Part::Pickle && is_read && self.may_load(caller) {
-            self.pass_load_gate(caller, segment)?;
-        } else if part == Part::Pickle && !is_read {
-            // No load writes the pickle, so this is a copy. Or it is a Chroma whose load went unrecognised, and then its
-            // purge comes next.
-            self.activity.lock().loads.remove(&(caller, segment));
-            if self.may_load(caller) {
-                let palace = self.clone();
-                caller.wait_for(move || palace.secure_queue(caller, segment))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Gets the queue's rows into the ledger before a persist that is not staged, or fails that persist.
-    fn secure_queue(self: &Arc<Self>, caller: Caller, segment: SegmentId) -> io::Result<()> {
-        let is_python = self.activity.lock().dialect == Some(Dialect::Python);
-        // Chroma 0.6 holds the lock itself, and its newest rows are in no queue that others can see.
-        let timeout = if is_python { Duration::from_millis(50) } else { super::persist::TIMEOUT };
-        let secured = self.keep(timeout, &|_| {}, |coordinator| coordinator.secure_queue(segment));
-        let mut activity = self.activity.lock();
-        activity.uncommitted += u32::from(is_python);
-        activity.note_unreviewed(segment);
-        drop(activity);
-        match secured {
-            // A corrupt database must stay open to repair.
-            Err(error) if !is_python && !matches!(error.downcast_ref(), Some(crate::sqlite::Error::Corrupt(_))) => {
-                let reason = format!("the queue could not be copied first: {error:#}");
-                self.log(Some(caller.process), format!("persist {segment}"), Verdict::Refused, reason);
-                Err(super::errno(&error))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Fails a pickle of Chroma 0.6 unless its vectors have just gone to the live files. They may have gone to files that
-    /// were swapped out after it had opened them, or to a mount whose daemon has died.
-    fn require_live_files(&self, segment: SegmentId) -> io::Result<()> {
-        let mut activity = self.activity.lock();
-        let is_python = activity.dialect == Some(Dialect::Python);
-        let writes = activity.foreign_writes.extract_if(.., |(written, ..)| *written == segment).filter(|_| is_python);
-        let held: Vec<_> = writes.filter_map(|(_, part, file)| Some((part, file.upgrade()?))).collect();
-        drop(activity);
-        if is_python && held.is_empty() {
-            return Err(Errno::Io.error());
-        }
-        for (part, file) in held {
-            let live = self.dir().join(segment.to_string()).join(part.name()).symlink_metadata()?;
-            if live.inode() != file.metadata()?.inode() {
-                return Err(Errno::Io.error());
-            }
-        }
-        Ok(())
-    }
-
-    /// Has the ledger take what only the index holds so far, before another program changes the index.
-    pub fn await_recording(self: &Arc<Self>, caller: Caller) -> io::Result<()> {
-        self.await_pending(caller)?;
-        if self.activity.lock().unreviewed.is_empty() || worker::is_worker(caller.process) {
-            return Ok(());
-        }
-        let palace = self.clone();
-        caller.wait_for(move || {
-            palace.capture().unwrap_or_else(|error| tracing::debug!("the ledger is behind: {error:#}"));
-            Ok(())
-        })
-    }
-
-    /// Runs a change that another program makes to a segment's files.
-    pub fn tamper<T>(&self, segment: SegmentId, change: impl FnOnce() -> T) -> T {
-        let _turn = self.writer.lock();
-        self.activity.lock().tampered.insert(segment);
-        change()
-    }
-
+impl IndexFile {
     /// `real` opens the file as an ordinary filesystem would.
-    pub fn open_index_file(
-        self: &Arc<Self>,
+    pub fn open(
+        palace: Arc<PalaceGuard>,
         opening: Opening,
         real: impl FnOnce() -> io::Result<File>,
-    ) -> io::Result<IndexFile> {
+    ) -> io::Result<Self> {
         let Opening { caller, segment, part, flags } = opening;
-        let guarded = self.is_in_use() && !self.activity.lock().is_unknown(segment);
-        let real = || {
-            let file = real()?;
-            // Keeps the file from being reused as a draft for as long as it is open.
-            file.lock_shared()?;
-            io::Result::Ok(Arc::new(file))
-        };
-        let _turn = self.writer.lock();
+        let guarded = palace.is_in_use() && !palace.activity().segments.is_unknown(segment);
+        // The lock keeps the file from being reused as a draft for as long as it is open.
+        let real = || real().and_then(|file| file.lock_shared().map(|()| Arc::new(file)));
+        // Each lets go of the activity lock before its result is used.
+        let session = || palace.activity().loads.session_of(caller, segment);
+        let pinned = || palace.activity().loads.read(opening);
+        let kept = || keep(&mut palace.activity(), opening);
+        let turn = palace.writer.lock();
         let kind = match (part, flags.mode, flags.truncate) {
-            (Part::Pickle, _, true) if let Some(session) = self.session_of(caller, segment) => {
-                Kind::Pickle(session, Mutex::new(Some(Vec::new())))
-            }
+            (Part::Pickle, _, true) if let Some(session) = session() => Kind::Pickle(session, Mutex::new(Some(vec![]))),
             _ if !guarded => Kind::Plain(real()?),
-            (Part::Pickle, OpenMode::Read, false) if self.is_load(caller) => {
-                let files = self.files(segment)?;
+            (Part::Pickle, OpenMode::Read, false) if palace.is_load(caller) => {
+                let files = palace.files(segment)?;
                 files.get(Part::Data).map(|data| data.lock_shared()).transpose()?;
-                self.schedule_preload(segment, files.len(Part::Data));
+                if files.len(Part::Data) >= WORTH_PRELOADING {
+                    palace.schedule.within(Task::Preload(segment), Duration::ZERO);
+                }
                 Kind::Loading(files.get(part).cloned().map_or_else(real, Ok)?, Arc::new(files))
             }
             (Part::Pickle, OpenMode::Read, false) => Kind::Plain(real()?),
-            (_, OpenMode::Read, false) => Kind::Plain(self.next_of_load(opening)?.map_or_else(real, Ok)?),
-            (_, OpenMode::Write, true) if self.is_stub(opening) => {
+            (_, OpenMode::Read, false) => Kind::Plain(pinned().map_or_else(real, Ok)?),
+            (_, OpenMode::Write, true) if palace.activity().loads.stub(opening) => {
                 // An index has appeared since this thread found none. hnswlib goes on without its stub.
-                if !self.files(segment)?.fingerprint()?.is_blank() {
+                if !palace.fingerprint(segment)?.is_blank() {
                     return Err(Errno::NotPermitted.error());
                 }
                 Kind::Plain(real()?)
             }
-            (_, OpenMode::ReadWrite, false) if let Some(session) = self.keep_for_load(opening) => Kind::Graph(session),
+            (_, OpenMode::ReadWrite, false) if let Some(session) = kept() => Kind::Graph(session),
             _ => {
-                if part == Part::Pickle && self.may_load(caller) {
-                    self.require_live_files(segment)?;
+                if part == Part::Pickle && palace.may_load(caller) {
+                    require_live_files(&palace, segment)?;
                 }
-                let file = real()?;
-                let mut activity = self.activity.lock();
-                activity.tampered.insert(segment);
-                activity.foreign_writers.retain(|(.., file)| file.strong_count() > 0);
-                activity.foreign_writers.push((segment, Arc::downgrade(&file)));
+                let (file, mut activity) = (real()?, palace.activity());
+                activity.segments.tamper(segment);
+                activity.foreign.open(segment, &file);
                 Kind::Foreign(file)
             }
         };
-        let open_handle = (flags.mode == OpenMode::Read).then(|| self.open_handle(caller, DatabaseUse::Read)).flatten();
-        Ok(IndexFile { palace: self.clone(), opening, kind, _open_handle: open_handle })
+        let _reader = (flags.mode == OpenMode::Read).then(|| OpenHandle::new(&palace, caller, DatabaseUse::Read));
+        drop(turn);
+        Ok(Self { palace, opening, kind, _reader: _reader.flatten() })
     }
-}
 
-impl IndexFile {
     /// The real file behind the handle. `None` for one whose writes reach no file.
     pub fn file(&self) -> Option<&Arc<File>> {
         match &self.kind {
@@ -211,21 +135,19 @@ impl IndexFile {
     /// The thread that reads the pickle is the one that goes on to the other files. It need not be the one that opened it.
     pub fn will_read(&self, thread: u32, offset: u64) -> io::Result<()> {
         let Kind::Loading(_, files) = &self.kind else { return Ok(()) };
-        let caller = Caller { thread: Pid(thread), process: self.opening.caller.process };
-        if offset == 0 {
-            self.palace.begin_load(caller, self.opening.segment, Some(files.clone()), files.fingerprint()?);
-        } else if let Some(load) = self.palace.activity.lock().loads.get_mut(&(caller, self.opening.segment)) {
-            (load.active, load.pinned) = (Instant::now(), Some(files.clone()));
+        let (caller, segment) = (Caller { thread: Pid(thread), ..self.opening.caller }, self.opening.segment);
+        match (offset == 0).then(|| files.fingerprint()).transpose()? {
+            Some(base) => self.palace.activity().loads.begin(caller, segment, Some(files.clone()), base),
+            None => self.palace.activity().loads.pin(caller, segment, files),
         }
         Ok(())
     }
 
     /// A write is about to reach the real file.
     pub fn will_write(&self) {
-        let (Kind::Foreign(file), Opening { segment, part, .. }) = (&self.kind, self.opening) else { return };
-        let (writes, file) = (&mut self.palace.activity.lock().foreign_writes, Arc::downgrade(file));
-        writes.retain(|(.., other)| other.strong_count() > 0 && !other.ptr_eq(&file));
-        writes.extend((part != Part::Pickle).then_some((segment, part, file)));
+        if let Kind::Foreign(file) = &self.kind {
+            self.palace.activity().foreign.write(self.opening.segment, self.opening.part, file);
+        }
     }
 
     /// Says that its writes go to the scratch file of this name. False if it is no session's after all.
@@ -238,7 +160,7 @@ impl IndexFile {
     /// A page of its scratch file that the kernel has written back and let go of.
     pub fn read_staged(&self, offset: u64, buffer: &mut [u8]) {
         if let Kind::Graph(session) = &self.kind {
-            session.stage.lock().read(self.opening.part, offset, buffer);
+            session.stage.lock().files[self.opening.part as usize].read(offset, buffer);
         }
     }
 
@@ -246,9 +168,7 @@ impl IndexFile {
     pub fn stage(&self, thread: Option<u32>, offset: u64, bytes: &[u8]) -> io::Result<bool> {
         match &self.kind {
             Kind::Graph(session) => session.stage.lock().write(thread.map(Pid), self.opening.part, offset, bytes),
-            Kind::Pickle(_, written) => {
-                let mut written = written.lock();
-                let Some(written) = written.as_mut() else { return Ok(false) };
+            Kind::Pickle(_, written) if let Some(written) = written.lock().as_mut() => {
                 // A write that was skipped leaves a hole, which no pickle survives; no need to store it.
                 let offset = (offset as usize).min(written.len());
                 if (offset + bytes.len()) as u64 > MAX_PICKLE {
@@ -271,7 +191,9 @@ impl IndexFile {
 
     /// Whether a close by this thread ends a persist. A child that inherited the descriptor closes it too.
     pub fn is_unfinished(&self, thread: u32) -> bool {
-        matches!(&self.kind, Kind::Pickle(session, written) if written.lock().is_some() && Pid::of_thread(thread).is_none_or(|process| process == session.process))
+        let Kind::Pickle(session, written) = &self.kind else { return false };
+        written.lock().is_some()
+            && [session.process, Pid::UNKNOWN].contains(&self.palace.root.host.caller(thread).process)
     }
 
     /// Commits the persist if its pickle is whole, or, at the close, whatever it is.
@@ -285,37 +207,59 @@ impl IndexFile {
             *written.lock() = Some(pickle);
             return Ok(());
         }
-        let caller = Caller { thread: Pid(thread), process: session.process };
-        if caller.thread.is_dying() == Answer::Yes {
-            session.fall_behind();
-            *session.stage.lock() = Stage::default();
+        let caller = Caller { thread: Pid(thread), ..self.opening.caller };
+        if self.palace.root.host.is_dying(caller.thread) == Answer::Yes {
             let reason = "torn: the process died in the middle of it; its records stay in the queue";
-            self.palace.log(Some(session.process), format!("persist {}", session.segment), Verdict::Absorbed, reason);
+            self.palace.discard(session, Verdict::Absorbed, reason);
             return Err(Errno::Io.error());
         }
-        self.palace.commit(caller, session.clone(), Persist::new(pickle, ids))
+        let (session, persist) = (session.clone(), Persist::new(session.clone(), pickle, ids));
+        self.palace.wait_for(caller, move |palace| palace.coordinator.commit(&session, persist))
     }
 }
 
 impl Drop for IndexFile {
     fn drop(&mut self) {
-        let segment = self.opening.segment;
+        let Opening { caller, segment, flags, .. } = self.opening;
         match &self.kind {
             Kind::Foreign(_) => {
-                let mut activity = self.palace.activity.lock();
-                activity.tampered.insert(segment);
-                if !self.opening.caller.is_identified() && self.opening.flags.mode == OpenMode::ReadWrite {
-                    activity.note_unreviewed(segment);
-                    self.palace.schedule_capture(&mut activity, Instant::now() + super::watcher::CAPTURE_DELAY);
+                self.palace.activity().segments.tamper(segment);
+                if !caller.is_identified() && flags.mode == OpenMode::ReadWrite {
+                    self.palace.activity().note_unreviewed(segment, false);
+                    self.palace.schedule_capture(CAPTURE_DELAY);
                 }
             }
             Kind::Graph(session) if std::mem::take(&mut *session.stage.lock()).thread.is_some() => {
-                session.fall_behind();
                 let reason =
                     "torn: the process closed the index before it wrote the pickle; its records stay in the queue";
-                self.palace.log(Some(session.process), format!("persist {segment}"), Verdict::Absorbed, reason);
+                self.palace.discard(session, Verdict::Absorbed, reason);
             }
             _ => {}
         }
     }
+}
+
+/// The session, if this open is one of a load's last four.
+fn keep(Activity { loads, segments, clients, .. }: &mut Activity, opening: Opening) -> Option<Arc<Session>> {
+    loads.keep(opening, |files| Base {
+        files: Some(files),
+        generation: segments.sealed(opening.segment, &files).map_or(0, |seal| seal.generation),
+        others_commits: clients.commits_by_others(opening.caller.process),
+        newest: Default::default(),
+    })
+}
+
+/// Fails a pickle of Chroma 0.6 unless its vectors have just gone to the live files. They may have gone to files that
+/// were swapped out after it had opened them, or to a mount whose daemon has died.
+fn require_live_files(palace: &Palace, segment: SegmentId) -> io::Result<()> {
+    let written = palace.activity().foreign.finish(segment);
+    if !palace.activity().segments.is_python() {
+        return Ok(());
+    }
+    let mut are_live = !written.is_empty();
+    for (part, file) in written {
+        let live = palace.dir().join(segment.to_string()).join(part.name()).symlink_metadata()?;
+        are_live &= live.inode() == file.metadata()?.inode();
+    }
+    if are_live { Ok(()) } else { Err(Errno::Io.error()) }
 }

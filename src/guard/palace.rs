@@ -1,57 +1,48 @@
-//! One palace under the mount: its identity, its locks, and what the command line can ask of it.
+//! One guarded palace: where it is, and who is using it. Nothing here waits for SQLite.
 
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::{Condvar, FairMutex, Mutex};
+use parking_lot::{Mutex, MutexGuard};
 
-use super::Mount;
-use super::activity::Activity;
-use super::coordinator::{Cache, Coordinator};
-use super::database::CoordinatorDb;
-use super::worker::{Worker, WorkerDb};
-use super::{PalaceStatus, Progress, Writer};
+use super::activity::{Activity, Flag, Problem};
+use super::clients::DatabaseUse;
+use super::host::Caller;
+use super::loads::Loads;
+use super::root::Root;
+use super::schedule::{Schedule, Task};
+use super::stage::Session;
 use crate::chroma::SegmentId;
-use crate::chroma::index::Files;
-use crate::chroma::names;
-use crate::heal::evidence::Supplied;
+use crate::chroma::index::{Files, Fingerprint};
 use crate::heal::intent;
-use crate::heal::report::PalaceReport;
-use crate::heal::{self, Event, PalaceContext, RepairMode, gc, quarantine};
 use crate::index::draft::WriterLock;
-use crate::os::disk;
-use crate::os::processes::{Pid, Process};
+use crate::mempalace;
+use crate::os::disk::{self, Access};
+use crate::os::processes::Pid;
 use crate::store::State;
 use crate::store::audit::Verdict;
 
-/// How long a command waits for SQLite.
-const COMMAND_TIMEOUT: Duration = Duration::from_secs(10);
-/// After this long without work, the SQL worker and the indexes in memory are let go.
-const REST_AFTER: Duration = Duration::from_secs(30);
+/// Persists copy the queue in time for Chroma's own purge. Copying it this soon after a commit as well saves the rows
+/// from SQL that deletes them.
+pub const CAPTURE_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Palace {
-    pub(super) mount: Arc<Mount>,
+    pub(super) root: Arc<Root>,
+    pub(super) writer: WriterLock,
+    pub(super) schedule: Schedule,
+    activity: Mutex<Activity>,
     _handle: File,
     dir: PathBuf,
-    coordinator: FairMutex<(Box<dyn Worker>, Cache)>,
-    pub(super) writer: WriterLock,
-    pub(super) activity: Mutex<Activity>,
-    /// Wakes the watcher.
-    pub(super) wakeup: Condvar,
 }
 
 impl Palace {
-    pub(super) fn new(mount: Arc<Mount>, dir: &File) -> io::Result<Arc<Self>> {
-        let handle = dir.try_clone()?;
-        let dir = disk::path_of(&handle);
-        let renaming = State::of(&dir).is_ok_and(|state| intent::any(&state).unwrap_or(false));
-        let activity = Activity { renaming, ..Activity::default() };
-        let coordinator = FairMutex::new(((mount.options.worker)(&dir), Cache::default()));
-        let (writer, wakeup) = Default::default();
-        Ok(Arc::new(Self { mount, _handle: handle, dir, coordinator, writer, activity: Mutex::new(activity), wakeup }))
+    pub(super) fn new(root: Arc<Root>, handle: File, schedule: Schedule) -> Self {
+        let (dir, mut activity) = (disk::path_of(&handle), Activity::new(Loads::new(root.host.clone())));
+        activity.flags.set(Flag::Renaming, State::of(&dir).is_ok_and(|state| intent::any(&state).unwrap_or(false)));
+        Self { root, writer: WriterLock::default(), schedule, activity: Mutex::new(activity), _handle: handle, dir }
     }
 
     /// The way to its files under the mount.
@@ -64,193 +55,166 @@ impl Palace {
         fs::read_link(&self.dir).unwrap_or_default()
     }
 
+    pub(super) fn activity(&self) -> MutexGuard<'_, Activity> {
+        self.activity.lock()
+    }
+
+    pub(super) fn is(&self, flag: Flag) -> bool {
+        self.activity().flags.any(&[flag])
+    }
+
+    pub(super) fn set(&self, flag: Flag, holds: bool) {
+        self.activity().flags.set(flag, holds);
+    }
+
     pub(super) fn files(&self, segment: SegmentId) -> io::Result<Files> {
         Files::open_readable(&self.dir.join(segment.to_string()))
     }
 
+    pub(super) fn fingerprint(&self, segment: SegmentId) -> io::Result<Fingerprint> {
+        self.files(segment)?.fingerprint()
+    }
+
+    pub fn log(&self, by: Option<Pid>, action: impl Into<String>, verdict: Verdict, reason: impl Into<String>) {
+        self.root.log(self.path().to_string_lossy().into_owned(), by, action.into(), verdict, reason.into());
+    }
+
+    /// Drops what a session has staged, and logs why.
+    pub(super) fn discard(&self, session: &Session, verdict: Verdict, reason: &str) {
+        session.fall_behind();
+        self.log(Some(session.process), format!("persist {}", session.segment), verdict, reason);
+    }
+
     /// Backups and half-finished copies look like any palace. Only one that is in use is healed, and its persists staged.
     pub fn is_in_use(&self) -> bool {
-        let path = self.path();
-        let by_name = path.ends_with("palace")
-            && !names::looks_like_backup(path.strip_prefix(self.mount.root()).unwrap_or(&path));
-        by_name || self.mount.options.configured.as_ref() == Some(&path) || self.activity.lock().loaded
+        mempalace::is_own(&self.path(), &self.root.path(), || self.root.options.configured.clone())
+            || self.is(Flag::Loaded)
     }
 
     /// The palace has a new name, which may be that of an archive.
     pub fn moved(&self) {
-        self.activity.lock().loaded = false;
-        self.mount.changes.note();
+        self.set(Flag::Loaded, false);
+        self.root.note_change();
     }
 
-    pub(super) fn close(&self) {
-        self.activity.lock().closed = true;
-        self.wakeup.notify_all();
-        self.mount.changes.note();
-    }
-
-    pub(super) fn log(&self, by: Option<Pid>, action: impl Into<String>, verdict: Verdict, reason: impl Into<String>) {
-        self.mount.log(self.path().to_string_lossy().into_owned(), by, action.into(), verdict, reason.into());
+    /// Another file has taken the database's name.
+    pub fn database_replaced(&self) {
+        self.set(Flag::Replaced, true);
+        self.root.note_change();
     }
 
     /// Whether its files are fit for a snapshot: nobody is in the middle of replacing or mending them.
     pub fn is_at_rest(&self) -> bool {
-        let activity = self.activity.lock();
-        let is_unjudged = !activity.admitted && !activity.opening && !activity.renaming && activity.copiers == 0;
+        let activity = self.activity();
+        let is_untouched =
+            !activity.flags.any(&[Flag::Admitted, Flag::Opening, Flag::Renaming]) && !activity.clients.is_overwriting();
         drop(activity);
-        is_unjudged || self.is_as_sealed()
+        is_untouched || self.is_as_sealed()
     }
 
     /// Whether it has been admitted, and no index has been touched since by anyone but the guard.
-    pub fn is_as_sealed(&self) -> bool {
-        let activity = self.activity.lock();
-        let (settled, segments) = (
-            activity.admitted && !activity.replaced && !activity.renaming,
-            Vec::from_iter(activity.seal_states.keys().copied()),
-        );
+    pub(super) fn is_as_sealed(&self) -> bool {
+        let activity = self.activity();
+        let settled = activity.flags.any(&[Flag::Admitted]) && !activity.flags.any(&[Flag::Replaced, Flag::Renaming]);
+        let segments: Vec<_> = activity.segments.known().filter(|one| !activity.segments.is_unknown(*one)).collect();
         drop(activity);
         let intact = |segment| {
-            let is_unknown = self.activity.lock().is_unknown(segment);
-            is_unknown
-                || self
-                    .files(segment)
-                    .and_then(|files| files.fingerprint())
-                    .is_ok_and(|found| self.activity.lock().sealed(segment, &found).is_some())
+            self.fingerprint(segment).is_ok_and(|found| self.activity().segments.sealed(segment, &found).is_some())
         };
         settled && segments.into_iter().all(intact)
     }
 
-    /// Runs `work` as the coordinator. The time spent queueing counts against `timeout`, so that waits do not add up.
-    pub(super) fn keep<T>(
-        self: &Arc<Self>,
-        timeout: Duration,
-        events: &(dyn Fn(Event) + Sync),
-        work: impl FnOnce(&mut Coordinator<'_>) -> anyhow::Result<T>,
-    ) -> anyhow::Result<T> {
-        let arrival = Instant::now();
-        let mut turn = self.coordinator.lock();
-        let (worker, cache) = &mut *turn;
-        let timeout = timeout.saturating_sub(arrival.elapsed()).max(timeout / 10);
-        let worker_db = WorkerDb { worker: &**worker, timeout };
-        let mut db = CoordinatorDb { palace: self, worker_db };
-        let events = |event: Event| {
-            if let Event::Progress { done, total } = event {
-                self.activity.lock().progress = Some((done, total));
-            }
-            events(event);
-        };
-        let name = self.path();
-        let context = PalaceContext {
-            dir: &self.dir,
-            name: &name,
-            db: &mut db,
-            state: State::of(&self.dir)?,
-            writer: &self.writer,
-            events: &events,
-        };
-        let outcome = work(&mut Coordinator { palace: self, context, worker_db, cache });
-        let mut activity = self.activity.lock();
-        (activity.progress, activity.rest_due) = (None, Some(Instant::now() + REST_AFTER));
-        self.watch(&mut activity);
-        outcome
+    /// Whether some Chroma holds one of its indexes in memory.
+    pub fn has_sessions(&self) -> bool {
+        self.activity().loads.sessions().next().is_some()
     }
 
-    /// Lets go of what is kept only for speed.
-    pub(super) fn rest(&self) {
-        let mut turn = self.coordinator.lock();
-        turn.0.rest();
-        turn.1.indexes.clear();
-        drop(turn);
-        self.activity.lock().prune();
-        crate::os::memory::release();
+    /// Whether a look at a segment's pickle may be the start of a load. Chroma has the database open by then, and has
+    /// committed to it, which is also what shows a palace of any name to be in use.
+    pub(super) fn may_load(&self, caller: Caller) -> bool {
+        let (in_use, mut activity) = (self.is_in_use(), self.activity());
+        let is_user = !caller.is_worker
+            && activity.clients.commits_since_arrival(caller).is_some_and(|commits| in_use || commits > 0);
+        if is_user && !in_use {
+            activity.flags.set(Flag::Loaded, true);
+        }
+        is_user
     }
 
-    /// Runs `work` while the guard itself has nothing open in this palace.
-    pub fn undisturbed<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _turn = self.coordinator.lock();
-        work()
+    /// Whether it is the start of a load that the guard can follow, which takes knowing whose each call is.
+    pub(super) fn is_load(&self, caller: Caller) -> bool {
+        self.may_load(caller) && self.activity().clients.includes(caller)
     }
 
-    /// `check` and `heal`, in turn with everything else that the guard does.
-    pub fn heal_palace(
-        self: &Arc<Self>,
-        by: Pid,
-        repair: RepairMode,
-        supplied: &Supplied,
-        events: &(dyn Fn(Event) + Sync),
-    ) -> PalaceReport {
-        self.await_commit(COMMAND_TIMEOUT);
-        let heal_palace = self.keep(COMMAND_TIMEOUT, events, |coordinator| {
-            let report = heal::heal_palace(&mut coordinator.context, repair, supplied);
-            if repair == RepairMode::Heal {
-                coordinator.cache.seals.clear();
-                report.collections.iter().for_each(|collection| coordinator.log_heal(Some(by), collection, repair));
-                // Takes up the new seals, and with them the end of any problem.
-                if let Err(error) = coordinator.admit(Some(by), None) {
-                    tracing::debug!("the next admission will be a full one: {error:#}");
-                }
-            }
-            Ok(report)
-        });
-        heal_palace.unwrap_or_else(|error| PalaceReport::new(&self.path()).conclude(Some(error)))
-    }
-
-    pub fn collect(self: &Arc<Self>, dry_run: bool) -> anyhow::Result<Vec<gc::Fate>> {
-        self.await_commit(COMMAND_TIMEOUT);
-        self.keep(COMMAND_TIMEOUT, &|_| {}, |coordinator| gc::collect(&mut coordinator.context, dry_run))
-    }
-
-    /// Returns the new name, and whether a new index has taken the old one's place.
-    pub fn quarantine(
-        self: &Arc<Self>,
-        by: Pid,
-        segment: SegmentId,
-        events: &(dyn Fn(Event) + Sync),
-    ) -> anyhow::Result<(String, bool)> {
-        self.keep(COMMAND_TIMEOUT, events, |coordinator| {
-            self.activity.lock().renaming = true;
-            let name = quarantine::set_aside(&mut coordinator.context, segment)?;
-            self.log(
-                Some(by),
-                format!("rename {segment} to {name}"),
-                Verdict::Allowed,
-                "asked for by `palacefs quarantine`",
-            );
-            coordinator.finish_renames()?;
-            let rebuild = self.mount.options.heal && self.is_in_use();
-            if rebuild {
-                coordinator.admit(Some(by), None)?;
-            }
-            Ok((name, rebuild))
-        })
-    }
-
-    pub fn status(&self) -> PalaceStatus {
-        let (path, in_use) = (self.path().to_string_lossy().into_owned(), self.is_in_use());
-        let activity = self.activity.lock();
-        let gated = activity.opening || activity.renaming;
-        let problems = activity.problems.values().filter(|_| in_use).cloned().collect();
-        let mut users: Vec<_> = activity.users.keys().copied().collect();
-        let (sessions, progress): (Vec<_>, _) = (activity.sessions().collect(), activity.progress);
+    /// A client is about to sync the database or its write-ahead log, which makes a commit final.
+    pub fn committed(&self, process: Pid) {
+        let mut activity = self.activity();
+        activity.clients.commit(process, self.root.host.now());
+        let delay = if activity.unreviewed.is_empty() { CAPTURE_DELAY } else { Duration::ZERO };
         drop(activity);
-        users.sort();
-        let writer = |session: &Arc<super::stage::Session>| {
-            let (base, current) = (session.base(), self.files(session.segment).and_then(|files| files.fingerprint()));
-            let stale = !base.files.zip(current.ok()).is_some_and(|(base, current)| base.same_graph(&current));
-            Writer {
-                process: Process::of(session.process),
-                segment: session.segment,
-                generation: base.generation,
-                stale,
-            }
-        };
-        PalaceStatus {
-            path,
-            in_use,
-            gated,
-            problems,
-            users: users.into_iter().map(Process::of).collect(),
-            writers: sessions.iter().map(writer).collect(),
-            rebuilding: progress.map(|(done, total)| Progress { done, total }),
+        self.schedule_capture(delay);
+    }
+
+    pub(super) fn schedule_capture(&self, delay: Duration) {
+        if self.activity().flags.any(&[Flag::Admitted, Flag::Renaming]) {
+            self.schedule.within(Task::Capture, delay);
+        }
+    }
+
+    /// When to erase what was superseded at `since`. Waiting a quarter longer lets one rewrite serve many vectors.
+    pub(super) fn erasure_time(&self, since: u64) -> u64 {
+        let grace = self.root.options.grace.as_secs();
+        since.saturating_add(grace).saturating_add((grace / 4).max(2))
+    }
+
+    /// Runs a change that another program makes to a segment's files.
+    pub fn tamper<T>(&self, segment: SegmentId, change: impl FnOnce() -> T) -> T {
+        let _turn = self.writer.lock();
+        self.activity().segments.tamper(segment);
+        change()
+    }
+
+    /// Gives a persist somewhere to put its pickle, after its segment's directory was taken away under it.
+    pub fn restore_directory(&self, segment: SegmentId) -> io::Result<()> {
+        let _turn = self.writer.lock();
+        Access::of(&self.dir.metadata()?).ensure_dir(&self.dir.join(segment.to_string()))
+    }
+}
+
+/// Stands for one open handle on the database, or for one through which an index is read.
+pub struct OpenHandle {
+    palace: Arc<Palace>,
+    process: Pid,
+    purpose: DatabaseUse,
+}
+
+impl OpenHandle {
+    /// The guard's own handles get none.
+    pub fn new(palace: &Arc<Palace>, caller: Caller, purpose: DatabaseUse) -> Option<Self> {
+        if caller.is_worker {
+            return None;
+        }
+        let mut activity = palace.activity();
+        if !caller.is_identified() {
+            let problem = "some of its users cannot be identified, as those in another pid namespace cannot. \
+                Their writes to an index are not serialised; the ledger still gets their vectors, and the index is healed before the next load";
+            activity.problems.report(Problem::Callers, Some(problem.into()));
+        }
+        activity.clients.open(caller.process, purpose, palace.root.host.now());
+        if purpose == DatabaseUse::Overwrite {
+            activity.flags.set(Flag::Replaced, true);
+        }
+        Some(Self { palace: palace.clone(), process: caller.process, purpose })
+    }
+}
+
+impl Drop for OpenHandle {
+    fn drop(&mut self) {
+        let Self { palace, process, purpose } = self;
+        if palace.activity().clients.close(*process, *purpose, palace.root.host.now()) {
+            palace.schedule_capture(Duration::ZERO);
+        } else if *purpose == DatabaseUse::Overwrite {
+            palace.root.note_change();
         }
     }
 }

@@ -7,7 +7,10 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::sync::Arc;
 
-use super::{Caller, Palace};
+use super::activity::Flag;
+use super::admission::PalaceGuard;
+use super::host::Caller;
+use super::palace::Palace;
 use crate::chroma::catalogue::{self, Collection, Schema};
 use crate::chroma::index::Health;
 use crate::chroma::names::{DATABASE, Directory};
@@ -23,7 +26,7 @@ use crate::store::audit::Verdict;
 /// One side of a rename.
 pub struct End {
     /// The palace that the name is in, if it is in one.
-    pub palace: Option<Arc<Palace>>,
+    pub palace: Option<Arc<PalaceGuard>>,
     pub name: OsString,
     /// Whether a directory leaves this name, and whether one arrives at it.
     pub leaves: bool,
@@ -79,19 +82,16 @@ pub fn rename(
     for (end, other) in [(&ends[0], &ends[1]), (&ends[1], &ends[0])] {
         let Some(palace) = &end.palace else { continue };
         let decision =
-            if end.leaves { judge(palace.subject(&end.name), Directory::named(&other.name)) } else { Decision::Allow };
+            if end.leaves { judge(subject(palace, &end.name), Directory::named(&other.name)) } else { Decision::Allow };
         match (decision, Directory::named(&end.name)) {
             (Decision::Refuse(reason), _) => {
                 palace.log(Some(caller.process), action, Verdict::Refused, reason);
                 return answer(Err(Errno::NotPermitted.error()));
             }
             (Decision::AllowAndClear(reason), Directory::Segment(segment)) => clearings.push((palace, segment, reason)),
-            (_, Directory::Segment(segment)) if end.arrives && palace.is_in_use() && palace.is_live(segment) => {
-                clearings.push((
-                    palace,
-                    segment,
-                    "it takes a live segment's place, and is validated before the next load".into(),
-                ));
+            (_, Directory::Segment(segment)) if end.arrives && palace.is_in_use() && is_live(palace, segment) => {
+                let reason = "it takes a live segment's place, and is validated before the next load";
+                clearings.push((palace, segment, reason.into()));
             }
             _ => {}
         }
@@ -100,8 +100,8 @@ pub fn rename(
     for &(palace, segment, _) in &clearings {
         // State in a newer format is left to the palacefs that wrote it.
         let Ok(state) = State::of(palace.dir()) else { continue };
-        palace.activity.lock().renaming = true;
-        step = Box::new(move || quarantine::rename_with_intent(&state, palace.dir(), &[segment], step));
+        palace.set(Flag::Renaming, true);
+        step = Box::new(move || quarantine::rename_with_intent(&state, palace.dir(), segment, step));
     }
     let outcome = step();
     drop(turns);
@@ -113,23 +113,21 @@ pub fn rename(
     answer(outcome);
 
     for (palace, _, _) in clearings {
-        let rebuild = quarantined && palace.is_in_use();
-        let finished = palace
-            .finish_renames()
-            .and_then(|()| if rebuild { palace.admit(Some(caller.process), None) } else { Ok(()) });
-        if let Err(error) = finished {
+        let (coordinator, by) = (&palace.coordinator, Some(caller.process));
+        let rebuild = |()| if quarantined && palace.is_in_use() { coordinator.admit(by, None) } else { Ok(()) };
+        if let Err(error) = coordinator.finish_renames().and_then(rebuild) {
             palace.log(
-                Some(caller.process),
+                by,
                 format!("finish the {action}"),
                 Verdict::Failed,
                 format!("{error:#}; it will be tried again"),
             );
-            palace.schedule_capture(&mut palace.activity.lock(), std::time::Instant::now());
+            palace.schedule_capture(std::time::Duration::ZERO);
         }
     }
 }
 
-/// What a glimpse of the database says of a segment.
+/// What an unlocked look at the database says of a segment.
 enum Listing {
     Live(Collection),
     /// The database cannot be read just now, so the segment is taken to be live.
@@ -137,85 +135,85 @@ enum Listing {
     NotOurs,
 }
 
-impl Palace {
-    fn unlocked_db(&self) -> UnlockedDb {
-        UnlockedDb { path: self.dir().join(DATABASE) }
-    }
+fn unlocked_db(palace: &Palace) -> UnlockedDb {
+    UnlockedDb { path: palace.dir().join(DATABASE) }
+}
 
-    fn is_mid_transaction(&self) -> bool {
-        with_suffix(&self.unlocked_db().path, "-journal").metadata().is_ok_and(|journal| journal.len() > 0)
-    }
+fn is_mid_transaction(palace: &Palace) -> bool {
+    with_suffix(&unlocked_db(palace).path, "-journal").metadata().is_ok_and(|journal| journal.len() > 0)
+}
 
-    fn listing(&self, segment: SegmentId) -> Listing {
-        match catalogue::read(&mut self.unlocked_db(), Mode::Inspect) {
-            Ok(Schema::Known(collections)) => {
-                match collections.into_iter().find(|collection| collection.segment == segment) {
-                    Some(collection) => Listing::Live(collection),
-                    None if self.is_mid_transaction() && self.activity.lock().seal_states.contains_key(&segment) => {
-                        Listing::Presumed
-                    }
-                    None => Listing::NotOurs,
+fn listing(palace: &Palace, segment: SegmentId) -> Listing {
+    match catalogue::read(&mut unlocked_db(palace), Mode::Inspect) {
+        Ok(Schema::Known(collections)) => {
+            match collections.into_iter().find(|collection| collection.segment == segment) {
+                Some(collection) => Listing::Live(collection),
+                None if is_mid_transaction(palace)
+                    && palace.activity().segments.known().any(|known| known == segment) =>
+                {
+                    Listing::Presumed
                 }
+                None => Listing::NotOurs,
             }
-            Ok(Schema::Unknown(_)) => Listing::NotOurs,
-            Err(_) => Listing::Presumed,
         }
+        Ok(Schema::Unknown(_)) => Listing::NotOurs,
+        Err(_) => Listing::Presumed,
     }
+}
 
-    fn is_live(&self, segment: SegmentId) -> bool {
-        !matches!(self.listing(segment), Listing::NotOurs)
+fn is_live(palace: &Palace, segment: SegmentId) -> bool {
+    !matches!(listing(palace, segment), Listing::NotOurs)
+}
+
+fn subject(palace: &Palace, name: &OsStr) -> Subject {
+    let segment = match Directory::named(name) {
+        Directory::Segment(segment) => segment,
+        Directory::Quarantined => return Subject::Other,
+        Directory::Parked => return Subject::Parked,
+    };
+    let collection = match listing(palace, segment) {
+        Listing::NotOurs => return Subject::Other,
+        Listing::Live(collection) => Some(collection),
+        Listing::Presumed => None,
+    };
+    condition(palace, segment, collection.as_ref())
+        .unwrap_or_else(|error| Subject::Unsound(format!("it cannot be read: {error:#}")))
+}
+
+fn condition(palace: &Palace, segment: SegmentId, collection: Option<&Collection>) -> anyhow::Result<Subject> {
+    if let Some(reason) = collection.and_then(|collection| collection.unknown.as_ref()) {
+        return Ok(Subject::Unsound(format!("unknown format: {reason}")));
     }
-
-    fn subject(&self, name: &OsStr) -> Subject {
-        let segment = match Directory::named(name) {
-            Directory::Segment(segment) => segment,
-            Directory::Quarantined => return Subject::Other,
-            Directory::Parked => return Subject::Parked,
-        };
-        let collection = match self.listing(segment) {
-            Listing::NotOurs => return Subject::Other,
-            Listing::Live(collection) => Some(collection),
-            Listing::Presumed => None,
-        };
-        self.condition(segment, collection.as_ref())
-            .unwrap_or_else(|error| Subject::Unsound(format!("it cannot be read: {error:#}")))
-    }
-
-    fn condition(&self, segment: SegmentId, collection: Option<&Collection>) -> anyhow::Result<Subject> {
-        if let Some(reason) = collection.and_then(|collection| collection.unknown.as_ref()) {
-            return Ok(Subject::Unsound(format!("unknown format: {reason}")));
-        }
-        let files = self.files(segment)?;
-        let fingerprint = files.fingerprint()?;
-        Ok(match files.validate(collection.and_then(|collection| collection.dimension))? {
-            Health::Unflushed => Subject::Unflushed,
-            Health::Flawed(Flaw::Damaged(reason)) => Subject::Unsound(format!("the index is damaged: {reason}")),
-            Health::Flawed(Flaw::Unknown(reason)) => Subject::Unsound(format!("unknown format: {reason}")),
-            Health::Sound(_) => {
-                let vouched = self.activity.lock().sealed(segment, &fingerprint).is_some_and(|(_, sound)| sound);
-                let contradicted = collection.is_some_and(|collection| {
-                    !vouched && !self.is_mid_transaction() && self.contradicts_database(collection)
-                });
-                if contradicted {
-                    Subject::Unsound("the index is damaged: its drawers are not the database's".into())
-                } else {
-                    Subject::Healthy
-                }
+    let files = palace.files(segment)?;
+    let fingerprint = files.fingerprint()?;
+    Ok(match files.validate(collection.and_then(|collection| collection.dimension))? {
+        Health::Unflushed => Subject::Unflushed,
+        Health::Flawed(Flaw::Damaged(reason)) => Subject::Unsound(format!("the index is damaged: {reason}")),
+        Health::Flawed(Flaw::Unknown(reason)) => Subject::Unsound(format!("unknown format: {reason}")),
+        Health::Sound(_) => {
+            let vouched = palace.activity().segments.sealed(segment, &fingerprint).is_some_and(|seal| !seal.unhealed);
+            let contradicted = collection.is_some_and(|collection| {
+                !vouched && !is_mid_transaction(palace) && contradicts_database(palace, collection)
+            });
+            if contradicted {
+                Subject::Unsound("the index is damaged: its drawers are not the database's".into())
+            } else {
+                Subject::Healthy
             }
+        }
+    })
+}
+
+/// An index that merely lacks vectors is not counted: it loads, and a quarantine would lose the rest of them.
+fn contradicts_database(palace: &Palace, collection: &Collection) -> bool {
+    let Ok(state) = State::of(palace.dir()) else { return false };
+    let (dir, db) = (palace.dir(), &mut unlocked_db(palace));
+    let mut context = PalaceContext { dir, name: dir, db, state, writer: &palace.writer, events: &|_| {} };
+    // The index may be ahead of a transaction that has only just ended.
+    palace.activity().unreviewed.is_empty()
+        && Diagnosis::make(&mut context, collection, Mode::Inspect, &Default::default()).is_ok_and(|diagnosis| {
+            diagnosis.ghosts > 0 || diagnosis.cases.iter().any(|case| case.served == Served::Wrong && !case.stays)
         })
-    }
-
-    /// An index that merely lacks vectors is not counted: it loads, and a quarantine would lose the rest of them.
-    fn contradicts_database(&self, collection: &Collection) -> bool {
-        let Ok(state) = State::of(self.dir()) else { return false };
-        let (dir, db) = (self.dir(), &mut self.unlocked_db());
-        let mut context = PalaceContext { dir, name: dir, db, state, writer: &self.writer, events: &|_| {} };
-        // The index may be ahead of a transaction that has only just ended.
-        self.activity.lock().unreviewed.is_empty()
-            && Diagnosis::make(&mut context, collection, Mode::Inspect, &Default::default()).is_ok_and(|diagnosis| {
-                diagnosis.ghosts > 0 || diagnosis.cases.iter().any(|case| case.served == Served::Wrong && !case.stays)
-            })
-    }
 }
 
 #[cfg(test)]

@@ -2,7 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::chroma::resend::{self, Entry, Head, RowKind};
+use crate::chroma::queue::RowKind;
+use crate::chroma::resend::{self, Entry, Head};
 use crate::chroma::{DrawerId, SeqId, TextHash};
 
 /// About 2,000 rewritten drawers of 384 dimensions. Beyond this many bytes, those changed longest ago are forgotten.
@@ -27,46 +28,44 @@ struct DrawerRows {
 
 /// What a drawer's rows say of it.
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum DrawerState {
     Unknown,
     Absent,
     Present(Option<SeqId>, Option<TextHash>),
 }
 
-impl Fate {
+impl DrawerState {
     fn after(self, row: &Head) -> Self {
         match (row.row_kind, self) {
             (None, _) => Self::Unknown,
             (Some(RowKind::Delete), _) => Self::Absent,
-            (Some(RowKind::Update | RowKind::Upsert), Self::Present(_, text)) => {
-                Self::Present(Some(row.seq), row.text.or(text))
-            }
-            (Some(RowKind::Upsert), _) | (Some(RowKind::Add), Self::Absent) => Self::Present(Some(row.seq), row.text),
             (Some(RowKind::Add), Self::Unknown) => Self::Present(None, None),
-            (Some(RowKind::Add | RowKind::Update), _) => self,
+            (Some(kind), _) if !kind.applies(matches!(self, Self::Present(..))) => self,
+            (_, Self::Present(_, text)) => Self::Present(Some(row.seq), row.text.or(text)),
+            _ => Self::Present(Some(row.seq), row.text),
         }
     }
 }
 
 impl DrawerRows {
-    fn fate(&self, rows: usize) -> Fate {
-        self.rows[..rows].iter().fold(Fate::Unknown, |fate, (head, _)| fate.after(head))
+    fn state(&self, rows: usize) -> DrawerState {
+        self.rows[..rows].iter().fold(DrawerState::Unknown, |state, (head, _)| state.after(head))
     }
 
     /// The rows to send again, if the database has the drawer as an earlier row left it and not as the last one did.
     fn undone(&self, found: Option<Entry>) -> Option<Vec<&str>> {
         let latest = |fits: &dyn Fn(&Head) -> bool| self.rows.iter().rposition(|(head, _)| fits(head));
-        let repeated = match (self.fate(self.rows.len()), found) {
-            (Fate::Present(..), None) => latest(&|row| row.row_kind == Some(RowKind::Delete)),
-            (Fate::Present(_, Some(wanted)), Some((_, Some(text)))) if text != wanted => {
+        let repeated = match (self.state(self.rows.len()), found) {
+            (DrawerState::Present(..), None) => latest(&|row| row.row_kind == Some(RowKind::Delete)),
+            (DrawerState::Present(_, Some(wanted)), Some((_, Some(text)))) if text != wanted => {
                 latest(&|row| row.text == Some(text))
             }
-            (Fate::Present(Some(wanted), _), Some((seq, _))) if seq < wanted => latest(&|row| row.seq == seq),
-            (Fate::Absent, Some((seq, _))) => latest(&|row| row.seq == seq),
+            (DrawerState::Present(Some(wanted), _), Some((seq, _))) if seq < wanted => latest(&|row| row.seq == seq),
+            (DrawerState::Absent, Some((seq, _))) => latest(&|row| row.seq == seq),
             _ => None,
         }?;
         // What an add or an update does depends on whether the drawer exists, and the index still has it.
-        let start = (self.fate(repeated + 1) == Fate::Absent).then_some(Some(resend::DELETE));
+        let start = (self.state(repeated + 1) == DrawerState::Absent).then_some(Some(resend::DELETE));
         start.into_iter().chain(self.rows[repeated + 1..].iter().map(|(_, body)| body.as_deref())).collect()
     }
 
@@ -82,7 +81,7 @@ impl DrawerRows {
 impl RowHistory {
     /// The drawers that have changed more than once.
     pub fn rewritten(&self) -> Vec<&DrawerId> {
-        self.drawers.iter().filter(|(_, trail)| trail.rows.len() > 1).map(|(id, _)| id).collect()
+        self.drawers.iter().filter(|(_, drawer)| drawer.rows.len() > 1).map(|(id, _)| id).collect()
     }
 
     /// Takes the queue's rows from the last one seen on, and returns those whose bodies it needs.
@@ -94,9 +93,9 @@ impl RowHistory {
         self.last = heads.last().cloned();
         let mut needed = Vec::new();
         for head in heads.into_iter().skip(continues.into()) {
-            let trail = self.drawers.entry(head.id.clone()).or_default();
-            needed.extend((!trail.rows.is_empty()).then(|| (head.id.clone(), head.seq)));
-            trail.rows.push((head, None));
+            let drawer = self.drawers.entry(head.id.clone()).or_default();
+            needed.extend((!drawer.rows.is_empty()).then(|| (head.id.clone(), head.seq)));
+            drawer.rows.push((head, None));
         }
         self.make_room();
         needed.retain(|(id, _)| self.drawers.contains_key(id));
@@ -107,18 +106,18 @@ impl RowHistory {
         if self.drawers.values().map(DrawerRows::size).sum::<usize>() <= ROOM {
             return;
         }
-        let mut sizes: Vec<_> = self.drawers.values().map(|trail| (trail.last_seq(), trail.size())).collect();
+        let mut sizes: Vec<_> = self.drawers.values().map(|drawer| (drawer.last_seq(), drawer.size())).collect();
         sizes.sort_unstable();
         let mut kept = 0;
         let first_lost = sizes.into_iter().rfind(|(_, size)| {
             kept += size;
             kept > ROOM / 8 * 7
         });
-        self.drawers.retain(|_, trail| Some(trail.last_seq()) > first_lost.map(|(seq, _)| seq));
+        self.drawers.retain(|_, drawer| Some(drawer.last_seq()) > first_lost.map(|(seq, _)| seq));
     }
 
     pub fn give_body(&mut self, id: &str, seq: SeqId, body: String) {
-        let rows = self.drawers.get_mut(id).map(|trail| &mut trail.rows[..]).unwrap_or_default();
+        let rows = self.drawers.get_mut(id).map(|drawer| &mut drawer.rows[..]).unwrap_or_default();
         if let Ok(at) = rows.binary_search_by_key(&seq, |(head, _)| head.seq) {
             rows[at].1 = Some(body);
         }
@@ -126,16 +125,16 @@ impl RowHistory {
 
     /// Whether Chroma has yet to apply a drawer's last row, so that nothing can be said of it.
     pub fn is_waiting(&self, id: &str, waiting_from: SeqId) -> bool {
-        self.drawers.get(id).is_some_and(|trail| trail.last_seq() >= waiting_from)
+        self.drawers.get(id).is_some_and(|drawer| drawer.last_seq() >= waiting_from)
     }
 
     /// The rows that would redo what has been undone, given the drawer's entry in the database.
     pub fn undone(&self, id: &str, found: Option<Entry>) -> Option<Vec<&str>> {
-        self.drawers.get(id).filter(|trail| trail.attempts < ATTEMPTS)?.undone(found)
+        self.drawers.get(id).filter(|drawer| drawer.attempts < ATTEMPTS)?.undone(found)
     }
 
     pub fn count_attempt(&mut self, id: &str) {
-        self.drawers.get_mut(id).into_iter().for_each(|trail| trail.attempts += 1);
+        self.drawers.get_mut(id).into_iter().for_each(|drawer| drawer.attempts += 1);
     }
 }
 

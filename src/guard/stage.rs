@@ -25,6 +25,12 @@ pub struct Base {
     pub newest: SeqId,
 }
 
+impl Base {
+    pub fn builds_on(&self, live: &Fingerprint) -> bool {
+        self.files.is_some_and(|files| files.same_graph(live))
+    }
+}
+
 pub struct Session {
     pub process: Pid,
     pub segment: SegmentId,
@@ -47,8 +53,10 @@ impl Session {
         *self.base.lock() = base;
     }
 
+    /// Its persist was not published as it wrote it, so no later one will be.
     pub fn fall_behind(&self) {
         self.base.lock().files = None;
+        *self.stage.lock() = Stage::default();
     }
 }
 
@@ -105,10 +113,5 @@ impl Stage {
         // A record's label comes last, so one that was cut short has none.
         let mut by_label: rustc_hash::FxHashMap<_, _> = data.records(geometry.record_len()).map(stored).collect();
         ids.labels.iter().filter_map(|(id, label)| Some((id.clone(), by_label.remove(label)?))).collect()
-    }
-
-    /// What was written to a file, as far as it was written.
-    pub fn read(&self, part: Part, at: u64, buffer: &mut [u8]) {
-        self.files[part as usize].read(at, buffer);
     }
 }

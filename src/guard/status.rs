@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::activity::Flag;
+use super::palace::Palace;
+use super::stage::Session;
 use crate::chroma::SegmentId;
 use crate::os::processes::Process;
 
@@ -20,6 +23,31 @@ pub struct PalaceStatus {
     pub rebuilding: Option<Progress>,
 }
 
+impl PalaceStatus {
+    /// Of a palace of which nothing more is known.
+    pub fn at(path: &std::path::Path, in_use: bool) -> Self {
+        Self { path: path.to_string_lossy().into_owned(), in_use, ..Self::default() }
+    }
+
+    pub(super) fn of(palace: &Palace, rebuilding: Option<Progress>) -> Self {
+        let (status, activity) = (Self::at(&palace.path(), palace.is_in_use()), palace.activity());
+        let gated = activity.flags.any(&[Flag::Opening, Flag::Renaming]);
+        let problems = if status.in_use { activity.problems.texts() } else { Vec::new() };
+        let (mut users, sessions) =
+            (Vec::from_iter(activity.clients.users()), Vec::from_iter(activity.loads.sessions()));
+        drop(activity);
+        users.sort();
+        let writer = |session: &Session| Writer {
+            process: Process::of(session.process),
+            segment: session.segment,
+            generation: session.base().generation,
+            stale: !palace.fingerprint(session.segment).is_ok_and(|live| session.base().builds_on(&live)),
+        };
+        let writers = sessions.iter().map(|session| writer(session)).collect();
+        Self { gated, problems, users: users.into_iter().map(Process::of).collect(), writers, rebuilding, ..status }
+    }
+}
+
 /// A process that holds an index in memory, and may persist it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Writer {
@@ -30,7 +58,7 @@ pub struct Writer {
     pub stale: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Progress {
     pub done: usize,
     pub total: usize,

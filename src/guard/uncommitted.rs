@@ -9,139 +9,124 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use rustc_hash::FxHashMap;
 
-use super::coordinator::Coordinator;
+use super::checker::Checker;
+use super::host::Worker;
+use super::publisher::Live;
 use super::stage::{Base, Session, Stage};
-use super::worker::WorkerDb;
-use crate::chroma::catalogue::{self, Collection, Schema};
-use crate::chroma::index::{Fingerprint, Index};
+use super::turn::Turn;
+use super::validation;
+use crate::chroma::catalogue::{self, Collection};
+use crate::chroma::index::Index;
 use crate::chroma::pickle::IdMap;
-use crate::chroma::{DrawerId, SegmentId, SeqId, queue};
+use crate::chroma::{SegmentId, SeqId, queue};
 use crate::heal::{self, PalaceContext, RepairMode};
 use crate::index::Revision;
 use crate::sqlite::{self, Database, Mode, Row, Statement};
 
-/// While the persisting process holds the lock, waiting for it is futile.
-const TIMEOUT: Duration = Duration::from_millis(50);
+/// How long to wait for the database's lock while Chroma 0.6 may be holding it and waiting for the guard.
+pub const TIMEOUT: Duration = Duration::from_millis(50);
 
 /// The database as it was before the persisting process's transaction.
-struct Committed<'a>(WorkerDb<'a>);
+struct Committed<'a>(&'a dyn Worker);
 
 impl Database for Committed<'_> {
     fn run(&mut self, _: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, sqlite::Error> {
-        self.0.run(Mode::PastWriter, batch)
+        self.0.run(TIMEOUT, Mode::PastWriter, batch)
     }
 }
 
-impl Coordinator<'_> {
-    /// Returns why the process's own files were not published, if they were not.
-    pub fn commit_uncommitted(
-        &mut self,
-        session: &Session,
-        stage: &Stage,
-        pickle: &[u8],
-        ids: IdMap,
-    ) -> anyhow::Result<Option<String>> {
-        let segment = session.segment;
-        let mut activity = self.palace.activity.lock();
-        activity.uncommitted += 1;
-        let is_behind = activity.note_unreviewed(segment);
-        let others_commits = activity.commits_by_others(session.process);
-        drop(activity);
-        let live = self.palace.files(segment)?.fingerprint()?;
-        let base = self.live_index(segment, None, live)?.context("the index is damaged")?;
-        let newest = ids.seqs.iter().flat_map(FxHashMap::values).max().copied().unwrap_or_default();
+/// Returns why the process's own files were not published, if they were not.
+pub fn commit(
+    turn: &Turn<'_>,
+    checker: &mut Checker,
+    session: &Session,
+    stage: &Stage,
+    pickle: &[u8],
+    ids: IdMap,
+) -> anyhow::Result<Option<String>> {
+    let (segment, held) = (session.segment, session.base());
+    let is_behind = turn.palace.activity().note_unreviewed(segment, true);
+    let others_commits = turn.palace.activity().clients.commits_by_others(session.process);
+    let live = checker.publisher.live(turn, segment, None, turn.palace.fingerprint(segment)?)?;
+    let live = live.context("the index is damaged")?;
+    let (base, newest) = (live.index.as_ref(), ids.seqs.iter().flat_map(FxHashMap::values).max().copied());
+    let newest = newest.unwrap_or_default();
 
-        if is_behind
-            && let Some(base) = &base
-            && overwrites(stage, &ids, base)?
-        {
-            self.record_committed(segment)
-                .unwrap_or_else(|error| tracing::debug!("the ledger stays behind: {error:#}"));
+    if is_behind
+        && base.map(|base| overwrites(stage, &ids, base)).transpose()? == Some(true)
+        && let Err(error) = record_committed(turn, checker, segment)
+    {
+        tracing::debug!("the ledger stays behind: {error:#}");
+    }
+    let own = if !held.builds_on(&live.files) {
+        Err(anyhow::anyhow!("stale: it builds on generation {}", held.generation))
+    } else if held.others_commits != others_commits {
+        Err(anyhow::anyhow!("stale: it has not seen what other processes wrote"))
+    } else {
+        let revision = validation::assemble(stage, base, ids);
+        revision.and_then(|revision| require_changes(revision, base)).context("torn or wrong")
+    };
+    match own {
+        Ok(revision) => {
+            let files = Some(checker.publisher.publish(turn, live, revision, pickle)?);
+            session.rebase(Base { files, generation: held.generation + 1, newest, ..held });
+            Ok(None)
         }
-        let held = session.base();
-        let own = if !held.files.is_some_and(|files| files.same_graph(&live)) {
-            Err(anyhow::anyhow!("stale: it builds on generation {}", held.generation))
-        } else if held.others_commits != others_commits {
-            Err(anyhow::anyhow!("stale: it has not seen what other processes wrote"))
-        } else {
-            stage
-                .assemble(base.as_ref(), ids)
-                .and_then(|revision| require_changes(revision, base.as_ref()))
-                .context("torn or wrong")
+        Err(why) => {
+            let drawers = merge(turn, checker, held, stage, &IdMap::parse(pickle)?, live)?;
+            session.rebase(Base { newest, ..held });
+            Ok(Some(format!("{why:#}; {drawers} drawers brought up to date")))
+        }
+    }
+}
+
+/// Gets into the ledger what earlier transactions left in the index alone, since this one may yet be rolled back.
+fn record_committed(turn: &Turn<'_>, checker: &Checker, segment: SegmentId) -> anyhow::Result<()> {
+    let db = &mut Committed(turn.db.worker);
+    let collection = owner(checker, db, segment)?;
+    let context = &mut PalaceContext { db, state: turn.context.state.clone(), ..turn.context };
+    heal::heal_collection(context, &collection, RepairMode::Record, &Default::default())?;
+    let mut activity = turn.palace.activity();
+    activity.unreviewed.take(segment);
+    activity.note_unreviewed(segment, false);
+    Ok(())
+}
+
+fn owner(checker: &Checker, db: &mut dyn Database, segment: SegmentId) -> anyhow::Result<Collection> {
+    if let Some(known) = checker.owner(segment) {
+        return Ok(known);
+    }
+    let mut all = catalogue::read(db, Mode::Read)?.known()?.into_iter();
+    all.find(|one| one.segment == segment && one.dimension.is_some())
+        .context("the database does not list its collection")
+}
+
+/// Publishes the live index with the queue's committed rows and the persist's uncommitted vectors. Returns their number.
+fn merge(
+    turn: &Turn<'_>,
+    checker: &mut Checker,
+    held: Base,
+    stage: &Stage,
+    ids: &IdMap,
+    live: Live,
+) -> anyhow::Result<usize> {
+    let (db, base) = (&mut Committed(turn.db.worker), live.index.as_ref());
+    let collection = owner(checker, db, live.segment)?;
+    let tail = queue::tail(db, &collection, SeqId(0), Default::default())?;
+    let from = tail.marks.vector.usable().filter(|_| base.is_some()).unwrap_or_default();
+    let mut edits = queue::replay(&tail.changes, from, base);
+
+    let mut staged: FxHashMap<_, _> = stage.vectors(ids).into_iter().collect();
+    for (id, seq) in ids.seqs.iter().flatten().filter(|(_, seq)| **seq > tail.marks.top) {
+        match staged.remove(id).and_then(|stored| collection.parameters.space.restore(&stored)) {
+            Some(vector) if Some(vector.len()) == collection.dimension => edits.insert(id.clone(), Some(vector)),
+            // From an earlier persist in the same transaction.
+            _ if *seq <= held.newest && base.is_some_and(|base| base.has(id)) => edits.remove(id),
+            _ => anyhow::bail!("the vector of {id:?} was not written whole"),
         };
-        let why = match own {
-            Ok(revision) => {
-                let published = self.publish(segment, live, base.as_ref(), revision, pickle)?;
-                session.rebase(Base {
-                    files: Some(self.remember(segment, published)),
-                    generation: held.generation + 1,
-                    newest,
-                    ..held
-                });
-                return Ok(None);
-            }
-            Err(why) => why,
-        };
-        let drawers = self.merge(session, stage, &IdMap::parse(pickle)?, live, base)?;
-        session.rebase(Base { newest, ..held });
-        Ok(Some(format!("{why:#}; {drawers} drawers brought up to date")))
     }
-
-    /// Gets into the ledger what earlier transactions left in the index alone, since this one may yet be rolled back.
-    fn record_committed(&mut self, segment: SegmentId) -> anyhow::Result<()> {
-        let db = &mut Committed(WorkerDb { timeout: TIMEOUT, ..self.worker_db });
-        let collection = self.collection_of(db, segment)?;
-        let context = &mut PalaceContext { db, state: self.context.state.clone(), ..self.context };
-        heal::heal_collection(context, &collection, RepairMode::Record, &Default::default())?;
-        let mut activity = self.palace.activity.lock();
-        activity.unreviewed.remove(&segment);
-        activity.note_unreviewed(segment);
-        Ok(())
-    }
-
-    fn collection_of(&self, db: &mut dyn Database, segment: SegmentId) -> anyhow::Result<Collection> {
-        let is_its = |collection: &Collection| collection.segment == segment && collection.dimension.is_some();
-        let mut known = self.cache.collections.clone();
-        if !known.iter().any(is_its)
-            && let Schema::Known(collections) = catalogue::read(db, Mode::Read)?
-        {
-            known = collections;
-        }
-        known.into_iter().find(is_its).context("the database does not list its collection")
-    }
-
-    /// Publishes the live index with the queue's committed rows and the persist's uncommitted vectors. Returns their number.
-    fn merge(
-        &mut self,
-        session: &Session,
-        stage: &Stage,
-        ids: &IdMap,
-        live: Fingerprint,
-        base: Option<Index>,
-    ) -> anyhow::Result<usize> {
-        let db = &mut Committed(WorkerDb { timeout: TIMEOUT, ..self.worker_db });
-        let collection = self.collection_of(db, session.segment)?;
-        let tail = queue::tail(db, &collection, SeqId(0), Default::default())?;
-        let slot = |id: &str| base.as_ref().and_then(|base| base.metadata.slot(id));
-        let from = tail.marks.vector.usable().filter(|_| base.is_some()).unwrap_or_default();
-        let mut edits = queue::replay(&tail.changes, from, |id| slot(id).is_some());
-
-        let mut staged: FxHashMap<DrawerId, _> = stage.vectors(ids).into_iter().collect();
-        for (id, seq) in ids.seqs.iter().flatten().filter(|(_, seq)| **seq > tail.marks.top) {
-            match staged.remove(id).and_then(|stored| collection.parameters.space.restore(&stored)) {
-                Some(vector) if Some(vector.len()) == collection.dimension => {
-                    drop(edits.insert(id.clone(), Some(vector)))
-                }
-                // From an earlier persist in the same transaction.
-                _ if *seq <= session.base().newest && slot(id).is_some() => drop(edits.remove(id)),
-                _ => anyhow::bail!("the vector of {id:?} was not written whole"),
-            }
-        }
-        let count = edits.len();
-        let published = self.catch_up(&collection, live, base, edits.into_iter().collect(), tail.marks.top)?;
-        self.remember(session.segment, published);
-        Ok(count)
-    }
+    let count = edits.len();
+    checker.publisher.catch_up(turn, &collection, live, edits, tail.marks.top).map(|_| count)
 }
 
 /// Whether a persist removes or replaces a vector that the live index has.

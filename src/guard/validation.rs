@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::sparse::Sparse;
 use super::stage::Stage;
@@ -13,100 +13,95 @@ use crate::chroma::header::{Header, Slot};
 use crate::chroma::index::{Index, IndexMetadata, check_neighbours};
 use crate::chroma::links::Links;
 use crate::chroma::pickle::IdMap;
-use crate::chroma::vector::{Space, Stored, Vector};
+use crate::chroma::queue::Replayed;
+use crate::chroma::vector::{Space, Stored};
 use crate::chroma::{DrawerId, Flaw, require};
 use crate::index::Revision;
 
-type Changes = FxHashMap<DrawerId, Option<Vector>>;
 type Records = BTreeMap<Slot, Vec<u8>>;
 
-impl Stage {
-    /// The index that these writes and `ids` make of `base`, if it is valid.
-    pub fn assemble(&self, base: Option<&Index>, ids: IdMap) -> anyhow::Result<Revision> {
-        require!(self.spoiled.is_none(), "{}", self.spoiled.as_deref().unwrap_or_default());
-        let old = base.map(|base| &base.metadata);
-        let Some(header) = self.header.or(old.map(|old| old.header)) else { anyhow::bail!("it wrote no header") };
-        let (geometry, old_count) = (header.geometry, old.map_or(0, |old| old.header.count));
-        require!(
-            old.is_none_or(|old| old.header.geometry == geometry) && header.count >= old_count,
-            "its header is of another index"
-        );
+/// The index that these writes and `ids` make of `base`, if it is valid.
+pub fn assemble(stage: &Stage, base: Option<&Index>, ids: IdMap) -> anyhow::Result<Revision> {
+    require!(stage.spoiled.is_none(), "{}", stage.spoiled.as_deref().unwrap_or_default());
+    let old = base.map(|base| &base.metadata);
+    let Some(header) = stage.header.or(old.map(|old| old.header)) else { anyhow::bail!("it wrote no header") };
+    let (geometry, old_count) = (header.geometry, old.map_or(0, |old| old.header.count));
+    require!(
+        old.is_none_or(|old| old.header.geometry == geometry) && header.count >= old_count,
+        "its header is of another index"
+    );
 
-        let [_, data, length, links] = &self.files;
-        let records = records(data, old_count, &header)?;
-        let mut tags = old.map_or_else(Vec::new, |old| old.tags.clone());
-        for (&slot, record) in &records {
-            check_neighbours(&header, slot, record)?;
-            match tags.get_mut(slot as usize) {
-                Some(tag) => *tag = geometry.tag(record),
-                None => tags.push(geometry.tag(record)),
-            }
+    let [_, data, length, links] = &stage.files;
+    let records = records(data, old_count, &header)?;
+    let mut tags = old.map_or_else(Vec::new, |old| old.tags.clone());
+    for (&slot, record) in &records {
+        check_neighbours(&header, slot, record)?;
+        match tags.get_mut(slot as usize) {
+            Some(tag) => *tag = geometry.tag(record),
+            None => tags.push(geometry.tag(record)),
         }
-        let norms = norms(length, old, &header, &records)?;
-        let links = self::links(links, old, &header, &records)?;
-        let ids = IdMap { dimensionality: ids.dimensionality.or(Some(geometry.dimension as u64)), ..ids };
-        Ok(Revision { metadata: IndexMetadata::new(header, ids, tags, norms, links)?, records })
     }
+    let norms = norms(length, old, &header, &records)?;
+    let links = self::links(links, old, &header, &records)?;
+    let ids = IdMap { dimensionality: ids.dimensionality.or(Some(geometry.dimension as u64)), ..ids };
+    Ok(Revision { metadata: IndexMetadata::new(header, ids, tags, norms, links)?, records })
+}
 
-    /// The same, if it also differs from `base` by exactly `changes`. Nothing is read but the records that were written.
-    #[tracing::instrument(level = "debug", skip_all)]
-    pub fn validate(
-        &self,
-        base: Option<&Index>,
-        ids: IdMap,
-        space: Space,
-        changes: &Changes,
-    ) -> anyhow::Result<Revision> {
-        let Revision { metadata, records } = self.assemble(base, ids)?;
-        let (old, geometry) = (base.map(|base| &base.metadata), metadata.header.geometry);
-        let (rewritten, relabelled) =
-            rayon::join(|| rewritten(base, &records), || relabelled(old, &metadata.ids, changes));
-        let rewritten = rewritten?;
+/// The same, if it also differs from `base` by exactly `changes`. Nothing is read but the records that were written.
+#[tracing::instrument(level = "debug", skip_all)]
+pub fn validate(
+    stage: &Stage,
+    base: Option<&Index>,
+    ids: IdMap,
+    space: Space,
+    changes: &Replayed,
+) -> anyhow::Result<Revision> {
+    let Revision { metadata, records } = assemble(stage, base, ids)?;
+    let (old, geometry) = (base.map(|base| &base.metadata), metadata.header.geometry);
+    let (rewritten, relabelled) = rayon::join(|| rewritten(base, &records), || relabelled(old, &metadata.ids, changes));
+    let rewritten = rewritten?;
 
-        let mut expected = old.map_or(0, |old| old.ids.labels.len());
-        let mut changed = FxHashSet::default();
-        for (id, vector) in changes {
-            expected =
-                expected + usize::from(vector.is_some()) - usize::from(old.is_some_and(|old| old.slot(id).is_some()));
-            let slot = metadata.slot(id);
-            require!(slot.is_some() == vector.is_some(), "it lacks the last change to {id:?}");
-            let Some((slot, vector)) = slot.zip(vector.as_ref()) else { continue };
-            let values = match (records.get(&slot), base) {
-                (Some(record), _) => geometry.values(record),
-                (None, Some(base)) => base.stored(slot)?.values,
-                (None, None) => Vec::new(),
-            };
-            require!(
-                space.holds(&Stored { values, norm: metadata.norms[slot as usize] }, vector),
-                "it has the wrong vector for {id:?}"
-            );
-            changed.insert(slot);
-        }
+    let mut expected = old.map_or(0, |old| old.ids.labels.len());
+    let mut changed = FxHashSet::default();
+    for (id, vector) in changes {
+        expected =
+            expected + usize::from(vector.is_some()) - usize::from(old.is_some_and(|old| old.slot(id).is_some()));
+        let slot = metadata.slot(id);
+        require!(slot.is_some() == vector.is_some(), "it lacks the last change to {id:?}");
+        let Some((slot, vector)) = slot.zip(vector.as_ref()) else { continue };
+        let values = match (records.get(&slot), base) {
+            (Some(record), _) => geometry.values(record),
+            (None, Some(base)) => base.stored(slot)?.values,
+            (None, None) => Vec::new(),
+        };
         require!(
-            metadata.ids.labels.len() == expected,
-            "it has {} drawers where there are {expected}",
-            metadata.ids.labels.len()
+            space.holds(&Stored { values, norm: metadata.norms[slot as usize] }, vector),
+            "it has the wrong vector for {id:?}"
         );
-        require!(relabelled.is_none(), "it gives {:?} another label for no reason", relabelled.unwrap_or_default());
-        for (slot, (before, after)) in (0..).zip(old.into_iter().flat_map(|old| old.tags.iter().zip(&metadata.tags))) {
-            let same_norm = || {
-                space != Space::Cosine
-                    || old.is_some_and(|old| {
-                        old.norms[slot as usize].to_bits() == metadata.norms[slot as usize].to_bits()
-                    })
-            };
-            let untouched = before == after && !rewritten.contains(&slot) && same_norm();
-            require!(
-                untouched || after.deleted || changed.contains(&slot),
-                "it changes the vector in slot {slot} for no reason"
-            );
-        }
-        Ok(Revision { metadata, records })
+        changed.insert(slot);
     }
+    require!(
+        metadata.ids.labels.len() == expected,
+        "it has {} drawers where there are {expected}",
+        metadata.ids.labels.len()
+    );
+    require!(relabelled.is_none(), "it gives {:?} another label for no reason", relabelled.unwrap_or_default());
+    for (slot, (before, after)) in (0..).zip(old.into_iter().flat_map(|old| old.tags.iter().zip(&metadata.tags))) {
+        let same_norm = || {
+            space != Space::Cosine
+                || old.is_some_and(|old| old.norms[slot as usize].to_bits() == metadata.norms[slot as usize].to_bits())
+        };
+        let untouched = before == after && !rewritten.contains(&slot) && same_norm();
+        require!(
+            untouched || after.deleted || changed.contains(&slot),
+            "it changes the vector in slot {slot} for no reason"
+        );
+    }
+    Ok(Revision { metadata, records })
 }
 
 /// A drawer that did not change, and does not have the label that it had.
-fn relabelled(old: Option<&IndexMetadata>, ids: &IdMap, changes: &Changes) -> Option<DrawerId> {
+fn relabelled(old: Option<&IndexMetadata>, ids: &IdMap, changes: &Replayed) -> Option<DrawerId> {
     let kept = |id, label| old.is_some_and(|old| old.ids.labels.get(id) == Some(label));
     ids.labels.iter().find(|&(id, label)| !kept(id, label) && !changes.contains_key(id)).map(|(id, _)| id.clone())
 }

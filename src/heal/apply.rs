@@ -9,20 +9,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
+use super::PalaceContext;
 use super::diagnosis::Diagnosis;
 use super::evidence::{Finding, Source};
 use super::plan::Step;
-use super::{Event, PalaceContext};
-use crate::chroma::catalogue::{Collection, Dialect};
-use crate::chroma::header::Header;
-use crate::chroma::index::{Files, Fingerprint, Health, IndexMetadata};
+use super::seal::Seal;
+use crate::chroma::catalogue::Collection;
+use crate::chroma::index::{Files, Fingerprint, Health};
 use crate::chroma::names::{self, Part};
-use crate::chroma::pickle::{Form, IdMap};
-use crate::chroma::vector::Stored;
-use crate::chroma::{DrawerId, SegmentId, SeqId, queue, watermark};
-use crate::heal::seal::Seal;
-use crate::index::draft::{Draft, Overtaken, patch};
-use crate::index::{self, Edit};
+use crate::chroma::pickle::IdMap;
+use crate::chroma::{SegmentId, SeqId, queue, watermark};
+use crate::index::draft::{Draft, Overtaken};
+use crate::index::generation::{self, Edits, Generation};
 use crate::ledger::{Content, Ledger, Record, Retention};
 use crate::os::crash;
 use crate::os::disk::{self, Access, Durability};
@@ -39,7 +37,7 @@ pub fn apply(
     fault: Option<String>,
 ) -> anyhow::Result<Seal> {
     let collection = &diagnosis.collection;
-    let ledger = Ledger::new(&context.state, collection.id, collection.geometry().dimension);
+    let ledger = Ledger::of(&context.state, collection);
     ledger.revive()?;
     let previous = Seal::load(&context.state, collection.id);
     let mut superseded_since = diagnosis.evidence.ledger.superseded_since(Retention::KEEP_ALL);
@@ -55,7 +53,7 @@ pub fn apply(
                     }
                     superseded_since = superseded_since.or((history.all().next().is_some()).then(now));
                 }
-                Step::Rebuild { .. } | Step::Graft { .. } => index = replace_index(context, diagnosis, step)?,
+                Step::ReplaceIndex(_) => index = replace_index(context, diagnosis)?,
                 Step::SetDimensionality => index = name_dimension(context, diagnosis)?,
                 _ => {
                     edit_database(context, collection, std::slice::from_ref(step))?;
@@ -129,61 +127,27 @@ fn facts(diagnosis: &Diagnosis) -> impl Iterator<Item = io::Result<Record>> {
     changed.chain(departed.chain(diagnosis.anchor.map(Record::anchor)).map(Ok))
 }
 
-/// The pickle of an index that covers the changes up to `covered`, in the form that the palace's Chroma reads.
-pub fn pickle(collection: &Collection, ids: &IdMap, covered: SeqId) -> Vec<u8> {
-    ids.encode(if collection.dialect == Dialect::Python { Form::Instance(covered) } else { Form::Dict })
-}
-
-/// Fills a draft's data file with a new graph of `ids`, with the collection's own parameters.
-pub fn build(
-    context: &PalaceContext<'_>,
-    collection: &Collection,
-    draft: &mut Draft,
-    ids: &[DrawerId],
-    fetch: &(dyn Fn(usize) -> io::Result<Stored> + Sync),
-) -> anyhow::Result<IndexMetadata> {
-    let header = Header::empty(collection.geometry(), collection.parameters.ef_construction.max(1));
-    index::build(header, collection.parameters.space, ids, fetch, draft.create(Part::Data)?, &progress(context))
-}
-
-pub fn progress<'a>(context: &PalaceContext<'a>) -> impl Fn(usize, usize) + Sync + use<'a> {
-    let events = context.events;
-    move |done, total| {
-        if done % 500 == 0 || done == total {
-            events(Event::Progress { done, total });
-        }
-    }
-}
-
 /// The draft is made where replaced directories are kept, so the swap that publishes it also keeps the old one.
-fn replace_index(context: &PalaceContext<'_>, diagnosis: &Diagnosis, step: &Step) -> anyhow::Result<Fingerprint> {
-    let (collection, evidence) = (&diagnosis.collection, &diagnosis.evidence);
+fn replace_index(context: &PalaceContext<'_>, diagnosis: &Diagnosis) -> anyhow::Result<Fingerprint> {
+    let (collection, base) = (&diagnosis.collection, diagnosis.index());
     let kept = replaced_dir(&context.state, collection.segment)?;
-    let mut draft = Draft::at(kept.clone(), &context.segment_dir(collection.segment))?;
-    let metadata = match (step, diagnosis.index()) {
-        (Step::Rebuild { vectors: 0 }, _) => None,
-        (Step::Graft { .. }, Some(base)) => {
-            let mut edits: Vec<Edit> = diagnosis.removals().map(|id| (id.clone(), None)).collect();
-            for (case, source) in diagnosis.found().filter(|(case, _)| !case.indexed) {
-                edits.push((case.drawer.id.clone(), Some(evidence.vector(&case.drawer.id, source)?)));
-            }
-            let revision = index::graft(base, evidence.space, &edits, &progress(context))?;
-            patch(&draft.follow(base, None)?, base.metadata.header.geometry, &revision.records)?;
-            Some(revision.metadata)
-        }
-        _ => {
-            let (ids, cases): (Vec<_>, Vec<_>) = diagnosis.members().map(|case| (case.drawer.id.clone(), case)).unzip();
-            let fetch = |n: usize| match &cases[n].finding {
-                Some(finding) => Ok(evidence.space.store(&evidence.vector(&ids[n], &finding.source)?)),
-                None => evidence.live.stored(&ids[n])?.ok_or_else(|| io::ErrorKind::NotFound.into()),
-            };
-            Some(build(context, collection, &mut draft, &ids, &fetch)?)
+    let new_draft = || Draft::at(kept.clone(), &context.segment_dir(collection.segment));
+    let missing: Vec<_> = diagnosis.unindexed().collect();
+    let edits = Edits {
+        puts: missing.iter().map(|(case, _)| case.drawer.id.clone()).collect(),
+        fetch: &|n| diagnosis.evidence.vector(&missing[n].0.drawer.id, missing[n].1),
+        removals: diagnosis.removals().cloned().collect(),
+        covered: diagnosis.numbering.head,
+    };
+    let draft = match generation::next(collection, base, &edits, new_draft, &context.progress())? {
+        Generation::Built(draft, _) => draft,
+        Generation::Grafted(revision, pickle) => {
+            let mut draft = new_draft()?;
+            draft.revise(base, None, &revision, &pickle).map(|_| draft)?
         }
     };
-    if let Some(metadata) = metadata {
-        draft.describe(&metadata, &pickle(collection, &metadata.ids, diagnosis.numbering.head))?;
-        drop(metadata);
-        verify(&draft.files()?, diagnosis).context("the new index failed its own validation")?;
+    if let Health::Flawed(flaw) = draft.files()?.validate(collection.dimension)? {
+        return Err(flaw).context("the new index failed its own validation");
     }
     let fingerprint = draft.publish(diagnosis.fingerprint, context.writer)?;
     if let Err(error) = tidy_replaced(&kept) {
@@ -194,41 +158,17 @@ fn replace_index(context: &PalaceContext<'_>, diagnosis: &Diagnosis, step: &Step
 
 /// A new name among the directories that are kept of a segment.
 pub fn replaced_dir(state: &State, segment: SegmentId) -> io::Result<PathBuf> {
-    let (state_dir, time) = (state.enter(StateDir::Replaced)?, now());
+    let (dir, time) = (state.enter(StateDir::Replaced)?, now());
     let mut n = 0;
-    while disk::if_found(state_dir.join(format!("{segment}.{time}.{n}")).symlink_metadata())?.is_some() {
+    while disk::if_found(dir.join(format!("{segment}.{time}.{n}")).symlink_metadata())?.is_some() {
         n += 1;
     }
-    Ok(state_dir.join(format!("{segment}.{time}.{n}")))
+    Ok(dir.join(format!("{segment}.{time}.{n}")))
 }
 
 /// When a kept directory got its name. `None` for a name that palacefs does not give.
 pub fn replaced_at(name: &str) -> Option<u64> {
     names::origin(name).and(name.split('.').nth(1)?.parse().ok())
-}
-
-/// Reads a draft back from disk, and compares it with the evidence vector by vector.
-#[tracing::instrument(level = "debug", skip_all)]
-fn verify(files: &Files, diagnosis: &Diagnosis) -> anyhow::Result<()> {
-    let index = match files.validate(diagnosis.collection.dimension)? {
-        Health::Sound(index) => index,
-        Health::Flawed(flaw) => return Err(flaw.into()),
-        Health::Unflushed => anyhow::bail!("it is empty"),
-    };
-    anyhow::ensure!(
-        index.metadata.ids.labels.len() == diagnosis.members().count(),
-        "it has the wrong number of drawers"
-    );
-    for (case, source) in diagnosis.found() {
-        let id = &case.drawer.id;
-        let stored = index.stored(index.metadata.slot(id).with_context(|| format!("it lacks {id:?}"))?)?;
-        let untouched = case.indexed && matches!(source, Source::Index);
-        anyhow::ensure!(
-            untouched || diagnosis.evidence.space.holds(&stored, &diagnosis.evidence.vector(id, source)?),
-            "it has the wrong vector for {id:?}"
-        );
-    }
-    Ok(())
 }
 
 /// A stub is not worth keeping, nor is the part of a runaway link file that no header allows.
@@ -256,7 +196,7 @@ fn name_dimension(context: &PalaceContext<'_>, diagnosis: &Diagnosis) -> anyhow:
     let ids = IdMap { dimensionality: collection.dimension.map(|d| d as u64), ..index.metadata.ids.clone() };
     let live = context.segment_dir(collection.segment);
     let (target, draft) = (live.join(Part::Pickle.name()), context.state.enter(StateDir::Spare)?.join("pickle"));
-    let bytes = pickle(collection, &ids, diagnosis.watermark().unwrap_or_default());
+    let bytes = ids.encode_for(collection.dialect, diagnosis.watermark().unwrap_or_default());
     Access::of(&fs::metadata(&target)?).replace(&draft, &bytes, Durability::Synced)?;
     let _turn = context.writer.lock();
     if Files::open(&live)?.fingerprint()? != diagnosis.fingerprint {

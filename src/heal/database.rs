@@ -51,8 +51,7 @@ pub fn mend(database: &Direct) -> anyhow::Result<String> {
     let palace = database.path.parent().context("the database has no directory")?;
     let access = Access::of(&database.path.metadata()?);
     let mut live = Locked::open(database)?;
-    let stamp = jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S").to_string();
-    let name = format!("{DATABASE}.damaged-{stamp}-{:04x}", fastrand::u16(..));
+    let name = format!("{DATABASE}.damaged-{}-{:04x}", names::stamp(jiff::Timestamp::now()), fastrand::u16(..));
     let (kept, draft) = (palace.join(&name), palace.join(DRAFT));
     let prepare = || {
         access.create(&kept)?;

@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 use std::thread;
 
 use rayon::prelude::*;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::PalaceContext;
 use super::evidence::{Evidence, Finding, Live, Source, Supplied};
@@ -14,7 +14,7 @@ use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Files, Fingerprint, Health, Index};
 use crate::chroma::queue::{self, Contents, Marks, Operation};
 use crate::chroma::salvage::Salvage;
-use crate::chroma::{DrawerId, Flaw, SeqId, vector};
+use crate::chroma::{DrawerId, Flaw, SeqId, texts_agree, vector};
 use crate::index::draft::Overtaken;
 use crate::ledger::{Anchor, Content, History, Ledger};
 use crate::os::window::Window;
@@ -125,7 +125,8 @@ impl Diagnosis {
                 }
             }
         };
-        let unbroken = ledger.anchor.is_some_and(|anchor| contents.changes.iter().any(|row| Anchor::of(row) == anchor));
+        let rows = || contents.changes.iter();
+        let unbroken = ledger.anchor.is_some_and(|anchor| rows().any(|row| Anchor::of(row) == anchor));
         let mut diagnosis = Self {
             collection: collection.clone(),
             fingerprint,
@@ -140,14 +141,9 @@ impl Diagnosis {
             ghosts: 0,
             departed: Vec::new(),
             unreadable: 0,
-            rows: contents.changes.iter().map(|row| row.seq).collect(),
-            torn: contents.changes.iter().filter(|row| row.torn).map(|row| row.seq).collect(),
-            deleted: contents
-                .changes
-                .iter()
-                .filter(|row| row.operation == Operation::Delete)
-                .map(|row| row.id.clone())
-                .collect(),
+            rows: rows().map(|row| row.seq).collect(),
+            torn: rows().filter(|row| row.torn).map(|row| row.seq).collect(),
+            deleted: rows().filter(|row| row.operation == Operation::Delete).map(|row| row.id.clone()).collect(),
             anchor: contents.changes.last().map(Anchor::of),
         };
         diagnosis.compare(context, &contents, supplied)?;
@@ -159,20 +155,13 @@ impl Diagnosis {
 
     #[tracing::instrument(level = "debug", skip_all)]
     fn compare(&mut self, context: &PalaceContext<'_>, contents: &Contents, supplied: &Supplied) -> anyhow::Result<()> {
-        let evidence = &self.evidence;
-        let known = |id: &str| {
-            evidence.live.has(id) || evidence.ledger.current(id).is_some_and(|last| last.content != Content::Deleted)
-        };
-        let indexed = self.watermark().unwrap_or_default();
-        let has = |id: &str, seq, vector: &[f32]| evidence.shows(id, seq, vector, indexed);
-        let wanted = super::expected::drawers(contents, &self.numbering, known, has);
-        let findings = self.evidence.gather(context, &self.collection, &wanted, supplied)?;
+        let predates = |add: &_, updated| self.evidence.predates(add, updated, self.watermark().unwrap_or_default());
+        let expected = super::expected::drawers(contents, &self.numbering, predates);
+        let findings = self.evidence.gather(context, &self.collection, &expected, supplied)?;
 
         // With no index Chroma replays from the start, and so it will once a bad watermark is mended.
         let from = self.watermark().filter(|_| self.index().is_some()).unwrap_or_default();
-        let replayed = queue::replay(&contents.changes, from, |id| {
-            self.index().is_some_and(|index| index.metadata.slot(id).is_some())
-        });
+        let replayed = queue::replay(&contents.changes, from, self.index());
         self.unreadable =
             contents.changes.iter().filter(|row| row.seq > from && row.operation == Operation::Unreadable).count();
 
@@ -184,13 +173,13 @@ impl Diagnosis {
             self.examine(windows, drawer, finding.or_else(second_add), replayed)
         };
         self.cases =
-            wanted.into_par_iter().zip(findings).map_init(Default::default, case).collect::<std::io::Result<_>>()?;
+            expected.into_par_iter().zip(findings).map_init(Default::default, case).collect::<std::io::Result<_>>()?;
         self.find_leftovers(&replayed);
         Ok(())
     }
 
     /// Drawers that no longer exist. There are none where the cases account for all that the index or the ledger holds.
-    fn find_leftovers(&mut self, replayed: &FxHashMap<DrawerId, Option<vector::Vector>>) {
+    fn find_leftovers(&mut self, replayed: &queue::Replayed) {
         let ids = LazyCell::new(|| self.cases.iter().map(|case| &*case.drawer.id).collect::<FxHashSet<_>>());
         let beyond = |held: Vec<&DrawerId>, accounts: fn(&Case) -> bool| {
             if held.len() == self.cases.iter().filter(|case| accounts(case)).count() {
@@ -237,7 +226,7 @@ impl Diagnosis {
         let last = evidence
             .ledger
             .current(&drawer.id)
-            .filter(|last| last.seq == drawer.seq && super::expected::texts_agree(last.text, drawer.text));
+            .filter(|last| last.seq == drawer.seq && texts_agree(last.text, drawer.text));
         let last = last.filter(|last| !last.doubtful || finding.as_ref().is_some_and(|finding| finding.doubtful));
         let recorded = match (last.map(|last| last.content), source, &right) {
             (Some(Content::Hole), None, _) => true,
@@ -270,6 +259,11 @@ impl Diagnosis {
         self.cases.iter().filter_map(|case| Some((case, &case.finding.as_ref()?.source)))
     }
 
+    /// Those of them whose vector the index files lack.
+    pub fn unindexed(&self) -> impl Iterator<Item = (&Case, &Source)> {
+        self.found().filter(|(case, _)| !case.indexed)
+    }
+
     /// The drawers that belong in a new index.
     pub fn members(&self) -> impl Iterator<Item = &Case> {
         self.cases.iter().filter(|case| case.finding.is_some() || case.stays)
@@ -300,9 +294,8 @@ impl Diagnosis {
 
     /// What must leave the index files: drawers that are gone, and bytes that are no vector.
     pub fn removals(&self) -> impl Iterator<Item = &DrawerId> {
-        self.surplus
-            .iter()
-            .chain(self.lost().filter(|case| case.served == Served::Wrong && !case.stays).map(|case| &case.drawer.id))
+        let unfit = self.lost().filter(|case| !case.stays).map(|case| &case.drawer.id);
+        self.surplus.iter().chain(unfit.filter(|id| self.index().is_some_and(|index| index.has(id))))
     }
 }
 

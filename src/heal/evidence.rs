@@ -8,14 +8,15 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::PalaceContext;
-use super::expected::{ExpectedDrawer, texts_agree};
+use super::expected::ExpectedDrawer;
 use super::vector_set::VectorSet;
 use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Files, Index};
 use crate::chroma::names::{self, Part};
+use crate::chroma::queue::Change;
 use crate::chroma::salvage::Salvage;
 use crate::chroma::vector::{self, Space, Stored, Vector};
-use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash};
+use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash, texts_agree};
 use crate::ledger::{Content, History, Place, Version};
 use crate::os::disk;
 use crate::os::file::Stat;
@@ -87,7 +88,7 @@ impl Live {
     pub fn has(&self, id: &str) -> bool {
         match self {
             Self::Nothing => false,
-            Self::Sound(index) => index.metadata.slot(id).is_some(),
+            Self::Sound(index) => index.has(id),
             Self::Remains(salvage) => salvage.has(id),
         }
     }
@@ -118,12 +119,12 @@ impl Evidence {
         &mut self,
         context: &PalaceContext<'_>,
         collection: &Collection,
-        wanted: &[ExpectedDrawer],
+        expected: &[ExpectedDrawer],
         supplied: &Supplied,
     ) -> anyhow::Result<Vec<Option<Finding>>> {
-        let mut findings = wanted.par_iter().map(|drawer| self.at_hand(drawer)).collect::<io::Result<Vec<_>>>()?;
-        let claims = VectorOwners::of(self, collection, wanted, &findings)?;
-        for (drawer, finding) in wanted.iter().zip(&mut findings).filter(|_| !claims.is_empty) {
+        let mut findings = expected.par_iter().map(|drawer| self.at_hand(drawer)).collect::<io::Result<Vec<_>>>()?;
+        let claims = VectorOwners::of(self, collection, expected, &findings)?;
+        for (drawer, finding) in expected.iter().zip(&mut findings).filter(|_| !claims.is_empty) {
             if matches!(finding, Some(Finding { source: Source::Index, .. }))
                 && claims.is_anothers(self, drawer, &self.vector(&drawer.id, &Source::Index)?)
             {
@@ -136,7 +137,7 @@ impl Evidence {
                 // One unreadable copy must not hide the others, but it may have a newer vector than they do.
                 let read = || Salvage::read(Files::open(&dir)?, collection.geometry());
                 match read().or_else(|_| read()) {
-                    Ok(copy) => self.take_from(copy, wanted, &claims, doubt_allowed, &mut findings)?,
+                    Ok(copy) => self.take_from(copy, expected, &claims, doubt_allowed, &mut findings)?,
                     Err(error) => {
                         doubt_allowed = false;
                         tracing::warn!("cannot salvage from {:?}: {error}", dir.file_name().unwrap_or_default())
@@ -147,7 +148,7 @@ impl Evidence {
                 }
             }
         }
-        for (drawer, finding) in wanted.iter().zip(&mut findings) {
+        for (drawer, finding) in expected.iter().zip(&mut findings) {
             *finding = finding.take().or_else(|| self.by_text(drawer));
             let offer = supplied.get(&collection.id).and_then(|vectors| vectors.get(&drawer.id));
             if let Some((text, vector)) = offer.filter(|_| finding.as_ref().is_none_or(|finding| finding.doubtful))
@@ -160,14 +161,17 @@ impl Evidence {
         Ok(findings)
     }
 
-    /// Whether this is the drawer's vector by a copy that has seen row `seq`: the ledger, or else the index, which has
-    /// seen the rows up to `indexed`.
-    pub fn shows(&self, id: &str, seq: SeqId, vector: &[f32], indexed: SeqId) -> bool {
-        match self.ledger.current(id).filter(|version| version.seq >= seq).map(|version| version.content) {
+    /// Whether the copies show that the drawer existed before this add. If it `follows_update`, they may know the drawer
+    /// from this very add, which one that has seen the add tells by its vector. The index has seen the rows up to `indexed`.
+    pub fn predates(&self, add: &Change, follows_update: bool, indexed: SeqId) -> bool {
+        let last = self.ledger.current(&add.id);
+        let has_its_vector = |vector: &Vector| match last.filter(|last| last.seq >= add.seq).map(|last| last.content) {
             Some(Content::Vector(place)) => self.ledger.vector(place).is_ok_and(|known| vector::same(&known, vector)),
-            _ if indexed < seq => false,
-            _ => self.live.stored(id).ok().flatten().is_some_and(|stored| self.space.holds(&stored, vector)),
-        }
+            _ if indexed < add.seq => false,
+            _ => self.live.stored(&add.id).ok().flatten().is_some_and(|stored| self.space.holds(&stored, vector)),
+        };
+        (self.live.has(&add.id) || last.is_some_and(|last| last.content != Content::Deleted))
+            && !(follows_update && add.operation.vector().is_some_and(has_its_vector))
     }
 
     /// From the queue, the ledger or the live segment.
@@ -227,13 +231,13 @@ impl Evidence {
     fn take_from(
         &mut self,
         copy: Salvage,
-        wanted: &[ExpectedDrawer],
+        expected: &[ExpectedDrawer],
         claims: &VectorOwners,
         doubt_allowed: bool,
         findings: &mut [Option<Finding>],
     ) -> io::Result<()> {
-        let (open, closed) = lifetime(&copy, wanted);
-        for (drawer, finding) in wanted.iter().zip(findings).filter(|(_, finding)| finding.is_none()) {
+        let (open, closed) = lifetime(&copy, expected);
+        for (drawer, finding) in expected.iter().zip(findings).filter(|(_, finding)| finding.is_none()) {
             if let Some(vector) = copy.stored(&drawer.id)?.and_then(|stored| self.space.restore(&stored))
                 && !self.is_outdated(drawer, &vector)?
                 && !claims.is_anothers(self, drawer, &vector)
@@ -276,13 +280,13 @@ impl VectorOwners {
     fn of(
         evidence: &Evidence,
         collection: &Collection,
-        wanted: &[ExpectedDrawer],
+        expected: &[ExpectedDrawer],
         findings: &[Option<Finding>],
     ) -> io::Result<Self> {
         let dimension = collection.geometry().dimension;
         let is_open =
             |finding: &Option<Finding>| finding.as_ref().is_none_or(|found| matches!(found.source, Source::Index));
-        let open: Vec<_> = wanted.iter().zip(findings).filter(|(_, finding)| is_open(finding)).collect();
+        let open: Vec<_> = expected.iter().zip(findings).filter(|(_, finding)| is_open(finding)).collect();
         let with_indexed = open.iter().any(|(drawer, _)| is_hole(evidence, drawer));
         let claim = |(drawer, finding): (&ExpectedDrawer, &Option<Finding>)| {
             let Source::Ledger(place) = finding.as_ref()?.source else { return None };
@@ -290,7 +294,7 @@ impl VectorOwners {
             (displaced || with_indexed).then_some((place, (drawer.text, displaced)))
         };
         let needed = !open.is_empty() && dimension >= Self::TELLING;
-        let claims: Vec<_> = wanted.iter().zip(findings).take_while(|_| needed).filter_map(claim).collect();
+        let claims: Vec<_> = expected.iter().zip(findings).take_while(|_| needed).filter_map(claim).collect();
         let read = claims.iter().map(|(place, claim)| evidence.ledger.vector(*place).map(|vector| (vector, *claim)));
         Ok(Self { vectors: VectorSet::collect(dimension, read)?, is_empty: claims.is_empty() })
     }
@@ -317,13 +321,13 @@ fn place_for(drawer: &ExpectedDrawer, version: &Version) -> Option<Place> {
 
 /// A number at which a copy was still being written, that of its newest drawers; and one by which it no longer was, that
 /// of the first drawer to come after those.
-fn lifetime(copy: &Salvage, wanted: &[ExpectedDrawer]) -> (SeqId, Option<SeqId>) {
-    let seqs: FxHashMap<_, _> = wanted.iter().map(|drawer| (&drawer.id, drawer.seq)).collect();
+fn lifetime(copy: &Salvage, expected: &[ExpectedDrawer]) -> (SeqId, Option<SeqId>) {
+    let seqs: FxHashMap<_, _> = expected.iter().map(|drawer| (&drawer.id, drawer.seq)).collect();
     let mut held: Vec<_> = copy.labels().filter_map(|(id, label)| Some((label, *seqs.get(id)?))).collect();
     held.sort_unstable();
     // Any one of the newest may have been changed much later.
     let newest = held.iter().rev().take(16).map(|(_, seq)| *seq).min().unwrap_or_default();
-    (newest, wanted.iter().find(|drawer| drawer.seq > newest && !copy.has(&drawer.id)).map(|drawer| drawer.seq))
+    (newest, expected.iter().find(|drawer| drawer.seq > newest && !copy.has(&drawer.id)).map(|drawer| drawer.seq))
 }
 
 /// The segment's quarantined and parked directories, and those that heals replaced, newest first.

@@ -1,13 +1,13 @@
 //! Removes leftover directories from a palace. One goes only when the palace is proved not to need it.
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use super::diagnosis::Diagnosis;
 use super::inventory::{Duplicated, Inventory};
 use super::report::{self, CollectionReport, DirectoryReport, Leftover, Status};
 use super::{PalaceContext, plan};
-use crate::chroma::catalogue::{self, Collection, Schema};
+use crate::chroma::catalogue::{self};
 use crate::chroma::names;
 use crate::ledger::retirement;
 use crate::os::{crash, disk, removal};
@@ -15,7 +15,7 @@ use crate::sqlite::Mode;
 use crate::store::StateDir;
 
 #[derive(Serialize, Deserialize)]
-pub struct Fate {
+pub struct Disposal {
     pub palace: String,
     #[serde(flatten)]
     pub dir: DirectoryReport,
@@ -23,20 +23,14 @@ pub struct Fate {
     pub kept: Option<String>,
 }
 
-fn collections(context: &mut PalaceContext<'_>) -> anyhow::Result<Vec<Collection>> {
-    match catalogue::read(context.db, Mode::Inspect)? {
-        Schema::Known(collections) => Ok(collections),
-        Schema::Unknown(reason) => bail!("unknown format: {reason}"),
-    }
-}
-
 /// Each leftover directory, with what became of it.
-pub fn collect(context: &mut PalaceContext<'_>, dry_run: bool) -> anyhow::Result<Vec<Fate>> {
+pub fn collect(context: &mut PalaceContext<'_>, dry_run: bool) -> anyhow::Result<Vec<Disposal>> {
     let palace = context.name.to_string_lossy().into_owned();
     let mut survey = || {
         // The directories first: Chroma lists a new collection before it makes its directory.
         let mut leftovers = report::directories(context.dir)?;
-        let (collections, mut inventory, mut reports) = (collections(context)?, Inventory::default(), Vec::new());
+        let collections = catalogue::read(context.db, Mode::Inspect)?.known()?;
+        let (mut inventory, mut reports) = (Inventory::default(), Vec::new());
         leftovers.retain(|dir| collections.iter().all(|live| live.segment.to_string() != dir.name));
         for collection in &collections {
             let diagnosis = Diagnosis::make(context, collection, Mode::Inspect, &Default::default())?;
@@ -47,7 +41,7 @@ pub fn collect(context: &mut PalaceContext<'_>, dry_run: bool) -> anyhow::Result
     };
     let (leftovers, inventory, reports) =
         survey().with_context(|| format!("cannot check {palace}, so nothing was removed"))?;
-    let mut fates = Vec::new();
+    let mut disposals = Vec::new();
     for dir in leftovers {
         let proof = judge(context, &dir, &reports, &inventory);
         if let Some(proof) = proof.as_ref().ok().filter(|_| !dry_run) {
@@ -59,9 +53,9 @@ pub fn collect(context: &mut PalaceContext<'_>, dry_run: bool) -> anyhow::Result
                 .with_context(|| format!("cannot remove {} from {palace}", dir.name))?;
             crash::point("collected");
         }
-        fates.push(Fate { palace: palace.clone(), dir, kept: proof.err() });
+        disposals.push(Disposal { palace: palace.clone(), dir, kept: proof.err() });
     }
-    Ok(fates)
+    Ok(disposals)
 }
 
 fn judge(
@@ -86,13 +80,13 @@ fn judge(
 /// Why palacefs's own directory in a healthy palace may hold the last copy of something, if it may.
 /// The owner has accepted whatever had gone missing by `acknowledged`.
 pub fn last_copies(context: &mut PalaceContext<'_>, acknowledged: u64) -> anyhow::Result<Option<String>> {
-    let collections = collections(context)?;
+    let collections = catalogue::read(context.db, Mode::Inspect)?.known()?;
     let live: Vec<_> = collections.iter().map(|collection| collection.id).collect();
     if let Some(absent) = retirement::unexplained(&context.state, &live, acknowledged)?.first() {
         return Ok(Some(format!("its ledger has the collection {absent}, which the database lacks")));
     }
-    let state_dir = context.state.path(StateDir::Replaced);
-    let mut replaced = disk::names(&state_dir)?;
+    let dir = context.state.path(StateDir::Replaced);
+    let mut replaced = disk::names(&dir)?;
     replaced.retain(|name| super::apply::replaced_at(name).is_none_or(|since| since > acknowledged));
     let mut inventory = Inventory::default();
     for collection in &collections {
@@ -105,6 +99,6 @@ pub fn last_copies(context: &mut PalaceContext<'_>, acknowledged: u64) -> anyhow
             inventory.add(&diagnosis)?;
         }
     }
-    let unproved = replaced.iter().find(|name| inventory.judge(&state_dir, name).is_err());
+    let unproved = replaced.iter().find(|name| inventory.judge(&dir, name).is_err());
     Ok(unproved.map(|name| format!("the replaced index {name} has vectors that the palace lacks")))
 }

@@ -42,13 +42,13 @@ pub fn any(state: &State) -> io::Result<bool> {
     Ok(disk::names(&state.path(StateDir::Intents))?.iter().any(|name| names::origin(name).is_some()))
 }
 
-/// The caller holds the writer lock, so that no rename stands between its intent and its deed.
+/// The caller holds the writer lock, so no rename has recorded its intent and is still to be made.
 pub fn pending(state: &State, palace: &Path) -> io::Result<Vec<Intent>> {
-    let state_dir = state.path(StateDir::Intents);
+    let dir = state.path(StateDir::Intents);
     let mut intents = Vec::new();
-    for name in disk::names(&state_dir)? {
+    for name in disk::names(&dir)? {
         let Some(segment) = names::origin(&name) else { continue };
-        let before = read_json::<Record>(&state_dir.join(&name))?.map(|record| record.inode);
+        let before = read_json::<Record>(&dir.join(&name))?.map(|record| record.inode);
         let renamed = name.ends_with(".json") && before != Some(occupant(palace, segment)?);
         intents.push(Intent { segment, renamed, name });
     }

@@ -5,8 +5,10 @@ use std::path::Path;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::PalaceContext;
 use super::diagnosis::{Diagnosis, Served};
 use super::vector_set::VectorSet;
+use crate::chroma::catalogue::Collection;
 use crate::chroma::header::{Geometry, Label, MAX_SLOTS};
 use crate::chroma::index::Files;
 use crate::chroma::names::{self, Part};
@@ -15,6 +17,7 @@ use crate::chroma::{DrawerId, SegmentId};
 use crate::ledger::Content;
 use crate::os::removal::Proof;
 use crate::os::window::Window;
+use crate::sqlite::Mode;
 
 /// Each vector in a directory has another copy, or is that of a drawer which has since got a new one or was deleted.
 pub struct Duplicated(());
@@ -34,13 +37,10 @@ struct CollectionVectors {
 pub struct Inventory(Vec<CollectionVectors>);
 
 impl Inventory {
-    pub fn take(
-        context: &mut super::PalaceContext<'_>,
-        collections: &[crate::chroma::catalogue::Collection],
-    ) -> anyhow::Result<Self> {
+    pub fn take(context: &mut PalaceContext<'_>, collections: &[Collection]) -> anyhow::Result<Self> {
         let mut inventory = Self::default();
         for collection in collections {
-            inventory.add(&Diagnosis::make(context, collection, crate::sqlite::Mode::Inspect, &Default::default())?)?;
+            inventory.add(&Diagnosis::make(context, collection, Mode::Inspect, &Default::default())?)?;
         }
         Ok(inventory)
     }

@@ -5,9 +5,9 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::chroma::SeqId;
 use crate::chroma::queue::{Contents, Drawer};
 use crate::chroma::watermark::Watermark;
+use crate::chroma::{SeqId, texts_agree};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Numbering {
@@ -61,7 +61,7 @@ fn restarted(contents: &Contents, newest_drawer: SeqId) -> bool {
     let mut confirmed = false;
     for row in &rows {
         let Some(drawers) = by_seq.get(&row.seq.0) else { continue };
-        if !drawers.iter().any(|drawer| drawer.id == row.id && super::expected::texts_agree(drawer.text, row.text)) {
+        if !drawers.iter().any(|drawer| drawer.id == row.id && texts_agree(drawer.text, row.text)) {
             return true;
         }
         confirmed = true;

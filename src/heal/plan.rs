@@ -1,36 +1,45 @@
 //! What to do about a diagnosis.
 
-use std::fmt;
-
 use super::diagnosis::{Diagnosis, Served};
 use crate::chroma::SeqId;
 use crate::chroma::watermark::Watermark;
-use crate::index::worth_rebuilding;
+use crate::index::generation::worth_rebuilding;
 
 /// In the order in which they are done.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
 pub enum Step {
+    #[display("set the metadata watermark to {_0}")]
     SetMetadataWatermark(SeqId),
+    #[display("renumber the queued writes above {above}, so that Chroma applies them")]
     RenumberRows { above: SeqId },
+    #[display("make the queue's numbering go on after {after}")]
     ContinueNumbering { after: SeqId },
+    #[display("mend the torn rows in the queue, whose changes the tables have")]
     MendTornRows { up_to: SeqId },
+    #[display("bring the ledger up to date for {drawers} drawers")]
     Record { drawers: usize },
+    #[display("rebuild the ledger")]
     RewriteLedger,
-    Rebuild { vectors: usize },
-    Graft { vectors: usize, removals: usize },
+    /// A graft or a rebuild, as [`crate::index::generation::next`] chooses. The text says which.
+    ReplaceIndex(String),
+    #[display("write the dimensionality into the pickle")]
     SetDimensionality,
+    #[display("set the vector watermark to {_0}")]
     SetWatermark(SeqId),
+    #[display("clear the vector watermark")]
     ClearWatermark,
 }
 
 pub fn plan(diagnosis: &Diagnosis) -> Vec<Step> {
-    if !diagnosis.is_healable() {
-        return Vec::new();
+    if diagnosis.is_healable() {
+        [numbering(diagnosis), ledger(diagnosis), index(diagnosis)].concat()
+    } else {
+        Vec::new()
     }
-    [numbering(diagnosis), ledger(diagnosis), index(diagnosis)].concat()
 }
 
-fn numbering(diagnosis: &Diagnosis) -> Vec<Step> {
+/// The steps that move or change queue rows, after which the diagnosis must be made again.
+pub fn numbering(diagnosis: &Diagnosis) -> Vec<Step> {
     let numbering = diagnosis.numbering;
     let mut steps = Vec::from_iter(numbering.misstated.then_some(Step::SetMetadataWatermark(numbering.applied)));
     if numbering.restarted {
@@ -38,13 +47,8 @@ fn numbering(diagnosis: &Diagnosis) -> Vec<Step> {
     } else if numbering.would_restart {
         steps.push(Step::ContinueNumbering { after: numbering.head });
     }
-    steps.extend(
-        diagnosis
-            .torn
-            .iter()
-            .any(|seq| diagnosis.is_applied(*seq))
-            .then_some(Step::MendTornRows { up_to: numbering.applied }),
-    );
+    let has_torn = diagnosis.torn.iter().any(|seq| diagnosis.is_applied(*seq));
+    steps.extend(has_torn.then_some(Step::MendTornRows { up_to: numbering.applied }));
     steps
 }
 
@@ -75,57 +79,26 @@ fn index(diagnosis: &Diagnosis) -> Vec<Step> {
     if !amiss && watermark.is_some() {
         return Vec::from_iter(name_dimension);
     }
-    let (vectors, removals) =
-        (diagnosis.found().filter(|(case, _)| !case.indexed).count(), diagnosis.removals().count());
+    let (vectors, removals) = (diagnosis.unindexed().count(), diagnosis.removals().count());
     let change = match vectors + removals {
         0 => name_dimension,
-        edits if worth_rebuilding(index.metadata.ids.labels.len(), edits) => return rebuild(diagnosis, found),
-        _ => Some(Step::Graft { vectors, removals }),
+        edits if worth_rebuilding(index, edits) => return rebuild(diagnosis, found),
+        _ => Some(Step::ReplaceIndex(format!("put {vectors} vectors into the index and remove {removals}"))),
     };
     change.into_iter().chain([Step::SetWatermark(diagnosis.numbering.head)]).collect()
 }
 
 fn rebuild(diagnosis: &Diagnosis, vectors: usize) -> Vec<Step> {
-    let watermark = if vectors == 0 { Step::ClearWatermark } else { Step::SetWatermark(diagnosis.numbering.head) };
-    vec![Step::Rebuild { vectors }, watermark]
+    let (replacement, watermark) = match vectors {
+        0 => ("set the index aside".into(), Step::ClearWatermark),
+        _ => (format!("rebuild the index from {vectors} vectors"), Step::SetWatermark(diagnosis.numbering.head)),
+    };
+    vec![Step::ReplaceIndex(replacement), watermark]
 }
 
 impl Step {
-    pub fn is_renumbering(&self) -> bool {
-        matches!(
-            self,
-            Self::SetMetadataWatermark(_)
-                | Self::RenumberRows { .. }
-                | Self::ContinueNumbering { .. }
-                | Self::MendTornRows { .. }
-        )
-    }
-
     /// Whether it touches only palacefs's own files.
     pub fn is_bookkeeping(&self) -> bool {
         matches!(self, Self::Record { .. } | Self::RewriteLedger)
-    }
-}
-
-impl fmt::Display for Step {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::SetMetadataWatermark(seq) => write!(f, "set the metadata watermark to {seq}"),
-            Self::RenumberRows { above } => {
-                write!(f, "renumber the queued writes above {above}, so that Chroma applies them")
-            }
-            Self::ContinueNumbering { after } => write!(f, "make the queue's numbering go on after {after}"),
-            Self::MendTornRows { .. } => f.write_str("mend the torn rows in the queue, whose changes the tables have"),
-            Self::Record { drawers } => write!(f, "bring the ledger up to date for {drawers} drawers"),
-            Self::RewriteLedger => f.write_str("rebuild the ledger"),
-            Self::Rebuild { vectors: 0 } => f.write_str("set the index aside"),
-            Self::Rebuild { vectors } => write!(f, "rebuild the index from {vectors} vectors"),
-            Self::Graft { vectors, removals } => {
-                write!(f, "put {vectors} vectors into the index and remove {removals}")
-            }
-            Self::SetDimensionality => f.write_str("write the dimensionality into the pickle"),
-            Self::SetWatermark(seq) => write!(f, "set the vector watermark to {seq}"),
-            Self::ClearWatermark => f.write_str("clear the vector watermark"),
-        }
     }
 }

@@ -17,24 +17,24 @@ use crate::os::{crash, disk};
 use crate::sqlite::Mode;
 use crate::store::State;
 
-/// Runs `rename`, which changes what these segments' names stand for. The caller holds the writer lock, and then sees
+/// Runs `rename`, which changes what the segment's name stands for. The caller holds the writer lock, and then sees
 /// to [`finish_renames`], also after a failure.
 pub fn rename_with_intent(
     state: &State,
     palace: &Path,
-    segments: &[SegmentId],
+    segment: SegmentId,
     rename: impl FnOnce() -> io::Result<()>,
 ) -> io::Result<()> {
     crash::point("before-intent");
-    segments.iter().try_for_each(|segment| intent::record(state, palace, *segment))?;
+    intent::record(state, palace, segment)?;
     crash::point("intent-recorded");
     rename()?;
     crash::point("renamed");
     Ok(())
 }
 
-/// Clears the watermark of each segment that has been renamed, and returns those.
-pub fn finish_renames(context: &mut PalaceContext<'_>) -> anyhow::Result<Vec<SegmentId>> {
+/// Clears the watermark of each segment that has been renamed.
+pub fn finish_renames(context: &mut PalaceContext<'_>) -> anyhow::Result<()> {
     let intents = {
         let _turn = context.writer.lock();
         intent::pending(&context.state, context.dir)?
@@ -47,8 +47,7 @@ pub fn finish_renames(context: &mut PalaceContext<'_>) -> anyhow::Result<Vec<Seg
         context.db.run(Mode::Write, &renamed.iter().copied().map(watermark::clear).collect::<Vec<_>>())?;
         crash::point("cleared");
     }
-    intents.into_iter().try_for_each(|intent| intent.finish(&context.state))?;
-    Ok(renamed)
+    Ok(intents.into_iter().try_for_each(|intent| intent.finish(&context.state))?)
 }
 
 /// The deliberate quarantine, whatever the segment's health. Returns the directory's new name.
@@ -56,11 +55,10 @@ pub fn set_aside(context: &mut PalaceContext<'_>, segment: SegmentId) -> anyhow:
     let from = context.segment_dir(segment);
     fs::symlink_metadata(&from).with_context(|| format!("segment {segment} has no directory to set aside"))?;
     let turn = context.writer.lock();
-    let name = names::quarantine_name(segment, &jiff::ZonedDateTime::now());
-    let mut choices = std::iter::once(name.clone()).chain((2..u32::MAX).map(|n| format!("{name}-{n}")));
-    let name = choices.find(|name| context.dir.join(name).symlink_metadata().is_err()).unwrap_or_else(|| name.clone());
+    let name = format!("{segment}.drift-{}", names::stamp(jiff::Timestamp::now()));
+    let name = names::first_free(name, |name| context.dir.join(name).symlink_metadata().is_err());
     let outcome =
-        rename_with_intent(&context.state, context.dir, &[segment], || fs::rename(&from, context.dir.join(&name)));
+        rename_with_intent(&context.state, context.dir, segment, || fs::rename(&from, context.dir.join(&name)));
     drop(turn);
     let finished = finish_renames(context);
     outcome.with_context(|| format!("cannot rename segment {segment}"))?;

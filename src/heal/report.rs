@@ -16,11 +16,12 @@ use crate::chroma::{CollectionId, DrawerId, Flaw, SegmentId};
 use crate::os::disk;
 
 /// From best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Healthy,
     /// It could not be checked, or is in a format that palacefs does not know.
+    #[default]
     Unknown,
     /// It loads, and lacks vectors.
     Incomplete,
@@ -28,17 +29,18 @@ pub enum Status {
 }
 
 /// The state of a segment's files, whatever SQLite says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SegmentState {
     Healthy,
     Unflushed,
     Missing,
     Damaged,
+    #[default]
     Unknown,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CollectionReport {
     pub name: String,
     pub id: CollectionId,
@@ -76,27 +78,8 @@ impl CollectionReport {
     }
 
     fn blank(collection: &Collection) -> Self {
-        Self {
-            name: collection.name.clone(),
-            id: collection.id,
-            segment: collection.segment,
-            dimension: collection.dimension,
-            status: Status::Unknown,
-            segment_state: SegmentState::Unknown,
-            reasons: Vec::new(),
-            unmendable: Vec::new(),
-            drawers: 0,
-            with_vector: 0,
-            in_index: 0,
-            in_queue: 0,
-            in_ledger: 0,
-            recoverable: BTreeMap::new(),
-            lost: Vec::new(),
-            doubtful: Vec::new(),
-            plan: Vec::new(),
-            error: None,
-            samples: Vec::new(),
-        }
+        let Collection { id, segment, dimension, .. } = *collection;
+        Self { name: collection.name.clone(), id, segment, dimension, ..Self::default() }
     }
 
     pub fn of(diagnosis: &Diagnosis, steps: &[Step]) -> Self {
@@ -154,6 +137,25 @@ impl CollectionReport {
             report.reasons.push("Chroma has not persisted this index yet; the queue holds every vector".into());
         }
         report
+    }
+
+    /// Whether it only lacks vectors of which there is no copy.
+    pub fn is_beyond_help(&self) -> bool {
+        self.status == Status::Incomplete && self.recoverable.is_empty()
+    }
+
+    /// Whether it is damaged, and a heal leaves nothing wrong.
+    pub fn is_mendable(&self) -> bool {
+        self.status == Status::Damaged && self.status_after_heal() == Status::Healthy
+    }
+
+    fn status_after_heal(&self) -> Status {
+        match self.status {
+            _ if !self.unmendable.is_empty() => Status::Damaged,
+            _ if !self.lost.is_empty() => Status::Incomplete,
+            Status::Unknown => Status::Unknown,
+            _ => Status::Healthy,
+        }
     }
 
     /// What is still wrong after a heal that has `left` some of its steps undone.
@@ -221,7 +223,7 @@ pub struct DirectoryReport {
     pub bytes: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PalaceReport {
     pub path: String,
     pub status: Status,
@@ -241,9 +243,7 @@ pub struct PalaceReport {
 
 impl PalaceReport {
     pub fn new(path: &Path) -> Self {
-        let path = path.to_string_lossy().into_owned();
-        let (reasons, unmendable, conflicts, collections, directories) = Default::default();
-        Self { path, status: Status::Unknown, error: None, reasons, unmendable, conflicts, collections, directories }
+        Self { path: path.to_string_lossy().into_owned(), ..Self::default() }
     }
 
     pub fn note_damage(&mut self, damage: &Damage) {
@@ -263,13 +263,24 @@ impl PalaceReport {
     }
 
     /// The status that it has apart from its collections, given these reasons.
-    pub fn own_status(&self, reasons: &[String]) -> Status {
+    fn own_status(&self, reasons: &[String]) -> Status {
         match (&self.error, reasons, &self.conflicts[..]) {
             (_, [_, ..], _) => Status::Damaged,
             (Some(_), ..) => Status::Unknown,
             (None, [], [_, ..]) => Status::Incomplete,
             (None, [], []) => Status::Healthy,
         }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some() || self.collections.iter().any(|collection| collection.error.is_some())
+    }
+
+    pub fn status_after_heal(&self) -> Status {
+        let collections = self.collections.iter().map(CollectionReport::status_after_heal);
+        collections
+            .chain(self.has_failed().then_some(Status::Unknown))
+            .fold(self.own_status(&self.unmendable), Status::max)
     }
 
     pub fn conclude(mut self, error: Option<anyhow::Error>) -> Self {

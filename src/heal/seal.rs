@@ -1,7 +1,7 @@
 //! What a collection looked like when it was last known to be whole.
 //!
-//! While the index files, the ledger and the end of the queue still match the seal, nothing has happened behind the
-//! guard's back. A seal is only a cache: a missing, old or damaged one costs a full diagnosis and nothing else.
+//! While the index files, the ledger and the end of the queue still match the seal, the guard has seen every
+//! change. A seal is only a cache: a missing, old or damaged one costs a full diagnosis and nothing else.
 
 use std::io;
 use std::path::PathBuf;
@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use crate::chroma::index::Fingerprint;
 use crate::chroma::{CollectionId, SegmentId, SeqId};
 use crate::ledger::Anchor;
-use crate::os::disk::{Durability, Stamp};
-use crate::store::{State, StateDir, read_json};
+use crate::os::disk::{self, Durability, Stamp};
+use crate::os::removal::Scratch;
+use crate::store::{State, StateDir, read_all, read_json};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seal {
@@ -55,12 +56,15 @@ impl Seal {
     }
 
     pub fn of_segment(state: &State, segment: SegmentId) -> Option<Self> {
-        let state_dir = state.path(StateDir::Seals);
-        crate::os::disk::names(&state_dir)
-            .ok()?
-            .iter()
-            .filter_map(|name| read_json::<Self>(&state_dir.join(name)).ok()?)
-            .find(|seal| seal.segment == segment)
+        read_all(&state.path(StateDir::Seals)).ok()?.flatten().find(|seal: &Self| seal.segment == segment)
+    }
+
+    /// Removes the seals of other collections than these.
+    pub fn keep_only(state: &State, collections: &[CollectionId]) -> io::Result<()> {
+        let of = |name: &str| CollectionId::parse(name.strip_suffix(".json")?);
+        let names = disk::names(&state.path(StateDir::Seals))?;
+        let mut others = names.iter().filter(|name| of(name).is_some_and(|id| !collections.contains(&id)));
+        others.try_for_each(|name| state.remove(StateDir::Seals, name, &Scratch))
     }
 
     pub fn store(&self, state: &State, collection: CollectionId) -> io::Result<()> {

@@ -11,15 +11,21 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::FairMutex;
 
-use crate::chroma::header::{Geometry, Slot};
+use super::Revision;
+use crate::chroma::DrawerId;
+use crate::chroma::header::{Geometry, Header, Slot, Tag};
 use crate::chroma::index::{Files, Fingerprint, Index, IndexMetadata, read_record};
 use crate::chroma::names::{DATABASE, Part};
-use crate::chroma::{DrawerId, header::Header, header::Tag, pickle::Form, pickle::IdMap, vector::Stored};
+use crate::chroma::pickle::{Form, IdMap};
+use crate::chroma::vector::Stored;
 use crate::os::Errno;
 use crate::os::crash;
 use crate::os::disk::{self, Access, Stamp, if_found};
 use crate::os::file::{FileAt, Stat};
 use crate::os::removal::{Scratch, remove};
+
+/// What must stay free after [`Draft::publish_in_place`], for the transaction that follows a persist.
+pub const RESERVE: u64 = 256 << 10;
 
 /// Held for the moment in which a segment's name passes to other files, and never while waiting for SQLite.
 pub type WriterLock = FairMutex<()>;
@@ -108,6 +114,24 @@ impl Draft {
         Ok(spare)
     }
 
+    /// Writes all of `base` as `revision` changes it. Returns the data file.
+    pub fn revise(
+        &mut self,
+        base: Option<&Index>,
+        lag: Option<&Lag>,
+        new: &Revision,
+        pickle: &[u8],
+    ) -> io::Result<File> {
+        let data = match base {
+            Some(base) => self.follow(base, lag)?,
+            None => self.create(Part::Data)?,
+        };
+        patch(&data, new.metadata.header.geometry, &new.records)?;
+        // The disk takes the records while the rest is being written.
+        let (synced, described) = rayon::join(|| data.sync_data(), || self.describe(&new.metadata, pickle));
+        synced.and(described).map(|()| data)
+    }
+
     /// Does ahead of time what [`Self::follow`] would have to, and leaves the spare where it is.
     pub fn level(mut self, base: &Index, lag: &Lag) -> io::Result<Lag> {
         let data = self.follow(base, Some(lag))?;
@@ -155,12 +179,6 @@ impl Draft {
         crash::point("swap-synced");
         Ok(fingerprint?)
     }
-}
-
-/// What must stay free after [`Draft::publish_in_place`], for the transaction that follows a persist.
-pub const RESERVE: u64 = 256 << 10;
-
-impl Draft {
     /// Makes it a directory from which these vectors can be salvaged, and leaves it where it is.
     pub fn keep_vectors(mut self, geometry: Geometry, vectors: &[(DrawerId, Stored)]) -> anyhow::Result<()> {
         let mut header = Header { entry: Some((0, 0)), ..Header::empty(geometry, 100) };
@@ -183,12 +201,13 @@ impl Draft {
     /// For a disk with no room for a second generation: writes the changed records into the live data file, as Chroma
     /// itself would, and then moves the draft's other files in. A crash in between leaves an index that needs a heal.
     pub fn publish_in_place(
-        self,
-        metadata: &IndexMetadata,
-        records: &BTreeMap<Slot, Vec<u8>>,
+        mut self,
+        Revision { metadata, records }: &Revision,
+        pickle: &[u8],
         expected: Fingerprint,
         writer: &WriterLock,
     ) -> anyhow::Result<(Fingerprint, File)> {
+        self.describe(metadata, pickle)?;
         self.written.iter().try_for_each(File::sync_all)?;
         let (header, _turn) = (&metadata.header, writer.lock());
         if Files::open(&self.live)?.fingerprint()? != expected {

@@ -4,10 +4,11 @@
 //! earlier members, so each has the candidates that it would have had in its turn. Then each list that gains members is
 //! worked out by one thread. Nothing needs a lock.
 
-use std::cmp::{Ordering, Reverse};
+use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io;
 
+use ordered_float::NotNan;
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
@@ -18,22 +19,9 @@ use crate::chroma::header::Slot;
 /// Enough to keep many cores busy, while comparing within a batch costs little beside a search.
 const BATCH: usize = 100;
 
-#[derive(Clone, Copy, PartialEq)]
-struct Near(f32, Slot);
-
-impl Eq for Near {}
-
-impl Ord for Near {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.0.total_cmp(&other.0).then(self.1.cmp(&other.1))
-    }
-}
-
-impl PartialOrd for Near {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
+/// A slot with its distance, ordered by that.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Near(NotNan<f32>, Slot);
 
 /// A slot and one of its levels.
 type List = (Slot, usize);
@@ -146,7 +134,8 @@ impl Graft<'_> {
         let mut chosen: Vec<(Slot, &[f32])> = Vec::new();
         for &Near(distance, slot) in sorted {
             let values = self.values(slot)?;
-            if sorted.len() <= count || !chosen.iter().any(|(_, other)| self.space.distance(values, other) < distance) {
+            if sorted.len() <= count || !chosen.iter().any(|(_, other)| self.space.distance(values, other) < *distance)
+            {
                 chosen.push((slot, values));
             }
             if chosen.len() == count {
@@ -157,7 +146,7 @@ impl Graft<'_> {
     }
 
     fn near(&self, values: &[f32], slot: Slot) -> io::Result<Near> {
-        let distance = self.space.distance(values, self.values(slot)?);
-        Ok(Near(if distance.is_nan() { f32::INFINITY } else { distance }, slot))
+        let distance = NotNan::new(self.space.distance(values, self.values(slot)?));
+        Ok(Near(distance.or(NotNan::new(f32::INFINITY)).unwrap_or_default(), slot))
     }
 }

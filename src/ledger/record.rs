@@ -6,10 +6,10 @@ use std::io;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Anchor, Place};
-use crate::chroma::queue::{Change, Operation};
+use crate::chroma::queue::{Change, Operation, RowKind};
 use crate::chroma::vector::{Vector, to_bytes};
 use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash};
-use crate::os::file::FileAt;
+use crate::os::window::Window;
 use crate::store::{TooNew, now};
 
 const FORMAT: u32 = 1;
@@ -27,7 +27,7 @@ pub(super) const VANISHED: TextHash = TextHash(1);
 /// After this much without a record, the rest is taken for garbage or for the hole in a sparse file.
 const MAX_GAP: u64 = 256 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 pub enum Kind {
     Add = 1,
     Update,
@@ -41,8 +41,19 @@ pub enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 8] =
-        [Self::Add, Self::Update, Self::Put, Self::Touch, Self::Delete, Self::Hole, Self::Anchor, Self::Doubtful];
+    /// The kind of queue row that applies in the same cases.
+    pub fn row_kind(self) -> RowKind {
+        match self {
+            Self::Add => RowKind::Add,
+            Self::Update | Self::Touch => RowKind::Update,
+            Self::Delete => RowKind::Delete,
+            Self::Put | Self::Hole | Self::Anchor | Self::Doubtful => RowKind::Upsert,
+        }
+    }
+
+    pub fn has_vector(self) -> bool {
+        matches!(self, Self::Add | Self::Update | Self::Put | Self::Doubtful)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -112,15 +123,15 @@ impl Record {
 
 impl From<&Change> for Record {
     fn from(change: &Change) -> Self {
-        let (kind, vector) = match &change.operation {
-            Operation::Add(vector) => (Kind::Add, Some(vector)),
-            Operation::Update(vector) => (Kind::Update, Some(vector)),
-            Operation::Upsert(vector) => (Kind::Put, Some(vector)),
-            Operation::Touch => (Kind::Touch, None),
-            Operation::Delete => (Kind::Delete, None),
-            Operation::Unreadable => (Kind::Hole, None),
+        let kind = match change.operation {
+            Operation::Add(_) => Kind::Add,
+            Operation::Update(_) => Kind::Update,
+            Operation::Upsert(_) => Kind::Put,
+            Operation::Touch => Kind::Touch,
+            Operation::Delete => Kind::Delete,
+            Operation::Unreadable => Kind::Hole,
         };
-        Self::new(kind, &change.id, change.seq, change.text, vector.cloned())
+        Self::new(kind, &change.id, change.seq, change.text, change.operation.vector().cloned())
     }
 }
 
@@ -151,8 +162,7 @@ pub struct Scanner<'a> {
     len: u64,
     collection: CollectionId,
     vector_len: usize,
-    window: Vec<u8>,
-    window_at: u64,
+    window: Window,
     at: u64,
     /// Where the last thing that was whole ends.
     end: u64,
@@ -163,9 +173,8 @@ pub struct Scanner<'a> {
 impl<'a> Scanner<'a> {
     pub fn new(file: &'a File, collection: CollectionId, dimension: usize) -> anyhow::Result<Self> {
         let len = file.metadata()?.len();
-        let (vector_len, window) = (dimension * 4, Vec::new());
-        let mut scanner =
-            Self { file, len, collection, vector_len, window, window_at: 0, at: 0, end: 0, stated_dimension: None };
+        let (vector_len, window) = (dimension * 4, Window::default());
+        let mut scanner = Self { file, len, collection, vector_len, window, at: 0, end: 0, stated_dimension: None };
         let found = scanner.view(0, HEADING_LEN)?.to_vec();
         let stated = found.get(20..).and_then(<[u8]>::first_chunk).map(|word| u32::from_le_bytes(*word) as usize);
         scanner.stated_dimension = stated.filter(|stated| found == heading(collection, *stated));
@@ -244,22 +253,14 @@ impl<'a> Scanner<'a> {
 
     /// `len` bytes at `at`, or fewer at the end of the file.
     fn view(&mut self, at: u64, len: usize) -> io::Result<&[u8]> {
-        let left = self.len.saturating_sub(at);
-        let len = left.min(len as u64) as usize;
-        if at < self.window_at || at + len as u64 > self.window_at + self.window.len() as u64 {
-            self.window.resize(left.min(len.max(1 << 18) as u64) as usize, 0);
-            self.file.read_exact_at(&mut self.window, at)?;
-            self.window_at = at;
-        }
-        Ok(&self.window[(at - self.window_at) as usize..][..len])
+        self.window.read(self.file, at, self.len.saturating_sub(at).min(len as u64) as usize)
     }
 }
 
 fn decode(body: &[u8], vector_len: usize, place: Place) -> Option<Found<'_>> {
-    let kind = Kind::ALL.into_iter().find(|kind| *kind as u8 == body[0])?;
+    let kind = Kind::from_repr(body[0].into())?;
     let [seq, text, time] = *body[1..FIXED_LEN].as_chunks().0 else { return None };
     let [seq, text, time] = [seq, text, time].map(u64::from_le_bytes);
-    let has_vector = matches!(kind, Kind::Add | Kind::Update | Kind::Put | Kind::Doubtful);
-    let id = std::str::from_utf8(body.get(FIXED_LEN + if has_vector { vector_len } else { 0 }..)?).ok()?;
+    let id = std::str::from_utf8(body.get(FIXED_LEN + if kind.has_vector() { vector_len } else { 0 }..)?).ok()?;
     Some(Found::Record { kind, id, seq: SeqId(seq), text: (text != 0).then_some(TextHash(text)), time, place })
 }

@@ -38,11 +38,11 @@ impl<'a> Name<'a> {
 
 /// The collections that have a ledger, are not among `live`, and are not known to have been dropped on purpose.
 pub fn unexplained(state: &State, live: &[CollectionId], acknowledged: u64) -> io::Result<Vec<CollectionId>> {
-    let (state_dir, mut found) = (state.path(StateDir::Ledger), Vec::new());
-    for text in disk::names(&state_dir)? {
+    let (dir, mut found) = (state.path(StateDir::Ledger), Vec::new());
+    for text in disk::names(&dir)? {
         let Some(mut name) = Name::parse(&text).filter(|name| !live.contains(&name.collection)) else { continue };
         // One that no mount has set aside yet goes by its last change.
-        let changed = state_dir.join(&text).symlink_metadata()?.modified()?.duration_since(std::time::UNIX_EPOCH);
+        let changed = dir.join(&text).symlink_metadata()?.modified()?.duration_since(std::time::UNIX_EPOCH);
         name.since = name.since.or(changed.ok().map(|time| time.as_secs()));
         found.extend(name.is_unexplained(acknowledged).then_some(name.collection));
     }
@@ -51,16 +51,13 @@ pub fn unexplained(state: &State, live: &[CollectionId], acknowledged: u64) -> i
 
 /// Sets aside the ledgers of the collections that are not `live`. Those in `dropped` were seen to go.
 pub fn set_aside(state: &State, live: &[CollectionId], dropped: &[CollectionId]) -> io::Result<()> {
-    let state_dir = state.path(StateDir::Ledger);
-    for text in disk::names(&state_dir)? {
+    let dir = state.path(StateDir::Ledger);
+    for text in disk::names(&dir)? {
         let Some(name) = Name::parse(&text).filter(|name| !live.contains(&name.collection)) else { continue };
         if name.rest == ".log" {
             let (id, seen) = (name.collection, if dropped.contains(&name.collection) { SEEN } else { "" });
             state.enter(StateDir::Ledger)?;
-            std::fs::rename(
-                state_dir.join(&text),
-                state_dir.join(format!("{id}{DROPPED}{}{seen}", crate::store::now())),
-            )?;
+            std::fs::rename(dir.join(&text), dir.join(format!("{id}{DROPPED}{}{seen}", crate::store::now())))?;
         } else if name.since.is_none() {
             state.remove(StateDir::Ledger, &text, &crate::os::removal::Scratch)?;
         }

@@ -1,10 +1,10 @@
-//! The socket between the command line and a daemon: one request, then replies, as JSON lines.
+//! The socket between the command line and a daemon: one request, then replies.
 //!
 //! It is an abstract socket with a random name, which the mount table carries as the mount's source. So it needs no
 //! file, cannot be left behind or claimed in advance, and is found from any environment. Each end checks that the other
 //! is the same user, or root.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufReader};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::Duration;
@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::request::Request;
+use super::wire::{receive, send};
 use crate::guard::PalaceStatus;
 use crate::heal::Event;
 use crate::os::mounts::Mount;
@@ -53,20 +54,6 @@ pub fn address(source: &str) -> io::Result<SocketAddr> {
 
 pub fn peer(stream: &UnixStream) -> io::Result<UnixCredentials> {
     Ok(getsockopt(stream, sockopt::PeerCredentials)?)
-}
-
-pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    stream.write_all(&line)
-}
-
-pub fn receive<T: DeserializeOwned>(stream: &mut impl BufRead) -> io::Result<T> {
-    let mut line = Vec::new();
-    if stream.read_until(b'\n', &mut line)? == 0 {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    }
-    Ok(serde_json::from_slice(&line)?)
 }
 
 /// Whether the mount's daemon is gone, so that every use of the mount fails.

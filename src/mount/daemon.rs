@@ -6,7 +6,6 @@ pub mod scheduler;
 mod server;
 pub mod supervisor;
 
-use std::fs::File;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -19,12 +18,13 @@ use fuser::{Config, MountOption, Session, SessionACL};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 
-use crate::guard::{Guard, Options, Palace};
+use crate::guard::PalaceGuard;
 use crate::mount::control;
 use crate::mount::fs::{Adapter, BusyPoll};
-use crate::os::holders;
-use crate::os::mounts::SUBTYPE;
+pub use crate::mount::host::Mount;
+use crate::os::mounts::{Presence, SUBTYPE};
 use crate::os::processes::Busy;
+use crate::os::{disk, holders, retry};
 use crate::store::audit::Verdict;
 
 /// Enough that a few slow `fsync` calls leave threads for everyone else.
@@ -41,29 +41,33 @@ enum DaemonEvent {
     Ended(std::io::Result<()>),
 }
 
-/// Mounts over `root`, of which `covered` is the locked descriptor, and serves until unmounted.
+/// Mounts over `root`, and serves until unmounted. `mount` has the locked descriptor of that directory.
 /// `predecessor` is how the daemon before it ended, if that one died. `schedule` has the flags for its snapshots.
 /// `ready` is called once the mount is up and its palaces have been checked.
 pub fn serve(
     root: &Path,
-    covered: File,
+    mount: Arc<Mount>,
     allow_other: bool,
-    options: Options,
     schedule: Vec<String>,
     predecessor: Option<String>,
     ready: impl FnOnce(),
 ) -> anyhow::Result<()> {
     let (orders, inbox) = channel();
     prepare_process(orders.clone())?;
-    let guard = Arc::new(Guard::new(covered, options)?);
-    let palaces = guard.palaces();
-    report_panics(guard.clone());
-    preflight::require_usable_state(&guard, &palaces)?;
+    let palaces = mount.guard.palaces();
+    report_panics(mount.clone());
+    preflight::require_usable_state(&mount, &palaces)?;
     preflight::require_memory(&palaces)?;
-    let databases = preflight::fence(&guard, &palaces)?;
+    let databases = preflight::fence(&mount, &palaces)?;
     if let Some(end) = predecessor {
         let reason = format!("the daemon before this one died ({end}); restart the programs that had the palace open");
-        guard.mount.log(root.to_string_lossy().into_owned(), None, "mount again".into(), Verdict::Reported, reason);
+        mount.guard.root.log(
+            root.to_string_lossy().into_owned(),
+            None,
+            "mount again".into(),
+            Verdict::Reported,
+            reason,
+        );
     }
     palaces.iter().for_each(|palace| palace.expect_opening());
 
@@ -75,10 +79,10 @@ pub fn serve(
     config.mount_options = vec![MountOption::FSName(source.clone()), subtype, MountOption::DefaultPermissions];
     (config.acl, config.n_threads) = (if allow_other { SessionACL::All } else { SessionACL::Owner }, Some(THREADS));
     let busy_poll = Arc::new(BusyPoll::default());
-    let session = Session::new(Adapter::new(guard.clone(), busy_poll.clone())?, root, &config)
+    let session = Session::new(Adapter::new(mount.clone(), busy_poll.clone())?, root, &config)
         .map_err(|error| preflight::explain(error, root, allow_other))?;
     busy_poll.watch(&session)?;
-    guard.mount.attached(&source)?;
+    mount.attachment.attach(Presence::of(disk::path_of(&mount.guard.root.dir), &source)?);
     let ended = orders.clone();
     std::thread::spawn(move || ended.send(DaemonEvent::Ended(session.run())));
 
@@ -87,37 +91,38 @@ pub fn serve(
         detach(root, UnmountMode::Lazy)?;
         return Err(error);
     }
-    server::start(listener, guard.clone(), orders);
+    server::start(listener, mount.clone(), orders);
     // The gates are shut, so systemd need not wait for a long heal.
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     in_parallel(&palaces, |palace| palace.open());
     ready();
-    let scheduler = scheduler::Scheduler::start(guard.clone(), schedule);
-    let unmount = |guard| scheduler.without(|| unmount(guard));
+    let scheduler = scheduler::Scheduler::start(mount.clone(), schedule);
+    let unmount = |mount| scheduler.without(|| unmount(mount));
 
     // Those who asked for the unmount see their connection close when this process ends.
     let (mut askers, mut stopping) = (Vec::new(), false);
     loop {
         let Ok(order) = inbox.recv_timeout(if stopping { STOP_RETRY } else { Duration::MAX }) else {
             // The work after the end sees to whatever was written meanwhile.
-            stopping = !guard.mount.is_detached()
-                && undisturbed(&guard.palaces(), &|| detach(&guard.mount.root(), UnmountMode::Orderly)).is_err();
+            stopping = !mount.attachment.is_detached()
+                && undisturbed(&mount.guard.palaces(), &|| detach(&mount.guard.root.path(), UnmountMode::Orderly))
+                    .is_err();
             continue;
         };
         match order {
             DaemonEvent::Signal => {
-                let outcome = unmount(&guard)
+                let outcome = unmount(&mount)
                     .inspect_err(|error| tracing::error!("it will be unmounted once it is free: {error:#}"));
                 stopping = outcome.is_err();
             }
-            DaemonEvent::Unmount(asker) => match unmount(&guard) {
+            DaemonEvent::Unmount(asker) => match unmount(&mount) {
                 Ok(()) => askers.push(asker),
                 failure => server::answer(&asker, failure),
             },
             DaemonEvent::Ended(outcome) => {
                 // Whatever slipped in after the last look, or was left by an unmount that the daemon had no part in.
-                guard.mount.end();
-                scheduler.without(|| in_parallel(&guard.palaces(), settle));
+                mount.attachment.end();
+                scheduler.without(|| in_parallel(&mount.guard.palaces(), settle));
                 askers.iter().for_each(|asker| server::answer(asker, Ok(())));
                 std::mem::forget(askers);
                 return outcome.context("the connection to the kernel failed");
@@ -127,12 +132,12 @@ pub fn serve(
 }
 
 /// A thread that has died leaves some work undone for good, which `status` must say.
-fn report_panics(guard: Arc<Guard>) {
+fn report_panics(mount: Arc<Mount>) {
     let print = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         print(panic);
         let problem = format!("a thread of the daemon has failed ({panic}); unmount and mount again");
-        if let Some(mut problems) = guard.mount.problems.try_lock_for(Duration::from_secs(1)) {
+        if let Some(mut problems) = mount.problems.try_lock_for(Duration::from_secs(1)) {
             problems.insert("panic", vec![problem]);
         }
     }));
@@ -152,7 +157,7 @@ fn prepare_process(orders: Sender<DaemonEvent>) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn in_parallel(palaces: &[Arc<Palace>], work: impl Fn(&Arc<Palace>) + Sync) {
+fn in_parallel(palaces: &[Arc<PalaceGuard>], work: impl Fn(&Arc<PalaceGuard>) + Sync) {
     std::thread::scope(|scope| {
         let threads: Vec<_> = palaces.iter().map(|palace| scope.spawn(|| work(palace))).collect();
         // A panic has been reported, and must not take the other palaces down.
@@ -160,7 +165,7 @@ fn in_parallel(palaces: &[Arc<Palace>], work: impl Fn(&Arc<Palace>) + Sync) {
     });
 }
 
-fn settle(palace: &Arc<Palace>) {
+fn settle(palace: &Arc<PalaceGuard>) {
     if let Err(error) = palace.settle() {
         tracing::warn!(
             "{:?} is left as it is; `palacefs heal` or the next mount will see to it: {error:#}",
@@ -170,39 +175,35 @@ fn settle(palace: &Arc<Palace>) {
 }
 
 /// Never lazily: a client of a detached mount and one of the bare files would not see each other's locks.
-fn unmount(guard: &Guard) -> anyhow::Result<()> {
-    let root = &guard.mount.root();
-    if guard.mount.is_detached() {
+fn unmount(mount: &Mount) -> anyhow::Result<()> {
+    let root = &mount.guard.root.path();
+    if mount.attachment.is_detached() {
         return Ok(());
     }
-    let palaces = guard.palaces();
+    let palaces = mount.guard.palaces();
     in_parallel(&palaces, settle);
     let mut outcome = Ok(());
     // A process that has just ended can take a moment to let go.
-    for pause in [0, 20, 100, 400] {
-        std::thread::sleep(Duration::from_millis(pause));
+    let attempt = || {
         outcome = undisturbed(&palaces, &|| detach(root, UnmountMode::Orderly));
-        if outcome.is_ok() {
-            return outcome;
-        }
+        outcome.is_ok()
+    };
+    if retry(&[20, 100, 400], attempt) {
+        return outcome;
     }
     let mut holders = holders::holders(root, &[])?;
-    holders.retain(|holder| !crate::guard::worker::is_worker(holder.process.pid));
+    holders.retain(|holder| !super::sql_worker::is_worker(holder.process.pid));
+    let (root, described) = (root.display(), holders::describe(&holders));
     outcome.map_err(|error| match &holders[..] {
-        [] => Busy(format!("cannot unmount {}: {error:#}", root.display())).into(),
-        _ => Busy(format!(
-            "{} is in use; stop these processes and try again:{}",
-            root.display(),
-            holders::describe(&holders)
-        ))
-        .into(),
+        [] => Busy(format!("cannot unmount {root}: {error:#}")).into(),
+        _ => Busy(format!("{root} is in use; stop these processes and try again:{described}")).into(),
     })
 }
 
-fn undisturbed<T>(palaces: &[Arc<Palace>], work: &dyn Fn() -> T) -> T {
+fn undisturbed<T>(palaces: &[Arc<PalaceGuard>], work: &dyn Fn() -> T) -> T {
     match palaces {
         [] => work(),
-        [first, rest @ ..] => first.undisturbed(|| undisturbed(rest, work)),
+        [first, rest @ ..] => first.coordinator.undisturbed(|| undisturbed(rest, work)),
     }
 }
 

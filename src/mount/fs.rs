@@ -30,38 +30,37 @@ use self::nodes::{Link, Nodes};
 use self::private::LookupRetry;
 use crate::chroma::SegmentId;
 use crate::chroma::names::{DATABASE, Part};
-use crate::guard::{Guard, Palace};
+use crate::guard::PalaceGuard;
+use crate::mount::host::Mount;
 use crate::store;
 
 /// What a client's own `.palacefs` has after its name on disk.
 const COPIED: &str = ".copied";
 
 struct Passthrough {
-    guard: Arc<Guard>,
+    mount: Arc<Mount>,
     nodes: Nodes,
     handles: DashMap<FileHandle, Arc<Handle>>,
     next_handle: AtomicU64,
+    /// Inode 0, which lets the kernel remember that a name is free. SQLite asks for its journal on every read.
+    no_entry: FileAttr,
     /// By thread.
     lookup_retries: DashMap<u32, LookupRetry>,
 }
 
 /// An index file in a palace.
 struct Guarded {
-    palace: Arc<Palace>,
+    palace: Arc<PalaceGuard>,
     segment: SegmentId,
     part: Part,
 }
 
 impl Passthrough {
-    fn new(guard: Arc<Guard>) -> io::Result<Self> {
-        let nodes = Nodes::new(guard.mount.covered.clone())?;
-        Ok(Self {
-            guard,
-            nodes,
-            handles: DashMap::new(),
-            next_handle: AtomicU64::new(1),
-            lookup_retries: DashMap::new(),
-        })
+    fn new(mount: Arc<Mount>) -> io::Result<Self> {
+        let nodes = Nodes::new(mount.guard.root.dir.clone())?;
+        let no_entry = file_attr(INodeNo(0), &mount.guard.root.dir.metadata()?)?;
+        let (handles, lookup_retries) = Default::default();
+        Ok(Self { mount, nodes, handles, next_handle: AtomicU64::new(1), no_entry, lookup_retries })
     }
 
     fn handle(&self, number: FileHandle) -> io::Result<Arc<Handle>> {
@@ -74,14 +73,14 @@ impl Passthrough {
         number
     }
 
-    fn palace(&self, dir: INodeNo) -> Option<Arc<Palace>> {
-        self.guard.palace(&*self.nodes.locate(dir).ok()?)
+    fn palace(&self, dir: INodeNo) -> Option<Arc<PalaceGuard>> {
+        self.mount.guard.palace(&*self.nodes.locate(dir).ok()?)
     }
 
     /// Tells a palace that the file of this name is no longer the database that it knew, if that is the name.
     fn note_replacement(&self, link: &Link) {
         let dir = (link.1 == DATABASE).then(|| self.nodes.locate(link.0).ok()?.metadata().ok()).flatten();
-        if let Some(palace) = dir.and_then(|dir| self.guard.known(&dir)) {
+        if let Some(palace) = dir.and_then(|dir| self.mount.guard.known(&dir)) {
             palace.database_replaced();
         }
     }
@@ -96,7 +95,7 @@ fn errno(code: i32) -> io::Error {
     io::Error::from_raw_os_error(code)
 }
 
-fn attributes(id: INodeNo, meta: &Metadata) -> io::Result<FileAttr> {
+fn file_attr(id: INodeNo, meta: &Metadata) -> io::Result<FileAttr> {
     Ok(FileAttr { ino: id, ..FileAttr::try_from(meta)? })
 }
 

@@ -4,63 +4,58 @@
 //! modes. It must be another process: a daemon that is killed while it has a file open on its own mount waits in the
 //! kernel for an answer from itself.
 
-mod child;
+pub mod child;
 
 use std::cell::Cell;
 use std::ffi::OsString;
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufReader};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
-use child::Request;
-pub use child::serve;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use child::{Frame, HEARTBEAT, Request};
+use parking_lot::Mutex;
 
+use super::attachment::Attachment;
+use super::wire::{receive, send};
 use crate::chroma::SegmentId;
 use crate::chroma::names::DATABASE;
-use crate::guard::worker::{Registration, Worker};
-use crate::os::processes::Pid;
-use crate::sqlite::{Error, Mode, Row, Statement};
+use crate::guard::Worker;
+use crate::os::processes::{Pid, own_command};
+use crate::sqlite::{Database, Error, Exclusive, Mode, Row, Statement};
 
-/// The hidden command that runs [`serve`]. Process lists show it.
+/// The hidden command that runs [`child::serve`]. Process lists show it.
 pub const COMMAND: &str = "helper";
 /// A second name for a segment's data file, for the SQL worker alone. The kernel drops a file's cache with its last name, and
 /// each session takes the real one for its scratch file.
 pub const CACHED_DATA: &str = ".palacefs-cached";
-/// The mount shows each file's real inode number unless that is taken, and then one from here on.
-pub const INVENTED_INODES: u64 = 1 << 62;
-const HEARTBEAT: Duration = Duration::from_secs(1);
+static PROCESSES: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
 
-#[derive(Serialize, Deserialize)]
-enum Frame {
-    /// Sent while the SQL worker is computing or reading, and not while it is blocked.
-    Working,
-    Rows(usize, Vec<Row>),
-    End(Result<(), Error>),
+pub fn is_worker(process: Pid) -> bool {
+    PROCESSES.lock().contains(&process)
 }
 
 /// A running SQL worker. Dropping it ends the process.
 struct Process {
-    child: Option<(Child, Registration)>,
+    child: Option<Child>,
     stream: BufReader<UnixStream>,
 }
 
 impl Process {
     fn start() -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new("/proc/self/exe");
+        let mut command = own_command();
         // A group of its own, so that Ctrl-C reaches the daemon alone, which still needs it to finish pending work.
-        command.arg0("palacefs").arg(COMMAND).current_dir("/").process_group(0);
+        command.arg(COMMAND).current_dir("/").process_group(0);
         let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let registration = Registration::of(Pid(child.id()));
-        Ok(Self { child: Some((child, registration)), stream: BufReader::new(ours) })
+        PROCESSES.lock().push(Pid(child.id()));
+        Ok(Self { child: Some(child), stream: BufReader::with_capacity(1 << 18, ours) })
     }
 
     fn ask(&mut self, request: &Request, timeout: Duration) -> io::Result<Result<Vec<Vec<Row>>, Error>> {
@@ -68,7 +63,7 @@ impl Process {
         send(self.stream.get_mut(), request)?;
         let mut answers = vec![Vec::new(); if let Request::Sql { batch, .. } = request { batch.len() } else { 1 }];
         loop {
-            match receive(&mut self.stream)? {
+            match receive::<Frame>(&mut self.stream)? {
                 Frame::Working => {}
                 Frame::Rows(statement, rows) => answers[statement].extend(rows),
                 Frame::End(outcome) => return Ok(outcome.map(|()| answers)),
@@ -79,13 +74,14 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let Some((mut child, registration)) = self.child.take() else { return };
+        let Some(mut child) = self.child.take() else { return };
         let _ = child.kill();
         // It may be waiting in the kernel for a request that this very thread is holding up.
-        let _ = std::thread::Builder::new().spawn(move || {
-            let _ = child.wait();
-            drop(registration);
-        });
+        let pid = Pid(child.id());
+        let forget = move || PROCESSES.lock().retain(|other| *other != pid);
+        if std::thread::Builder::new().spawn(move || (child.wait(), forget())).is_err() {
+            forget();
+        }
     }
 }
 
@@ -94,11 +90,17 @@ pub struct SqlWorker {
     process: Cell<Option<Process>>,
     /// A link to the palace's directory. It leads under the mount, and its text is the way through the mount.
     dir: PathBuf,
+    attachment: Arc<Attachment>,
 }
 
 impl SqlWorker {
-    pub fn for_palace(dir: &Path) -> Box<dyn Worker> {
-        Box::new(Self { process: Cell::new(None), dir: dir.to_owned() })
+    pub fn new(dir: &Path, attachment: Arc<Attachment>) -> Self {
+        Self { process: Cell::new(None), dir: dir.to_owned(), attachment }
+    }
+
+    /// After a lazy unmount the palace's path leads to the covered database, on which no client's lock shows.
+    fn require_attached(&self) -> Result<(), Error> {
+        if self.attachment.is_detached() { Err(Error::Failed("the mount has been detached".into())) } else { Ok(()) }
     }
 
     fn ask(&self, timeout: Duration, request: impl Fn(&Path) -> io::Result<Request>) -> Result<Vec<Vec<Row>>, Error> {
@@ -121,6 +123,10 @@ impl SqlWorker {
 
 impl Worker for SqlWorker {
     fn is_being_written(&self, timeout: Duration) -> Result<bool, Error> {
+        if self.attachment.has_ended() {
+            return Ok(false);
+        }
+        self.require_attached()?;
         let found = self.ask(timeout, |palace| Ok(Request::FindWriter(palace.join(DATABASE).into())))?;
         Ok(found.iter().any(|rows| !rows.is_empty()))
     }
@@ -140,6 +146,12 @@ impl Worker for SqlWorker {
     }
 
     fn run(&self, timeout: Duration, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
+        if self.attachment.has_ended() {
+            let path = self.dir.join(DATABASE);
+            self.attachment.fences.raise(&path).map_err(|_| Error::Locked)?;
+            return Exclusive { path }.run(mode, batch);
+        }
+        self.require_attached()?;
         // A palace can be renamed, and another take its name, at any time.
         let place = || io::Result::Ok((self.dir.read_link()?, self.dir.join(DATABASE).metadata()?.ino()));
         let (palace, inode) = place().map_err(|error| Error::Failed(error.to_string()))?;
@@ -151,18 +163,4 @@ impl Worker for SqlWorker {
             _ => Err(Error::Failed("it was moved or replaced while in use".into())),
         }
     }
-}
-
-fn send(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
-    let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
-    stream.write_all(&[&(bytes.len() as u64).to_le_bytes(), &bytes[..]].concat())?;
-    stream.flush()
-}
-
-fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
-    let mut len = [0; 8];
-    stream.read_exact(&mut len)?;
-    let mut bytes = vec![0; u64::from_le_bytes(len) as usize];
-    stream.read_exact(&mut bytes)?;
-    postcard::from_bytes(&bytes).map_err(io::Error::other)
 }

@@ -1,13 +1,17 @@
 //! Files: telling whether one changed, and changing one so that a power cut leaves the old or the new.
 
+use std::ffi::CStr;
 use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use nix::NixPath;
+use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::file::Stat;
+pub use super::if_found;
 use super::removal::{Scratch, remove};
 
 /// Differs whenever a file was written, truncated or replaced. Setting the mtime back does not fool it.
@@ -25,15 +29,6 @@ impl Stamp {
 
     pub fn at(path: &Path) -> io::Result<Option<Self>> {
         Ok(if_found(fs::symlink_metadata(path))?.as_ref().map(Self::of))
-    }
-}
-
-/// Turns "no such file" into `None`.
-pub fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Ok(value) => Ok(Some(value)),
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
-        Err(error) => Err(error),
     }
 }
 
@@ -63,8 +58,8 @@ pub fn usage(path: &Path) -> u64 {
 
 /// The bytes that an ordinary user can still write to the filesystem of `path`.
 pub fn free_space(path: &Path) -> io::Result<u64> {
-    let space = rustix::fs::statvfs(path)?;
-    Ok(space.f_bavail.saturating_mul(space.f_frsize))
+    let space = nix::sys::statvfs::statvfs(path)?;
+    Ok((u128::from(space.blocks_available()) * u128::from(space.fragment_size())).try_into().unwrap_or(u64::MAX))
 }
 
 /// Whether something failed for want of space.
@@ -84,10 +79,8 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
 /// Swaps two directories. It is one step wherever the filesystem can do that, and three moves elsewhere, between which
 /// `old` is at a name beside `new`.
 pub fn exchange(new: &Path, old: &Path) -> io::Result<()> {
-    use rustix::fs::{CWD, RenameFlags, renameat_with};
-    use rustix::io::Errno;
-    match renameat_with(CWD, new, CWD, old, RenameFlags::EXCHANGE) {
-        Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP | Errno::XDEV) => {
+    match new.with_nix_path(|new| old.with_nix_path(|old| swap(new, old)))?? {
+        Err(error) if [Errno::EINVAL, Errno::ENOSYS, Errno::ENOTSUP, Errno::EXDEV].contains(&error) => {
             let aside = with_suffix(new, &format!(".swap-{:08x}", fastrand::u32(..)));
             move_dir(old, &aside)?;
             if let Err(error) = move_dir(new, old) {
@@ -98,6 +91,19 @@ pub fn exchange(new: &Path, old: &Path) -> io::Result<()> {
         }
         outcome => Ok(outcome?),
     }
+}
+
+#[expect(unsafe_code, reason = "nix has this call only with glibc")]
+fn swap(a: &CStr, b: &CStr) -> nix::Result<()> {
+    let (a, b) = (a.as_ptr(), b.as_ptr());
+    // SAFETY: both are terminated strings that outlive the call.
+    let outcome = unsafe {
+        cfg_select! {
+            target_os = "macos" => libc::renamex_np(a, b, libc::RENAME_SWAP),
+            _ => libc::syscall(libc::SYS_renameat2, libc::AT_FDCWD, a, libc::AT_FDCWD, b, libc::RENAME_EXCHANGE),
+        }
+    };
+    Errno::result(outcome).map(drop)
 }
 
 /// Renames a directory. overlayfs refuses that for one from a lower layer, whose entries then move one by one into a

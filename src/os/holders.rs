@@ -3,7 +3,6 @@
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::Context;
 
@@ -40,12 +39,11 @@ pub fn require_unused(path: &Path, databases: &[PathBuf]) -> anyhow::Result<()> 
 pub fn require_no_hidden_user(files: &[PathBuf]) -> anyhow::Result<()> {
     for file in files {
         // One that it does show can come and go between the two looks.
-        let is_hidden = |pause| {
-            std::thread::sleep(Duration::from_millis(pause));
+        let is_hidden = || {
             is_open_elsewhere(file) == Answer::Yes
                 && holders(file, std::slice::from_ref(file)).is_ok_and(|seen| seen.is_empty())
         };
-        if [0, 20, 50, 100, 300].into_iter().all(is_hidden) {
+        if !super::retry(&[20, 50, 100, 300], || !is_hidden()) {
             let who = "a process of another user or in a container";
             return Err(Busy(format!("{} is open in {who}; stop it and try again", file.display())).into());
         }
@@ -95,7 +93,7 @@ pub fn holders(dir: &Path, files: &[PathBuf]) -> io::Result<Vec<Holder>> {
     use std::os::unix::ffi::OsStrExt;
     use std::os::unix::fs::MetadataExt;
 
-    let inode = |meta: fs::Metadata| (meta.dev(), meta.ino());
+    let inode = |meta: fs::Metadata| super::file::Stat::id(&meta);
     let named: Vec<_> = files.iter().filter_map(|file| fs::metadata(file).ok().map(inode)).collect();
     // Only these are looked at: another file may lie on a filesystem that does not answer.
     let may_be_named = |path: &Path| files.iter().any(|file| file.file_name() == path.file_name());
@@ -148,13 +146,8 @@ pub fn by_lsof(dir: &Path, _: &[PathBuf]) -> io::Result<Vec<Holder>> {
             Some(("c", name)) => process.name = name.to_owned(),
             Some(("t", kind)) => is_file = kind == "REG",
             Some(("n", path)) if process.pid != Pid::own() => {
-                holders.push(Holder {
-                    process: process.clone(),
-                    path: path.into(),
-                    is_file,
-                    is_named: false,
-                    only_reads: false,
-                });
+                let (process, path) = (process.clone(), path.into());
+                holders.push(Holder { process, path, is_file, is_named: false, only_reads: false });
             }
             _ => {}
         }

@@ -1,70 +1,63 @@
 //! Who is calling.
 
-use std::fmt;
 use std::fs;
 use std::path::PathBuf;
 
+use procfs_core::FromRead;
+use procfs_core::process::{Stat, StatFlags, Status};
 use serde::{Deserialize, Serialize};
 
 use super::Answer;
 
-/// A process id: the whole process, never one of its threads.
+/// The id of a process or of a thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Pid(pub u32);
-
-impl Pid {
-    pub fn own() -> Self {
-        Self(std::process::id())
-    }
-
-    /// One of its files in `/proc`. That may hide other users' processes, or number those of another pid namespace.
-    fn read(self, name: &str) -> Option<String> {
-        let is_ours = || fs::read_link("/proc/self").is_ok_and(|own| own.as_os_str() == &*Self::own().0.to_string());
-        let bytes = fs::read(format!("/proc/{}/{name}", self.0)).ok().filter(|_| is_ours())?;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
-    }
-}
 
 impl Pid {
     /// Stands for every process that cannot be identified. It is the id that the kernel gives for one in a namespace
     /// that cannot be seen from here.
     pub const UNKNOWN: Self = Self(0);
 
-    /// FUSE names the calling thread, and Chroma calls from many.
-    pub fn of_thread(thread: u32) -> Option<Self> {
-        field(&Self(thread).read("status")?, "Tgid:")?.parse().ok().map(Self)
+    pub fn own() -> Self {
+        Self(std::process::id())
+    }
+
+    /// One of its files in `/proc`. That may hide other users' processes, or number those of another pid namespace.
+    fn read<T: FromRead>(self, name: &str) -> Option<T> {
+        let is_ours = || fs::read_link("/proc/self").is_ok_and(|own| own.as_os_str() == &*Self::own().0.to_string());
+        let bytes = fs::read(format!("/proc/{}/{name}", self.0)).ok().filter(|_| is_ours())?;
+        // The kernel cuts a process's name after 15 bytes, which may be inside a character.
+        T::from_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
+    }
+
+    /// The process of the thread with this id. FUSE names the calling thread, and Chroma calls from many.
+    pub fn process(self) -> Option<Self> {
+        self.read("status").map(|status: Status| Self(status.tgid.cast_unsigned()))
     }
 
     /// Whether the process is gone, or would be if its system call returned.
     pub fn is_dying(self) -> Answer {
         const KILL: u64 = 1 << (libc::SIGKILL - 1);
-        const EXITING: u64 = 4;
         if self == Self::UNKNOWN {
             return Answer::CannotTell;
         }
         if nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.0.cast_signed()), None) == Err(nix::Error::ESRCH) {
             return Answer::Yes;
         }
-        let look = || {
-            let (stat, status) = (self.read("stat")?, self.read("status")?);
-            let flags: u64 = stat.rsplit_once(')')?.1.split_whitespace().nth(6)?.parse().ok()?;
-            let pending = |key| u64::from_str_radix(field(&status, key)?, 16).ok();
-            Some(flags & EXITING != 0 || (pending("SigPnd:")? | pending("ShdPnd:")?) & KILL != 0)
+        let is_dying = |(stat, status): (Stat, Status)| {
+            stat.flags & StatFlags::PF_EXITING.bits() != 0 || (status.sigpnd | status.shdpnd) & KILL != 0
         };
-        look().into()
+        self.read("stat").zip(self.read("status")).map(is_dying).into()
     }
 
     pub fn is_stopped(self) -> Answer {
-        self.read("status").and_then(|status| Some(field(&status, "State:")?.starts_with(['T', 't']))).into()
+        self.read("stat").map(|stat: Stat| matches!(stat.state, 'T' | 't')).into()
     }
 }
 
-fn field<'a>(status: &'a str, key: &str) -> Option<&'a str> {
-    status.lines().find_map(|line| Some(line.strip_prefix(key)?.trim()))
-}
-
 /// A process as people know it. Its arguments are left out: they can be the text of a search.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
+#[display("{} (pid {})", name.escape_debug(), pid.0)]
 pub struct Process {
     pub pid: Pid,
     pub name: String,
@@ -76,13 +69,7 @@ impl Process {
     }
 
     pub fn of(pid: Pid) -> Self {
-        Self { pid, name: pid.read("comm").as_deref().unwrap_or("?").trim_end().to_owned() }
-    }
-}
-
-impl fmt::Display for Process {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (pid {})", self.name.escape_debug(), self.pid.0)
+        Self { pid, name: pid.read("stat").map_or_else(|| "?".into(), |stat: Stat| stat.comm) }
     }
 }
 
@@ -94,7 +81,14 @@ pub struct Busy(pub String);
 /// The name of every palacefs process, by which each knows the others.
 const OWN_NAME: &std::ffi::CStr = c"palacefs";
 
-/// For a process started through `/proc/self/exe`, which is otherwise called "exe".
+/// Starts this very binary again, also if its file has been replaced.
+pub fn own_command() -> std::process::Command {
+    let mut command = std::process::Command::new("/proc/self/exe");
+    std::os::unix::process::CommandExt::arg0(&mut command, "palacefs");
+    command
+}
+
+/// For a process started by [`own_command`], which is otherwise called "exe".
 pub fn take_own_name() {
     #[cfg(target_os = "linux")]
     let _ = nix::sys::prctl::set_name(OWN_NAME);

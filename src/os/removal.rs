@@ -8,7 +8,7 @@ use std::path::{Component, Path};
 use cap_fs_ext::DirExt;
 use cap_std::fs::Dir;
 
-use super::disk::if_found;
+use super::if_found;
 
 /// A reason why removing something loses nothing. That nothing refers to it is no such reason.
 pub trait Proof {}

@@ -3,7 +3,7 @@
 //! An alarm is raised when a collection has lost a third of the most drawers that it has been seen with. It stands until
 //! it is acknowledged, a snapshot is restored, or the same drawers are back, as they are at the end of a repair.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -14,9 +14,9 @@ use super::SnapshotStore;
 use super::manifest::{DrawerCounts, Ids, Summary};
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::{DrawerId, queue};
-use crate::os::disk::{self, Durability};
+use crate::os::disk::Durability;
 use crate::sqlite::{Database, Mode};
-use crate::store::{StateDir, read_json};
+use crate::store::{StateDir, read_all, read_json};
 
 /// Losing fewer than this is tidying up, whatever the share.
 const LEAST_LOSS: u64 = 10;
@@ -103,10 +103,8 @@ pub fn has_shrunk(before: u64, now: u64) -> bool {
 }
 
 /// A word as a POSIX shell must be given it.
-fn quote(word: &str) -> String {
-    let plain =
-        !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+:=,".contains(&byte));
-    if plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+fn quote(word: &str) -> std::borrow::Cow<'_, str> {
+    shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default()
 }
 
 /// A palace's collections by name.
@@ -127,10 +125,7 @@ impl Count {
 /// The drawers in each collection, and if asked some of their ids.
 pub fn count(db: &mut dyn Database, mode: Mode, with_samples: bool) -> anyhow::Result<Count> {
     let mut count = Count::default();
-    let collections = match catalogue::read(db, mode)? {
-        Schema::Known(collections) => collections,
-        Schema::Unknown(reason) => anyhow::bail!(crate::chroma::Flaw::Unknown(reason)),
-    };
+    let collections = catalogue::read(db, mode)?.known()?;
     for collection in collections.iter().filter(|collection| !collection.name.ends_with(TEMPORARY)) {
         let drawers = queue::count(db, mode, collection)?;
         *count.drawers.entry(collection.name.clone()).or_default() += drawers;
@@ -145,41 +140,32 @@ pub fn count(db: &mut dyn Database, mode: Mode, with_samples: bool) -> anyhow::R
 }
 
 impl SnapshotStore {
-    fn watch_path(&self, key: &str) -> PathBuf {
+    fn alarm_path(&self, key: &str) -> PathBuf {
         self.state.path(StateDir::Alarms).join(format!("{}.json", &blake3::hash(key.as_bytes()).to_hex()[..32]))
     }
 
-    fn watches(&self) -> std::io::Result<Vec<AlarmState>> {
-        let state_dir = self.state.path(StateDir::Alarms);
-        let names = disk::names(&state_dir)?;
-        names
-            .iter()
-            .filter(|name| name.ends_with(".json"))
-            .filter_map(|name| read_json(&state_dir.join(name)).transpose())
-            .collect()
+    fn alarm_states(&self) -> std::io::Result<Vec<AlarmState>> {
+        read_all(&self.state.path(StateDir::Alarms))?.collect()
     }
 
     /// The ids of the snapshots that alarms have pinned.
     pub fn pinned(&self) -> std::io::Result<Vec<String>> {
-        Ok(self.watches()?.into_iter().flat_map(|watch| watch.raised.into_values().flatten()).collect())
+        Ok(self.alarm_states()?.into_iter().flat_map(|known| known.raised.into_values().flatten()).collect())
     }
 
     /// Every palace that has been counted or has a snapshot, whether or not it still exists.
     pub fn palaces(&self) -> anyhow::Result<Vec<PathBuf>> {
-        let keys = self
-            .watches()?
-            .into_iter()
-            .map(|watch| watch.palace)
-            .chain(self.list()?.into_iter().map(|summary| summary.palace));
-        Ok(std::collections::BTreeSet::from_iter(keys).iter().filter_map(|key| self.palace_of(key)).collect())
+        let mut keys: BTreeSet<_> = self.alarm_states()?.into_iter().map(|known| known.palace).collect();
+        keys.extend(self.list()?.into_iter().map(|summary| summary.palace));
+        Ok(keys.iter().filter_map(|key| self.palace_of(key)).collect())
     }
 
     /// When the palace was last taken for what it should be, in seconds since 1970.
     pub fn acknowledged(&self, palace: &Path) -> anyhow::Result<u64> {
-        self.update_watch(palace, false, |watch| Ok(watch.acknowledged.as_second().try_into()?))
+        self.update_alarms(palace, false, |known| Ok(known.acknowledged.as_second().try_into()?))
     }
 
-    fn update_watch<T>(
+    fn update_alarms<T>(
         &self,
         palace: &Path,
         remember: bool,
@@ -189,59 +175,58 @@ impl SnapshotStore {
         let lock = remember.then(|| File::open(self.state.enter(StateDir::Alarms)?)).transpose()?;
         lock.as_ref().map(File::lock).transpose()?;
         let key = self.key(palace);
-        let before = read_json(&self.watch_path(&key))?
+        let before = read_json(&self.alarm_path(&key))?
             .unwrap_or_else(|| AlarmState { palace: key.clone(), ..AlarmState::default() });
-        let mut watch = before.clone();
-        let outcome = update(&mut watch)?;
-        if remember && watch != before {
-            self.state.files().replace(&self.watch_path(&key), &serde_json::to_vec(&watch)?, Durability::Synced)?;
+        let mut known = before.clone();
+        let outcome = update(&mut known)?;
+        if remember && known != before {
+            self.state.files().replace(&self.alarm_path(&key), &serde_json::to_vec(&known)?, Durability::Synced)?;
         }
         Ok(outcome)
     }
 
     /// Counts a palace's drawers, and raises or clears its alarms. `db` is `None` if its database is gone.
     pub fn review(&self, palace: &Path, mut db: Option<&mut dyn Database>, look: ReviewMode) -> anyhow::Result<Review> {
-        self.update_watch(palace, look == ReviewMode::Remember, |watch| {
+        self.update_alarms(palace, look == ReviewMode::Remember, |known| {
             // While the database cannot be read, the alarms stay as they are.
             let counted = match &mut db {
                 _ if look == ReviewMode::Recall => None,
                 Some(db) => count(*db, Mode::Inspect, false).ok(),
                 None => Some(Count::default()),
             };
-            counted.iter().for_each(|counted| watch.follow(counted));
-            let present = Count { ids: watch.ids.clone(), ..Count::default() };
+            counted.iter().for_each(|counted| known.follow(counted));
+            let present = Count { ids: known.ids.clone(), ..Count::default() };
             let present = counted.as_ref().filter(|counted| !counted.ids.is_empty()).unwrap_or(&present);
-            let mut snapshots = self.list()?;
-            snapshots.retain(|snapshot| snapshot.palace == watch.palace);
+            let mut snapshots = self.list_of(palace)?;
             for snapshot in &mut snapshots {
                 let renamed =
                     |(name, drawers): (&String, &u64)| (present.present_name(name, &snapshot.ids).to_owned(), *drawers);
                 snapshot.drawers = snapshot.drawers.iter().map(renamed).collect();
-                if snapshot.time > watch.acknowledged {
-                    snapshot.drawers.iter().for_each(|(name, drawers)| watch.reach(name.clone(), *drawers));
+                if snapshot.time > known.acknowledged {
+                    snapshot.drawers.iter().for_each(|(name, drawers)| known.reach(name.clone(), *drawers));
                 }
             }
             let mut review = Review::default();
-            for (name, &peak) in &watch.peaks {
+            for (name, &peak) in &known.peaks {
                 let now = counted.as_ref().map(|counted| counted.drawers.get(name).copied().unwrap_or(0));
                 let held = |snapshot: &&Summary| snapshot.drawers.get(name).copied().unwrap_or(0);
                 let (shrunk, was_raised) =
-                    (now.is_some_and(|now| has_shrunk(peak, now)), watch.raised.contains_key(name));
-                if shrunk && watch.raised.get(name).is_none_or(Option::is_none) {
+                    (now.is_some_and(|now| has_shrunk(peak, now)), known.raised.contains_key(name));
+                if shrunk && known.raised.get(name).is_none_or(Option::is_none) {
                     // The nearest to the peak, since the last may have been taken while the drawers were going.
                     let merit = |one: &&Summary| {
-                        (one.flaw.is_none(), one.time > watch.acknowledged, std::cmp::Reverse(held(one).abs_diff(peak)))
+                        (one.flaw.is_none(), one.time > known.acknowledged, std::cmp::Reverse(held(one).abs_diff(peak)))
                     };
                     let best = snapshots.iter().filter(|one| Some(held(one)) > now).max_by_key(merit);
-                    watch.raised.insert(name.clone(), best.map(|best| best.id.clone()));
+                    known.raised.insert(name.clone(), best.map(|best| best.id.clone()));
                 }
-                let Some(pinned) = watch.raised.get(name) else { continue };
+                let Some(pinned) = known.raised.get(name) else { continue };
                 let pinned = snapshots.iter().find(|snapshot| Some(&snapshot.id) == pinned.as_ref());
                 if now.is_some()
                     && !shrunk
                     && pinned.zip(db.as_mut()).is_none_or(|(pinned, db)| self.are_back(*db, pinned, name))
                 {
-                    watch.raised.remove(name);
+                    known.raised.remove(name);
                     review.cleared.push(name.clone());
                     continue;
                 }
@@ -250,14 +235,8 @@ impl SnapshotStore {
                     let name = if pinned.name.starts_with('-') { &pinned.id } else { &pinned.name };
                     format!("palacefs snapshot restore {} {}", quote(name), quote(&palace))
                 });
-                let alarm = Alarm {
-                    palace,
-                    collection: name.clone(),
-                    before: peak,
-                    now: now.unwrap_or(0),
-                    snapshot: pinned.map(|p| p.name.clone()),
-                    undo,
-                };
+                let (snapshot, now) = (pinned.map(|pinned| pinned.name.clone()), now.unwrap_or(0));
+                let alarm = Alarm { palace, collection: name.clone(), before: peak, now, snapshot, undo };
                 review.raised.extend((!was_raised).then(|| alarm.clone()));
                 review.standing.push(alarm);
             }
@@ -279,12 +258,8 @@ impl SnapshotStore {
 
     /// Takes the palace as it is now for what it should be.
     pub fn acknowledge(&self, palace: &Path, db: Option<&mut dyn Database>) -> anyhow::Result<()> {
-        self.update_watch(palace, true, |watch| {
-            *watch = AlarmState {
-                palace: std::mem::take(&mut watch.palace),
-                acknowledged: Timestamp::now(),
-                ..AlarmState::default()
-            };
+        self.update_alarms(palace, true, |known| {
+            *known = AlarmState { palace: self.key(palace), acknowledged: Timestamp::now(), ..AlarmState::default() };
             Ok(())
         })?;
         self.review(palace, db, ReviewMode::Remember).map(drop)

@@ -20,6 +20,7 @@ use super::{SnapshotStore, StoreLock, alarm, soundness};
 use crate::chroma::index::{Files, Fingerprint, Health};
 use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
 use crate::chroma::{Flaw, SegmentId};
+use crate::mempalace::owns_graph;
 use crate::os::crash;
 use crate::os::disk::{self, Durability, if_found, with_suffix};
 use crate::os::file::{FileAt, Stat};
@@ -31,8 +32,6 @@ const ATTEMPTS: u32 = 20;
 
 pub struct Request<'a> {
     pub palace: &'a Path,
-    /// Whether the knowledge graph in the palace's parent is this palace's.
-    pub owns_graph: bool,
     pub name: Option<&'a str>,
     pub kind: Kind,
     /// Told how many of how many megabytes have been stored.
@@ -51,6 +50,9 @@ struct Item {
 }
 
 impl Item {
+    fn frozen(path: PathBuf, meta: Metadata, frozen: Option<Arc<File>>) -> Self {
+        Self { path, beside: false, meta, real: PathBuf::new(), frozen }
+    }
     fn is_database(&self) -> bool {
         names::is_database(&self.path) && self.meta.is_file() && self.path.components().count() == 1
     }
@@ -114,24 +116,23 @@ impl SnapshotStore {
             );
         }
         let dir = self.uncover(request.palace);
-        let signature = signature(&dir, request.owns_graph)?;
+        let signature = signature(&dir, owns_graph(request.palace))?;
         self.clear_scratch()?;
         let scratch = self.state.enter(StateDir::Scratch)?;
         let PalaceCopy { time, items, databases } = self.freeze(request, &dir, &scratch)?;
         crash::point("snapshot-frozen");
 
-        let stamp = time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y%m%d-%H%M%S").to_string();
+        let stamp = names::stamp(time);
         let prefix = match request.kind {
             Kind::Automatic => "auto-",
             Kind::PreRestore => "before-restore-",
             Kind::Manual | Kind::Damaged => "",
         };
-        let mut names =
-            std::iter::once(format!("{prefix}{stamp}")).chain((2..u32::MAX).map(|n| format!("{prefix}{stamp}-{n}")));
-        let name = request.name.map(str::to_owned).or_else(|| names.find(is_free)).context("every name is taken")?;
+        let name = request.name.map_or_else(|| names::first_free(format!("{prefix}{stamp}"), is_free), str::to_owned);
         let flaw = databases.iter().find_map(|(name, copy)| soundness::flaw(name, copy).transpose()).transpose()?;
         flaw.iter().for_each(|flaw| tracing::warn!("{:?} is damaged, and is stored as it is: {flaw}", request.palace));
-        let counted = chroma_copy(&databases).map(|path| alarm::count(&mut UnlockedDb { path }, Mode::Inspect, true));
+        let chroma = databases.into_iter().find(|(name, _)| name == Path::new(DATABASE));
+        let counted = chroma.map(|(_, path)| alarm::count(&mut UnlockedDb { path }, Mode::Inspect, true));
         let alarm::Count { drawers, ids, samples } = match counted {
             Some(Err(error)) if flaw.is_none() && !error.is::<Flaw>() => return Err(error),
             counted => counted.and_then(Result::ok).unwrap_or_default(),
@@ -168,7 +169,7 @@ impl SnapshotStore {
     }
 
     fn freeze(&self, request: &Request<'_>, dir: &Path, scratch: &Path) -> anyhow::Result<PalaceCopy> {
-        let mut items = survey(dir, request.owns_graph)?;
+        let mut items = survey(dir, owns_graph(request.palace))?;
         ensure!(!items.is_empty(), "it does not exist");
         let mut databases: Vec<_> = items.extract_if(.., |item| item.is_database()).collect();
         // Chroma's first, since it is the one that holds writers up.
@@ -198,14 +199,8 @@ impl SnapshotStore {
         for (item, copy) in databases.into_iter().zip(copies) {
             for suffix in ["", SIDECARS[0], SIDECARS[1]] {
                 if let Some(file) = if_found(File::open(with_suffix(&copy.to, suffix)))? {
-                    let path = with_suffix(&item.path, suffix);
-                    items.push(Item {
-                        path,
-                        beside: item.beside,
-                        meta: item.meta.clone(),
-                        real: PathBuf::new(),
-                        frozen: Some(Arc::new(file)),
-                    });
+                    let copy = Item::frozen(with_suffix(&item.path, suffix), item.meta.clone(), Some(file.into()));
+                    items.push(Item { beside: item.beside, ..copy });
                 }
             }
         }
@@ -217,29 +212,16 @@ impl SnapshotStore {
         for (segment, files) in indexes {
             let path = PathBuf::from(segment.to_string());
             if !items.iter().any(|item| item.segment() == Some(segment)) {
-                items.push(Item {
-                    path: path.clone(),
-                    beside: false,
-                    meta: fs::metadata(dir)?,
-                    real: PathBuf::new(),
-                    frozen: None,
-                });
+                items.push(Item::frozen(path.clone(), fs::metadata(dir)?, None));
             }
             for (part, file) in Part::ALL.into_iter().filter_map(|part| Some((part, files.get(part)?.clone()))) {
-                items.push(Item {
-                    path: path.join(part.name()),
-                    beside: false,
-                    meta: file.metadata()?,
-                    real: PathBuf::new(),
-                    frozen: Some(file),
-                });
+                items.push(Item::frozen(path.join(part.name()), file.metadata()?, Some(file)));
             }
         }
         if request.kind == Kind::PreRestore {
             // What a restore removes may be the only copy of some vectors.
             walk(dir, store::DIR.into(), &mut items)?;
-            let spare = Path::new(store::DIR).join(StateDir::Spare.name());
-            items.retain(|item| !item.path.starts_with(&spare));
+            items.retain(|item| !item.path.starts_with(StateDir::Spare.path()));
         }
         Ok(PalaceCopy { time, items, databases: copied })
     }
@@ -296,10 +278,6 @@ struct PalaceCopy {
     items: Vec<Item>,
     /// Each database's name, and where its copy is.
     databases: Vec<(PathBuf, PathBuf)>,
-}
-
-fn chroma_copy(databases: &[(PathBuf, PathBuf)]) -> Option<PathBuf> {
-    databases.iter().find(|(name, _)| name == Path::new(DATABASE)).map(|(_, copy)| copy.clone())
 }
 
 /// A stub is left out: it holds nothing, and Chroma writes it again on every load.

@@ -83,11 +83,10 @@ impl SnapshotStore {
         lock: &StoreLock,
         summary: &Summary,
         palace: &Path,
-        owns_graph: bool,
         progress: Progress<'_>,
     ) -> anyhow::Result<Option<Summary>> {
         let manifest = self.load(summary)?;
-        let graph = palace.with_file_name(KNOWLEDGE_GRAPH);
+        let (graph, owns_graph) = (palace.with_file_name(KNOWLEDGE_GRAPH), crate::mempalace::owns_graph(palace));
         let with_graph = owns_graph && manifest.entries.iter().any(|entry| entry.beside);
         let require_unused = |dir: &Path| {
             holders::require_unused(dir, &names::databases(dir))?;
@@ -111,7 +110,7 @@ impl SnapshotStore {
             Access::of(&draft.metadata()?).ensure_dir(palace)?;
         }
         let has_graph = graph.try_exists()?;
-        let request = Request { palace, owns_graph, name: None, kind: Kind::PreRestore, progress };
+        let request = Request { palace, name: None, kind: Kind::PreRestore, progress };
         let replaced = (existed || (with_graph && has_graph)).then(|| self.create(lock, &request)).transpose()?;
         let before = replaced
             .as_ref()

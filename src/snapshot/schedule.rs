@@ -15,7 +15,7 @@ use crate::sqlite::{Direct, Mode};
 /// What a snapshot must leave free, beyond the room for itself and its scratch copy.
 const RESERVE: u64 = 64 << 20;
 
-pub struct Schedule {
+pub struct SnapshotPolicy {
     pub every: Duration,
     /// How many of the latest to keep, besides the daily and weekly ones.
     pub keep: usize,
@@ -23,20 +23,19 @@ pub struct Schedule {
     pub budget: Option<u64>,
 }
 
-impl Schedule {
+impl SnapshotPolicy {
     /// Takes a snapshot if one is due, or else says how long until it is. `review` runs before any is deleted, so that
     /// an alarm which arose meanwhile has pinned its snapshot.
     pub fn take_if_due(
         &self,
         store: &SnapshotStore,
         palace: &Path,
-        owns_graph: bool,
         review: impl FnOnce() -> anyhow::Result<()>,
     ) -> anyhow::Result<Option<Duration>> {
         let (key, dir) = (store.key(palace), store.uncover(palace));
         let lock = store.lock(|| {})?;
-        if let Some(last) = store.list()?.into_iter().rfind(|summary| summary.palace == key) {
-            if last.signature == capture::signature(&dir, owns_graph)? {
+        if let Some(last) = store.list_of(palace)?.pop() {
+            if last.signature == capture::signature(&dir, crate::mempalace::owns_graph(palace))? {
                 return Ok(None);
             }
             // After the clock was set back, the last snapshot lies in the future.
@@ -54,8 +53,7 @@ impl Schedule {
             disk::free_space(&dir)? >= 2 * size + RESERVE,
             "the disk has too little room, and the palace needs it more"
         );
-        store
-            .create(&lock, &Request { palace, owns_graph, name: None, kind: Kind::Automatic, progress: &|_, _| {} })?;
+        store.create(&lock, &Request { palace, name: None, kind: Kind::Automatic, progress: &|_, _| {} })?;
         review()?;
         store.prune(&lock, &key, self.keep, self.budget.unwrap_or((3 * size).max(1 << 30)))?;
         Ok(None)

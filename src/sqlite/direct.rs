@@ -177,7 +177,7 @@ impl From<ValueRef<'_>> for Value {
         match value {
             ValueRef::Null => Self::Null,
             ValueRef::Integer(number) => Self::Integer(number),
-            ValueRef::Real(number) => Self::Real(number),
+            ValueRef::Real(number) => Self::Real(number.to_bits()),
             ValueRef::Text(text) => Self::Text(String::from_utf8_lossy(text).into_owned()),
             ValueRef::Blob(bytes) => Self::Blob(bytes.to_vec()),
         }
@@ -189,7 +189,7 @@ impl ToSql for Value {
         match self {
             Self::Null => assign.assign_null(),
             Self::Integer(number) => assign.assign_int(*number),
-            Self::Real(number) => assign.assign_real(*number),
+            Self::Real(bits) => assign.assign_real(f64::from_bits(*bits)),
             Self::Text(text) => assign.assign_transient_text(text),
             Self::Blob(bytes) => assign.assign_transient_blob(bytes),
         }

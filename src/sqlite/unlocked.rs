@@ -1,7 +1,7 @@
 //! A look that takes no lock, at a covered database or at a private copy.
 //!
 //! The kernel locks a directory until a rename in it is answered, and a client in mid-transaction needs that directory
-//! for its journal. So the verdict on a rename cannot wait for SQLite. A glimpse is exact when no transaction is being
+//! for its journal. So the verdict on a rename cannot wait for SQLite. Such a look is exact when no transaction is being
 //! committed; otherwise it can fail, or show either side of that transaction.
 
 #![allow(unsafe_code)]
@@ -17,7 +17,7 @@ use super::direct::{transact, uri};
 use super::{Database, Error, Mode, Row, Statement};
 use crate::os::disk::{if_found, with_suffix};
 
-const VFS: &CStr = c"palacefs-glimpse";
+const VFS: &CStr = c"palacefs-unlocked";
 
 pub struct UnlockedDb {
     /// A path through `/proc/self/fd`, which leads under the mount.

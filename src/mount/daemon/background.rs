@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::Context;
 
@@ -12,10 +12,11 @@ use anyhow::Context;
 pub fn launch(arguments: &[OsString]) -> anyhow::Result<u8> {
     // By its real path, so that `ps` and `pgrep` show its name.
     let (mut daemon, serves) = start(Command::new(std::env::current_exe()?).arg0("palacefs").args(arguments))?;
-    if serves {
-        return Ok(0);
-    }
-    let status = daemon.wait()?;
+    if serves { Ok(0) } else { exit_code(daemon.wait()?) }
+}
+
+/// Of a daemon that has ended without serving.
+pub fn exit_code(status: ExitStatus) -> anyhow::Result<u8> {
     status.code().map(|code| code as u8).with_context(|| format!("the daemon ended before it served ({status})"))
 }
 

@@ -12,12 +12,13 @@ use nix::sys::resource::{Resource, getrlimit};
 use super::{UnmountMode, detach};
 use crate::chroma::names::{self, DATABASE, Part};
 use crate::chroma::{CollectionId, SegmentId};
-use crate::guard::{Guard, Palace};
+use crate::guard::PalaceGuard;
 use crate::ledger::Ledger;
 use crate::mount::control;
+use crate::mount::host::Mount;
 use crate::os::holders::{self, Holder};
 use crate::os::processes::{self, Busy};
-use crate::os::{disk, mounts};
+use crate::os::{disk, mounts, retry};
 use crate::store::{State, StateDir};
 
 /// How long to wait for another palacefs that is mounting or unmounting the same directory.
@@ -29,10 +30,7 @@ pub fn clear_dead(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     while let Some(mount) = mounts::guarding(path).filter(control::is_dead) {
         // Two commands that find the same dead mount must not both unmount, or the second would take the new one.
         let parent = File::open(mount.point.parent().unwrap_or(&mount.point)).ok();
-        let since = Instant::now();
-        while parent.as_ref().is_some_and(|dir| dir.try_lock().is_err()) && since.elapsed() < Duration::from_secs(5) {
-            std::thread::sleep(Duration::from_millis(10));
-        }
+        parent.as_ref().map(|dir| retry(&[10; 500], || dir.try_lock().is_ok()));
         if mounts::all().contains(&mount) {
             detach(&mount.point, UnmountMode::Lazy)
                 .with_context(|| format!("cannot clear the dead mount on {}", mount.point.display()))?;
@@ -59,11 +57,8 @@ pub fn claim(root: &Path) -> anyhow::Result<Option<File>> {
             }
             Err(TryLockError::WouldBlock) => {
                 let holders = holders::describe(&holders::holders(root, &[])?);
-                return Err(Busy(format!(
-                    "another palacefs still works on {}; let it finish. After a lazy unmount it ends with the last process that has a file open:{holders}",
-                    root.display()
-                ))
-                .into());
+                let cure = "let it finish. After a lazy unmount it ends with the last process that has a file open";
+                bail!(Busy(format!("another palacefs still works on {}; {cure}:{holders}", root.display())));
             }
             Err(TryLockError::Error(error)) => {
                 return Err(error).with_context(|| format!("cannot lock {}", root.display()));
@@ -124,17 +119,15 @@ pub fn require_mountable(root: &Path) -> anyhow::Result<()> {
 }
 
 /// Locks everyone else out of the covered databases that are in use, and returns those.
-pub fn fence(guard: &Guard, palaces: &[Arc<Palace>]) -> anyhow::Result<Vec<PathBuf>> {
-    let covered = disk::path_of(&guard.mount.covered);
+pub fn fence(mount: &Mount, palaces: &[Arc<PalaceGuard>]) -> anyhow::Result<Vec<PathBuf>> {
+    let covered = disk::path_of(&mount.guard.root.dir);
     let in_use = palaces.iter().filter(|palace| palace.is_in_use()).map(|palace| palace.dir());
     let databases: Vec<_> = in_use.chain([covered.as_path()]).flat_map(names::databases).collect();
     for database in &databases {
         let shown = database.canonicalize().unwrap_or_else(|_| database.clone());
-        match guard.mount.fences.raise(database) {
+        match mount.attachment.fences.raise(database) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-                return Err(
-                    Busy(format!("another process is using {}; stop it and mount again", shown.display())).into()
-                );
+                bail!(Busy(format!("another process is using {}; stop it and mount again", shown.display())));
             }
             // Neither can its clients.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
@@ -145,7 +138,7 @@ pub fn fence(guard: &Guard, palaces: &[Arc<Palace>]) -> anyhow::Result<Vec<PathB
 }
 
 /// A process that cannot have the memory that it asks for is ended on the spot, and its mount would be dead.
-pub fn require_memory(palaces: &[Arc<Palace>]) -> anyhow::Result<()> {
+pub fn require_memory(palaces: &[Arc<PalaceGuard>]) -> anyhow::Result<()> {
     /// Buffers and stacks, most of which are never touched, and what the allocator reserves beyond its data.
     const BASE: [(Resource, &str, u64); 2] =
         [(Resource::RLIMIT_DATA, "data", 1 << 30), (Resource::RLIMIT_AS, "as", 3 << 30)];
@@ -164,14 +157,10 @@ pub fn require_memory(palaces: &[Arc<Palace>]) -> anyhow::Result<()> {
 }
 
 /// After the mount: nobody has a covered database open, and no unmounted `palacefs heal` is at work.
-pub fn require_no_bypass(root: &Path, palaces: &[Arc<Palace>], databases: &[PathBuf]) -> anyhow::Result<()> {
+pub fn require_no_bypass(root: &Path, palaces: &[Arc<PalaceGuard>], databases: &[PathBuf]) -> anyhow::Result<()> {
     for palace in palaces {
         if File::open(palace.dir()).is_ok_and(|dir| matches!(dir.try_lock(), Err(TryLockError::WouldBlock))) {
-            return Err(Busy(format!(
-                "another palacefs command is working on {}; let it finish",
-                palace.path().display()
-            ))
-            .into());
+            bail!(Busy(format!("another palacefs command is working on {}; let it finish", palace.path().display())));
         }
     }
     let mut holders = holders::holders(root, databases)?;
@@ -180,20 +169,16 @@ pub fn require_no_bypass(root: &Path, palaces: &[Arc<Palace>], databases: &[Path
 }
 
 fn refuse(holders: Vec<Holder>, root: &Path) -> anyhow::Result<()> {
-    if holders.is_empty() {
-        return Ok(());
-    }
-    let (root, holders) = (root.display(), holders::describe(&holders));
-    Err(Busy(format!(
-        "these processes have files in {root} open, and would bypass the guard; stop them and mount again:{holders}"
-    ))
-    .into())
+    let (root, list) = (root.display(), holders::describe(&holders));
+    let cause = format!("these processes have files in {root} open, and would bypass the guard");
+    ensure!(holders.is_empty(), Busy(format!("{cause}; stop them and mount again:{list}")));
+    Ok(())
 }
 
 /// palacefs's own files are in formats that it knows, and in directories that it can write to.
-pub fn require_usable_state(guard: &Guard, palaces: &[Arc<Palace>]) -> anyhow::Result<()> {
-    let usable = State::of(&disk::path_of(&guard.mount.covered))?.require_usable();
-    usable.with_context(|| format!("cannot guard {}", guard.mount.root().display()))?;
+pub fn require_usable_state(mount: &Mount, palaces: &[Arc<PalaceGuard>]) -> anyhow::Result<()> {
+    let usable = State::of(&disk::path_of(&mount.guard.root.dir))?.require_usable();
+    usable.with_context(|| format!("cannot guard {}", mount.guard.root.path().display()))?;
     for palace in palaces.iter().filter(|palace| palace.is_in_use()) {
         let check = || {
             let state = State::of(palace.dir())?;

@@ -1,5 +1,6 @@
 //! The daemon's end of the control socket.
 
+use std::ffi::OsStr;
 use std::io::{self, BufReader};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
@@ -10,23 +11,24 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::DaemonEvent;
-use crate::guard::Guard;
 use crate::guard::PalaceStatus;
 use crate::heal::RepairMode;
 use crate::mount::control::{self, DaemonStatus, Reply};
+use crate::mount::host::Mount;
 use crate::mount::request::Request;
+use crate::mount::wire;
 use crate::os::processes::{Busy, Pid};
 
 /// A client that stops reading is dropped after this long, since work may be waiting to tell it of its progress.
 const WRITE_TIME: Duration = Duration::from_secs(5);
 
-pub fn start(listener: UnixListener, guard: Arc<Guard>, orders: Sender<DaemonEvent>) {
+pub fn start(listener: UnixListener, mount: Arc<Mount>, orders: Sender<DaemonEvent>) {
     std::thread::spawn(move || {
         for stream in listener.incoming() {
-            let (guard, orders) = (guard.clone(), orders.clone());
+            let (mount, orders) = (mount.clone(), orders.clone());
             let started = stream.and_then(|stream| {
                 let Some(asker) = owner(&stream)? else { return Ok(()) };
-                std::thread::Builder::new().spawn(move || converse(stream, asker, &guard, &orders)).map(drop)
+                std::thread::Builder::new().spawn(move || converse(stream, asker, &mount, &orders)).map(drop)
             });
             if started.is_err() {
                 std::thread::sleep(Duration::from_millis(50));
@@ -53,26 +55,26 @@ pub fn answer<T: Serialize>(stream: &UnixStream, outcome: anyhow::Result<T>) {
         Err(error) if error.is::<Busy>() => Reply::Busy(format!("{error:#}")),
         Err(error) => Reply::Failed(format!("{error:#}")),
     };
-    let _ = control::send(stream, &reply);
+    let _ = wire::send(stream, &reply);
 }
 
-fn converse(stream: UnixStream, asker: Pid, guard: &Guard, orders: &Sender<DaemonEvent>) -> io::Result<()> {
+fn converse(stream: UnixStream, asker: Pid, mount: &Mount, orders: &Sender<DaemonEvent>) -> io::Result<()> {
     let mut input = BufReader::new(&stream);
     let turn = Mutex::new(());
     let events = |event| {
         let _turn = turn.lock();
-        if control::send(&stream, &Reply::<()>::Event(event)).is_err() {
+        if wire::send(&stream, &Reply::<()>::Event(event)).is_err() {
             let _ = stream.shutdown(std::net::Shutdown::Both);
         }
     };
-    let heal_palace = |palace: &std::ffi::OsStr, repair, supplied| {
-        Ok(guard.palace_at(palace.as_ref())?.heal_palace(asker, repair, &supplied, &events))
-    };
+    let find = |palace: &OsStr| mount.guard.palace_at(palace.as_ref());
+    let heal_palace =
+        |palace: &OsStr, repair, supplied| Ok(find(palace)?.coordinator.heal_palace(asker, repair, &supplied, &events));
     loop {
-        match control::receive(&mut input) {
-            Ok(Request::Status) => answer(&stream, Ok(status(guard))),
+        match wire::receive(&mut input) {
+            Ok(Request::Status) => answer(&stream, Ok(status(mount))),
             Ok(Request::Log { after }) => {
-                let entries = guard.mount.audit.lock().after(after);
+                let entries = mount.guard.root.audit.lock().after(after);
                 answer(&stream, Ok(entries));
             }
             Ok(Request::Check { palace, supplied }) => {
@@ -82,46 +84,39 @@ fn converse(stream: UnixStream, asker: Pid, guard: &Guard, orders: &Sender<Daemo
             Ok(Request::Quarantine { palace, segment }) => {
                 answer(
                     &stream,
-                    guard.palace_at(palace.as_ref()).and_then(|palace| palace.quarantine(asker, segment, &events)),
+                    find(&palace).and_then(|palace| palace.coordinator.quarantine(asker, segment, &events)),
                 );
             }
             Ok(Request::Gc { palace, dry_run }) => {
-                answer(&stream, guard.palace_at(palace.as_ref()).and_then(|palace| palace.collect(dry_run)));
+                answer(&stream, find(&palace).and_then(|palace| palace.coordinator.collect(dry_run)));
             }
             Ok(Request::Record { palace, action, verdict, reason }) => {
-                guard.mount.log(palace, Some(asker), action, verdict, reason);
+                mount.guard.root.log(palace, Some(asker), action, verdict, reason);
                 answer(&stream, Ok(()));
             }
-            Ok(Request::Covered) => answer(&stream, Ok(std::os::fd::AsRawFd::as_raw_fd(&*guard.mount.covered))),
+            Ok(Request::Covered) => answer(&stream, Ok(std::os::fd::AsRawFd::as_raw_fd(&*mount.guard.root.dir))),
             Ok(Request::Unmount) => {
                 return orders.send(DaemonEvent::Unmount(stream.try_clone()?)).map_err(io::Error::other);
             }
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                answer::<()>(
-                    &stream,
-                    Err(anyhow::anyhow!("the daemon is of another version; unmount and mount again ({error})")),
-                );
+                let error = anyhow::anyhow!("the daemon is of another version; unmount and mount again ({error})");
+                answer::<()>(&stream, Err(error));
             }
             Err(error) => return Err(error),
         }
     }
 }
 
-fn status(guard: &Guard) -> DaemonStatus {
-    let mut palaces: Vec<_> = guard.palaces().iter().map(|palace| palace.status()).collect();
-    let other = |path: &std::path::PathBuf| PalaceStatus {
-        path: path.to_string_lossy().into_owned(),
-        in_use: true,
-        ..Default::default()
-    };
-    palaces.extend(guard.other_palaces().iter().map(other));
-    let problems = guard.mount.problems.lock().values().flatten().cloned().collect();
+fn status(mount: &Mount) -> DaemonStatus {
+    let mut palaces: Vec<_> = mount.guard.palaces().iter().map(|palace| palace.status()).collect();
+    palaces.extend(mount.guard.other_palaces().iter().map(|path| PalaceStatus::at(path, true)));
+    let problems = mount.problems.lock().values().flatten().cloned().collect();
     DaemonStatus {
         pid: Pid::own(),
-        heal: guard.mount.options.heal,
+        heal: mount.guard.root.options.heal,
         palaces,
         problems,
-        flags: guard.mount.options.flags.clone(),
-        interventions: guard.mount.audit.lock().counts().clone(),
+        flags: mount.flags.clone(),
+        interventions: mount.guard.root.audit.lock().counts().clone(),
     }
 }

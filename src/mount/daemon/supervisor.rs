@@ -1,14 +1,12 @@
 //! The parent of a daemon in the background. It replaces one that dies, so that no dead mount is left behind.
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
-
 use super::{background, preflight};
+use crate::os::processes::own_command;
 use crate::store::State;
 use crate::store::audit::{Audit, Entry, Verdict};
 
@@ -25,16 +23,11 @@ type Arguments<'a> = &'a dyn Fn(Option<&str>) -> Vec<OsString>;
 
 /// Keeps a daemon running for `root` until that is unmounted. Returns the exit code.
 pub fn supervise(root: &Path, after: Option<&str>, arguments: Arguments<'_>) -> anyhow::Result<u8> {
-    // The binary may be replaced while this process lives.
-    let (mut daemon, serves) =
-        background::start(Command::new("/proc/self/exe").arg0("palacefs").args(arguments(after)))?;
+    let (mut daemon, serves) = background::start(own_command().args(arguments(after)))?;
     if !serves {
         let status = daemon.wait()?;
         preflight::clear_dead(root)?;
-        return status
-            .code()
-            .map(|code| code as u8)
-            .with_context(|| format!("the daemon ended before it served ({status})"));
+        return background::exit_code(status);
     }
     let _ = background::release();
     std::env::set_current_dir("/")?;
@@ -57,9 +50,8 @@ pub fn supervise(root: &Path, after: Option<&str>, arguments: Arguments<'_>) -> 
 fn restart(arguments: Arguments<'_>, after: ExitStatus) -> anyhow::Result<Option<std::process::Child>> {
     let since = Instant::now();
     loop {
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("palacefs").args(arguments(Some(&after.to_string())));
-        let (mut daemon, serves) = background::start(command.stderr(Stdio::null()))?;
+        let arguments = arguments(Some(&after.to_string()));
+        let (mut daemon, serves) = background::start(own_command().args(arguments).stderr(Stdio::null()))?;
         if serves {
             return Ok(Some(daemon));
         }
@@ -74,16 +66,7 @@ fn restart(arguments: Arguments<'_>, after: ExitStatus) -> anyhow::Result<Option
 fn give_up(root: &Path, status: ExitStatus) -> anyhow::Result<()> {
     preflight::clear_dead(root)?;
     let reason = format!("its daemon died ({status}), and no other could be kept running; the palace is not guarded");
-    let (time, palace) = (jiff::Timestamp::now(), root.to_string_lossy().into_owned());
-    let entry = Entry {
-        number: 0,
-        time,
-        palace,
-        process: None,
-        action: "mount again".into(),
-        verdict: Verdict::Failed,
-        reason,
-    };
+    let entry = Entry::new(root.to_string_lossy().into_owned(), None, "mount again".into(), Verdict::Failed, reason);
     if crate::os::mounts::guarding(root).is_none() {
         Audit::open(State::of(root)?)?.record(entry);
     }

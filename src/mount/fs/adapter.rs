@@ -19,14 +19,15 @@ use super::files::Handle;
 use super::nodes::Link;
 use super::opening::{Open, Opened, Target};
 use super::{BusyPoll, Guarded, Passthrough, errno, link};
-use crate::guard::{self, Caller, Guard};
+use crate::guard;
+use crate::mount::host::{self, Mount};
 use crate::os::disk::path_of;
 
 pub struct Adapter(Arc<Passthrough>, Arc<BusyPoll>);
 
 impl Adapter {
-    pub fn new(guard: Arc<Guard>, busy_poll: Arc<BusyPoll>) -> io::Result<Self> {
-        Ok(Self(Arc::new(Passthrough::new(guard)?), busy_poll))
+    pub fn new(mount: Arc<Mount>, busy_poll: Arc<BusyPoll>) -> io::Result<Self> {
+        Ok(Self(Arc::new(Passthrough::new(mount)?), busy_poll))
     }
 
     /// Runs `work` here, or on a thread of its own if it may wait. If no thread can be had, the dropped reply says `EIO`.
@@ -51,7 +52,7 @@ impl Adapter {
         self.run(guarded.is_some(), move |fs| {
             answer(attempt(|| {
                 let Some(Guarded { palace, segment, .. }) = guarded else { return change(fs) };
-                palace.await_recording(Caller::of(thread))?;
+                palace.await_recording(host::caller(thread))?;
                 palace.tamper(segment, || change(fs))
             }));
         });
@@ -64,8 +65,8 @@ impl Adapter {
         }
     }
 
-    fn on_path<T>(&self, id: INodeNo, call: impl FnOnce(&Path) -> rustix::io::Result<T>) -> Result<T, Errno> {
-        attempt(|| Ok(call(&path_of(&*self.0.nodes.locate(id)?))?))
+    fn on_path<T>(&self, id: INodeNo, call: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Errno> {
+        attempt(|| call(&path_of(&*self.0.nodes.locate(id)?)))
     }
 }
 
@@ -95,33 +96,13 @@ fn entry(reply: ReplyEntry, link: &Link, outcome: Result<FileAttr, Errno>) {
     answer!(reply, outcome, attr => reply.entry_with_ttls(&attribute_lifetime(&attr), &name_lifetime(&link.1), &attr, Generation(0)));
 }
 
-/// Inode 0 lets the kernel remember that a name is free. SQLite asks for its journal on every read.
-fn no_entry(reply: ReplyEntry, link: &Link) {
-    let (time, kind) = (SystemTime::UNIX_EPOCH, FileType::RegularFile);
-    let (ino, [size, blocks], [nlink, uid, gid, rdev, blksize, flags]) = (INodeNo(0), [0; 2], [0; 6]);
-    let attr = FileAttr {
-        ino,
-        size,
-        blocks,
-        atime: time,
-        mtime: time,
-        ctime: time,
-        crtime: time,
-        kind,
-        perm: 0,
-        nlink,
-        uid,
-        gid,
-        rdev,
-        blksize,
-        flags,
-    };
-    entry(reply, link, Ok(attr));
-}
-
-fn xattr_answer(reply: ReplyXattr, size: u32, fill: impl FnOnce(&mut [u8]) -> Result<usize, Errno>) {
-    let mut buffer = vec![0; size as usize];
-    answer!(reply, fill(&mut buffer), len => if size == 0 { reply.size(len as u32) } else { reply.data(&buffer[..len]) });
+/// A `size` of 0 asks for the length alone.
+fn xattr_answer(reply: ReplyXattr, size: u32, value: Result<Vec<u8>, Errno>) {
+    match value {
+        Ok(value) if size == 0 => reply.size(value.len() as u32),
+        Ok(value) if value.len() > size as usize => reply.error(Errno::ERANGE),
+        value => answer!(reply, value, value => reply.data(&value)),
+    }
 }
 
 #[rustfmt::skip::macros(answer)]
@@ -148,7 +129,7 @@ impl Filesystem for Adapter {
         self.run(miss.is_some(), move |fs| {
             let again = |miss: Miss| attempt(|| fs.make_good(thread, &link, miss));
             let found = miss.map_or(found, again);
-            if missed(&found) { no_entry(reply, &link) } else { entry(reply, &link, found) }
+            entry(reply, &link, if missed(&found) { Ok(fs.no_entry) } else { found });
         });
         self.1.await_next();
     }
@@ -227,7 +208,7 @@ impl Filesystem for Adapter {
         let flags = nix::fcntl::RenameFlags::from_bits_retain(flags.bits());
         match self.0.rename_ends(&from, &to, flags) {
             Some(ends) => self.run(true, move |fs| {
-                guard::rename(Caller::of(thread), ends, || fs.rename(&from, &to, flags), |outcome| answer!(reply, attempt(|| outcome)));
+                guard::rename(host::caller(thread), ends, || fs.rename(&from, &to, flags), |outcome| answer!(reply, attempt(|| outcome)));
             }),
             None => self.alter(req, &[&to.clone(), &from.clone()], move |fs| fs.rename(&from, &to, flags), |outcome| answer!(reply, outcome)),
         }
@@ -342,27 +323,33 @@ impl Filesystem for Adapter {
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        answer!(reply, self.on_path(INodeNo::ROOT, |path| rustix::fs::statvfs(path)), fs => {
-            reply.statfs(fs.f_blocks, fs.f_bfree, fs.f_bavail, fs.f_files, fs.f_ffree, fs.f_bsize as u32, fs.f_namemax as u32, fs.f_frsize as u32);
+        answer!(reply, self.on_path(INodeNo::ROOT, |path| Ok(nix::sys::statvfs::statvfs(path)?)), fs => {
+            reply.statfs(fs.blocks(), fs.blocks_free(), fs.blocks_available(), fs.files(), fs.files_free(), fs.block_size() as u32, fs.name_max() as u32, fs.fragment_size() as u32);
         });
     }
 
     fn setxattr(&self, _: &Request, id: INodeNo, name: &OsStr, value: &[u8], flags: i32, _: u32, reply: ReplyEmpty) {
-        let flags = rustix::fs::XattrFlags::from_bits_retain(flags.cast_unsigned());
-        answer!(reply, self.on_path(id, |path| rustix::fs::setxattr(path, name, value, flags)));
+        // The kernel holds the inode's lock, so nothing comes between the look and the change.
+        let set = |path: &Path| match flags {
+            libc::XATTR_CREATE if xattr::get_deref(path, name)?.is_some() => Err(errno(libc::EEXIST)),
+            libc::XATTR_REPLACE if xattr::get_deref(path, name)?.is_none() => Err(errno(libc::ENODATA)),
+            _ => xattr::set_deref(path, name, value),
+        };
+        answer!(reply, self.on_path(id, set));
     }
 
     fn getxattr(&self, _: &Request, id: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
-        xattr_answer(reply, size, |buffer| self.on_path(id, |path| rustix::fs::getxattr(path, name, buffer)));
+        xattr_answer(reply, size, self.on_path(id, |path| xattr::get_deref(path, name)?.ok_or(errno(libc::ENODATA))));
         self.1.await_next();
     }
 
     fn listxattr(&self, _: &Request, id: INodeNo, size: u32, reply: ReplyXattr) {
-        xattr_answer(reply, size, |buffer| self.on_path(id, |path| rustix::fs::listxattr(path, buffer)));
+        let terminated = |name: std::ffi::OsString| name.into_encoded_bytes().into_iter().chain([0]);
+        xattr_answer(reply, size, self.on_path(id, |path| Ok(xattr::list_deref(path)?.flat_map(terminated).collect())));
     }
 
     fn removexattr(&self, _: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        answer!(reply, self.on_path(id, |path| rustix::fs::removexattr(path, name)));
+        answer!(reply, self.on_path(id, |path| xattr::remove_deref(path, name)));
     }
 
     #[rustfmt::skip]
@@ -370,7 +357,8 @@ impl Filesystem for Adapter {
         let outcome = attempt(|| {
             let handle = self.0.handle(handle)?;
             let file = handle.file().ok_or_else(|| errno(libc::EOPNOTSUPP))?;
-            rustix::fs::fallocate(file, rustix::fs::FallocateFlags::from_bits_retain(mode.cast_unsigned()), offset, len)?;
+            let mode = nix::fcntl::FallocateFlags::from_bits_retain(mode);
+            nix::fcntl::fallocate(file, mode, offset.cast_signed(), len.cast_signed())?;
             if req.uid() == Some(0) { Ok(()) } else { drop_privileges(file) }
         });
         answer!(reply, outcome);

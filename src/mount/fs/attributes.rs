@@ -11,7 +11,7 @@ use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
 use super::files::Handle;
-use super::{Passthrough, attributes};
+use super::{Passthrough, file_attr};
 use crate::os::disk::path_of;
 
 #[derive(Clone, Copy)]
@@ -27,7 +27,7 @@ pub struct Changes {
 
 impl Passthrough {
     pub(super) fn stat(&self, id: INodeNo) -> io::Result<FileAttr> {
-        let attr = attributes(id, &self.nodes.locate(id)?.metadata()?)?;
+        let attr = file_attr(id, &self.nodes.locate(id)?.metadata()?)?;
         Ok(if self.nodes.is_scratch(id) { FileAttr { nlink: 1, ..attr } } else { attr })
     }
 
@@ -74,7 +74,7 @@ impl Passthrough {
         }
         let meta = file.metadata()?;
         self.nodes.restamp(id, &meta);
-        attributes(id, &meta)
+        file_attr(id, &meta)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Names: making, removing, renaming and listing them.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{DirEntryExt, MetadataExt, PermissionsExt};
@@ -11,12 +11,14 @@ use fuser::{FileAttr, FileType, INodeNo, Owner};
 use nix::fcntl::{AT_FDCWD, AtFlags, RenameFlags, renameat2};
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 
+use super::files::DirEntry;
 use super::nodes::{Link, blank, child};
 use super::private::is_alias;
-use super::{Guarded, Passthrough, attributes, visible};
+use super::{Guarded, Passthrough, file_attr, visible};
 use crate::chroma::SegmentId;
 use crate::chroma::names::{self, Directory, Part};
-use crate::guard::{Caller, End, Palace};
+use crate::guard::{End, PalaceGuard};
+use crate::mount::host;
 use crate::os::disk::path_of;
 
 /// Everything but segments changes only through the mount, where the kernel sees it.
@@ -33,17 +35,11 @@ pub fn attribute_lifetime(attr: &FileAttr) -> Duration {
     if attr.kind == FileType::Directory { Duration::from_secs(1) } else { LONG }
 }
 
-pub struct DirEntry {
-    pub id: INodeNo,
-    pub kind: FileType,
-    pub name: OsString,
-}
-
 /// A name that a lookup did not find, and that the guard may bring into being.
 pub enum Miss {
     Pickle(Guarded),
     /// The directory of a segment that the caller is persisting.
-    Segment(Arc<Palace>, SegmentId),
+    Segment(Arc<PalaceGuard>, SegmentId),
 }
 
 impl Passthrough {
@@ -54,7 +50,7 @@ impl Passthrough {
             }
             Miss::Pickle(file) => file,
         };
-        match file.palace.pickle_missed(Caller::of(thread), file.segment, || self.look_up(link)) {
+        match file.palace.pickle_missed(host::caller(thread), file.segment, || self.look_up(link)) {
             // Chroma takes any error here for "no index", and ignores errors on the stub that it then writes. Only a
             // pickle that it cannot read stops a load that the guard has refused.
             Err(refusal) if refusal.kind() != io::ErrorKind::NotFound => self.phantom(),
@@ -65,20 +61,20 @@ impl Passthrough {
     /// An empty file that is on no disk, and cannot be filled.
     pub(super) fn phantom(&self) -> io::Result<FileAttr> {
         let (id, meta) = self.nodes.adopt(blank()?, true)?;
-        Ok(FileAttr { nlink: 1, ..attributes(id, &meta)? })
+        Ok(FileAttr { nlink: 1, ..file_attr(id, &meta)? })
     }
 
     pub(super) fn notable_miss(&self, thread: u32, link: &Link) -> Option<Miss> {
         let Directory::Segment(named) = Directory::named(&link.1) else {
             return self.guarded(link).filter(|file| file.part == Part::Pickle).map(Miss::Pickle);
         };
-        let palace = self.guard.persisted_by(thread, named)?;
+        let palace = self.mount.guard.persisted_by(thread, named)?;
         Arc::ptr_eq(&palace, &self.palace(link.0)?).then_some(Miss::Segment(palace, named))
     }
 
     pub(super) fn look_up(&self, link: &Link) -> io::Result<FileAttr> {
         let (id, meta) = self.nodes.look_up(link)?;
-        attributes(id, &meta)
+        file_attr(id, &meta)
     }
 
     /// Has `make` create an entry in the directory, and gives it to its owner.
@@ -113,14 +109,14 @@ impl Passthrough {
     fn name_changed(&self, link: &Link) {
         if !link.1.as_encoded_bytes().ends_with(b"-journal") {
             self.note_replacement(link);
-            self.guard.mount.fences.prune();
+            self.mount.attachment.fences.prune();
         }
     }
 
     pub(super) fn remove_dir(&self, link: &Link) -> io::Result<()> {
         let dir = self.nodes.locate(link.0)?;
         let remove = || self.nodes.unlink(link, || Ok(unlinkat(&*dir, link.1.as_os_str(), UnlinkatFlags::RemoveDir)?));
-        self.guard.remove_dir(&child(&dir, &link.1)?, remove)
+        self.mount.guard.remove_dir(&child(&dir, &link.1)?, remove)
     }
 
     fn directory_at(&self, link: &Link) -> Option<File> {
@@ -147,10 +143,12 @@ impl Passthrough {
             })
         };
         match target.as_ref().filter(|_| flags.is_empty()) {
-            Some(replaced) => self.guard.remove_dir(replaced, rename)?,
+            Some(replaced) => self.mount.guard.remove_dir(replaced, rename)?,
             None => rename()?,
         }
-        for palace in [source, target].into_iter().flatten().filter_map(|dir| self.guard.known(&dir.metadata().ok()?)) {
+        for palace in
+            [source, target].into_iter().flatten().filter_map(|dir| self.mount.guard.known(&dir.metadata().ok()?))
+        {
             palace.moved();
         }
         [from, to].into_iter().for_each(|link| self.name_changed(link));
@@ -165,11 +163,8 @@ impl Passthrough {
             let (Some(name), Some(kind)) = (visible(entry.file_name()), FileType::from_std(entry.file_type()?)) else {
                 continue;
             };
-            entries.push(DirEntry {
-                id: self.nodes.id_at(&(id, entry.file_name())).unwrap_or(INodeNo(entry.ino())),
-                kind,
-                name,
-            });
+            let id = self.nodes.id_at(&(id, entry.file_name())).unwrap_or(INodeNo(entry.ino()));
+            entries.push(DirEntry { id, kind, name });
         }
         Ok(entries)
     }

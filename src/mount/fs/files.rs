@@ -8,9 +8,8 @@ use std::sync::Arc;
 use fuser::{FileHandle, INodeNo};
 use parking_lot::Mutex;
 
-use super::entries::DirEntry;
 use super::{Passthrough, errno};
-use crate::guard::{IndexFile, OpenHandle, Palace};
+use crate::guard::{IndexFile, OpenHandle, PalaceGuard};
 use crate::os::disk::path_of;
 use crate::os::processes::Pid;
 
@@ -27,8 +26,14 @@ pub enum Handle {
     Directory(File, Mutex<Vec<DirEntry>>),
 }
 
+pub struct DirEntry {
+    pub id: INodeNo,
+    pub kind: fuser::FileType,
+    pub name: std::ffi::OsString,
+}
+
 pub struct Commits {
-    pub palace: Arc<Palace>,
+    pub palace: Arc<PalaceGuard>,
     pub process: Pid,
     /// The file is the write-ahead log.
     pub is_log: bool,
@@ -100,8 +105,11 @@ impl Passthrough {
                 self.nodes.restamp(id, &file.metadata()?);
             }
             (_, file) => {
-                if let Handle::File { commits: Some(Commits { palace, is_log: true, .. }), .. } = handle {
-                    palace.writing_log()?;
+                if let Handle::File { commits: Some(Commits { palace, is_log: true, .. }), .. } = handle
+                    && palace.has_sessions()
+                {
+                    // A write to the log stays there although its commit has failed, so Chroma's must fail too.
+                    self.mount.attachment.require(palace)?;
                 }
                 file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset)?;
             }
@@ -119,9 +127,10 @@ impl Passthrough {
     pub(super) fn sync(&self, handle: FileHandle, data_only: bool) -> io::Result<()> {
         let handle = self.handle(handle)?;
         if let Handle::File { commits: Some(Commits { palace, process, .. }), .. } = &*handle {
-            palace.committed(*process)?;
+            self.mount.attachment.require(palace)?;
+            palace.committed(*process);
         }
-        self.guard.mount.changes.note();
+        self.mount.guard.root.note_change();
         handle.file().map_or(Ok(()), if data_only { File::sync_data } else { File::sync_all })
     }
 }

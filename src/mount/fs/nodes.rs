@@ -20,10 +20,11 @@ use crate::chroma::SegmentId;
 use crate::chroma::names::Part;
 use crate::guard::Private;
 use crate::os::disk::{Stamp, if_found};
+use crate::os::file::{FileId, Stat};
 
 /// A name in a directory, as it is on disk.
 pub type Link = (INodeNo, OsString);
-type Key = (u64, u64);
+
 type Seen = (u64, i64, i64);
 
 /// With the writeback cache the kernel believes its own size and mtime of a file, whatever it is told. The guard swaps
@@ -41,8 +42,8 @@ enum NodeKind {
 }
 
 struct Node {
-    key: Key,
-    node_kind: NodeKind,
+    key: FileId,
+    kind: NodeKind,
     /// An index file that has been written to past the page cache, which may now be wrong.
     written: bool,
     /// The handles on an ordinary file, and its size and time when the kernel last knew them for sure.
@@ -55,18 +56,9 @@ struct Node {
 }
 
 impl Node {
-    /// One that the kernel has just been told of, and that has no name.
-    fn holding(file: Arc<File>, meta: &Metadata, node_kind: NodeKind) -> Self {
-        Self {
-            key: key(meta),
-            node_kind,
-            written: false,
-            handles: 0,
-            seen: seen(meta),
-            lookups: 1,
-            links: Vec::new(),
-            held: Some(file),
-        }
+    /// One that the kernel is about to be told of, and that has no name yet.
+    fn new(held: Option<Arc<File>>, meta: &Metadata, kind: NodeKind) -> Self {
+        Self { key: meta.id(), kind, written: false, handles: 0, seen: seen(meta), lookups: 1, links: Vec::new(), held }
     }
 }
 
@@ -74,7 +66,7 @@ impl Node {
 struct Table {
     nodes: FxHashMap<INodeNo, Node>,
     by_link: FxHashMap<Link, INodeNo>,
-    by_key: FxHashMap<Key, INodeNo>,
+    by_key: FxHashMap<FileId, INodeNo>,
     invented: u64,
 }
 
@@ -87,10 +79,6 @@ pub struct Nodes {
     /// Stands behind every scratch file.
     blank: Arc<File>,
     table: RwLock<Table>,
-}
-
-fn key(meta: &Metadata) -> Key {
-    (meta.dev(), meta.ino())
 }
 
 fn seen(meta: &Metadata) -> Seen {
@@ -116,7 +104,7 @@ fn segment_named(name: &OsStr) -> Option<SegmentId> {
 impl Nodes {
     pub fn new(root: Arc<File>) -> io::Result<Self> {
         let meta = root.metadata()?;
-        let node = Node::holding(root.clone(), &meta, NodeKind::Ordinary);
+        let node = Node::new(Some(root.clone()), &meta, NodeKind::Ordinary);
         let table = Table { nodes: FxHashMap::from_iter([(INodeNo::ROOT, node)]), ..Table::default() };
         Ok(Self { root, device: meta.dev(), blank: Arc::new(blank()?), table: RwLock::new(table) })
     }
@@ -142,11 +130,11 @@ impl Nodes {
     }
 
     pub fn is_retired(&self, id: INodeNo) -> bool {
-        self.table.read().nodes.get(&id).is_some_and(|node| node.node_kind == NodeKind::Retired)
+        self.table.read().nodes.get(&id).is_some_and(|node| node.kind == NodeKind::Retired)
     }
 
     pub fn is_scratch(&self, id: INodeNo) -> bool {
-        self.table.read().nodes.get(&id).is_some_and(|node| node.node_kind == NodeKind::Scratch)
+        self.table.read().nodes.get(&id).is_some_and(|node| node.kind == NodeKind::Scratch)
     }
 
     /// Whether the kernel's idea of this node still fits the file that its name leads to.
@@ -156,10 +144,10 @@ impl Nodes {
             return true;
         };
         if table.index_place(link).is_none() {
-            return node.node_kind == NodeKind::Ordinary;
+            return node.kind == NodeKind::Ordinary;
         }
         let found = table.locate(link.0).and_then(|dir| child(&dir, &link.1)?.metadata());
-        found.is_ok_and(|meta| node.node_kind == NodeKind::IndexFile(Stamp::of(&meta)))
+        found.is_ok_and(|meta| node.kind == NodeKind::IndexFile(Stamp::of(&meta)))
     }
 
     /// Counts one more handle on a file. False if the file has changed under the mount, so that the kernel's pages and
@@ -170,17 +158,17 @@ impl Nodes {
         let found = if_found(table.locate(id).and_then(|file| file.metadata()));
         let Some(node) = table.nodes.get_mut(&id) else { return true };
         let is_changed = found.is_ok_and(|found| {
-            found.is_none_or(|meta| key(&meta) != node.key || (node.handles == 0 && seen(&meta) != node.seen))
+            found.is_none_or(|meta| meta.id() != node.key || (node.handles == 0 && seen(&meta) != node.seen))
         });
-        if node.node_kind == NodeKind::Ordinary && is_changed {
+        if node.kind == NodeKind::Ordinary && is_changed {
             if node.handles > 0 {
                 // It stays its file's node, under whichever name that file is found next.
                 return false;
             }
-            node.node_kind = NodeKind::Outdated;
+            node.kind = NodeKind::Outdated;
         }
-        node.handles += u32::from(node.node_kind != NodeKind::Outdated);
-        node.node_kind != NodeKind::Outdated
+        node.handles += u32::from(node.kind != NodeKind::Outdated);
+        node.kind != NodeKind::Outdated
     }
 
     /// Counts the handle with which a file was made.
@@ -202,22 +190,22 @@ impl Nodes {
             .read()
             .nodes
             .get(&id)
-            .is_some_and(|node| node.node_kind == NodeKind::IndexFile(Stamp::of(file)) && !node.written)
+            .is_some_and(|node| node.kind == NodeKind::IndexFile(Stamp::of(file)) && !node.written)
     }
 
     pub fn retire(&self, id: INodeNo) {
         if self.is_retired(id) || self.is_scratch(id) {
             return;
         }
-        self.table.write().nodes.entry(id).and_modify(|node| node.node_kind = NodeKind::Retired);
+        self.table.write().nodes.entry(id).and_modify(|node| node.kind = NodeKind::Retired);
     }
 
     /// The kernel has seen this change to a file, so its node can stay.
     pub fn restamp(&self, id: INodeNo, meta: &Metadata) {
-        if let Some(node) = self.table.write().nodes.get_mut(&id).filter(|node| node.key == key(meta)) {
+        if let Some(node) = self.table.write().nodes.get_mut(&id).filter(|node| node.key == meta.id()) {
             node.seen = seen(meta);
-            if matches!(node.node_kind, NodeKind::IndexFile(_)) {
-                (node.node_kind, node.written) = (NodeKind::IndexFile(Stamp::of(meta)), true);
+            if matches!(node.kind, NodeKind::IndexFile(_)) {
+                (node.kind, node.written) = (NodeKind::IndexFile(Stamp::of(meta)), true);
             }
         }
     }
@@ -228,47 +216,36 @@ impl Nodes {
         let file = child(&*table.locate(link.0)?, &link.1)?;
         let meta = file.metadata()?;
         let is_index_file = meta.is_file() && table.index_place(link).is_some();
-        let node_kind = if is_index_file { NodeKind::IndexFile(Stamp::of(&meta)) } else { NodeKind::Ordinary };
+        let kind = if is_index_file { NodeKind::IndexFile(Stamp::of(&meta)) } else { NodeKind::Ordinary };
         let fits = |id: &INodeNo| {
             table.nodes.get(id).is_some_and(|node| {
                 // A segment stays the same directory to its users when the guard swaps a generation in.
                 let swapped =
                     || meta.is_dir() && !table.by_key.contains_key(&node.key) && segment_named(&link.1).is_some();
-                node.node_kind == node_kind && (node.key == key(&meta) || swapped())
+                node.kind == kind && (node.key == meta.id() || swapped())
             })
         };
         let same_file = |id: &INodeNo| {
             // The number of an inode that is open cannot have passed to another file.
             let is_open = table.nodes.get(id).is_some_and(|node| node.handles > 0);
             fits(id)
-                && (is_open || table.locate(*id).and_then(|file| file.metadata()).is_ok_and(|m| key(&m) == key(&meta)))
+                && (is_open || table.locate(*id).and_then(|file| file.metadata()).is_ok_and(|m| m.id() == meta.id()))
         };
         let known = table
             .by_link
             .get(link)
             .copied()
             .filter(fits)
-            .or_else(|| table.by_key.get(&key(&meta)).copied().filter(same_file));
+            .or_else(|| table.by_key.get(&meta.id()).copied().filter(same_file));
 
         let mut table = RwLockUpgradableReadGuard::upgrade(table);
         let id = known.unwrap_or_else(|| {
             let real = (meta.dev() == self.device).then(|| meta.ino());
-            let id = table.insert(
-                real,
-                Node {
-                    key: key(&meta),
-                    node_kind,
-                    written: false,
-                    handles: 0,
-                    seen: seen(&meta),
-                    lookups: 0,
-                    links: Vec::new(),
-                    held: is_index_file.then(|| Arc::new(file)),
-                },
-            );
+            let id =
+                table.insert(real, Node { lookups: 0, ..Node::new(is_index_file.then(|| file.into()), &meta, kind) });
             // Only what can have a second name is found by its inode.
             if !meta.is_dir() && !is_index_file {
-                table.by_key.insert(key(&meta), id);
+                table.by_key.insert(meta.id(), id);
             }
             id
         });
@@ -280,13 +257,13 @@ impl Nodes {
     /// A new node for an index file, which no later lookup of its name finds.
     pub fn look_up_private(&self, link: &Link, private: Private) -> io::Result<(INodeNo, Metadata)> {
         let real = child(&*self.locate(link.0)?, &link.1)?;
-        let (node_kind, file) = match (real.metadata()?, private) {
+        let (kind, file) = match (real.metadata()?, private) {
             (meta, _) if !meta.is_file() => return self.look_up(link),
             (meta, Private::Copy) => (NodeKind::IndexFile(Stamp::of(&meta)), Arc::new(real)),
             (_, Private::Scratch) => (NodeKind::Scratch, self.blank.clone()),
         };
         let meta = file.metadata()?;
-        let node = Node { links: vec![link.clone()], ..Node::holding(file, &meta, node_kind) };
+        let node = Node { links: vec![link.clone()], ..Node::new(Some(file), &meta, kind) };
         Ok((self.table.write().insert(None, node), meta))
     }
 
@@ -299,11 +276,11 @@ impl Nodes {
     /// A node for a file that has no name on disk.
     pub fn adopt(&self, file: File, retired: bool) -> io::Result<(INodeNo, Metadata)> {
         let meta = file.metadata()?;
-        let node_kind = if retired { NodeKind::Retired } else { NodeKind::Ordinary };
+        let kind = if retired { NodeKind::Retired } else { NodeKind::Ordinary };
         let mut table = self.table.write();
         let real = (meta.dev() == self.device).then(|| meta.ino());
-        let id = table.insert(real, Node::holding(Arc::new(file), &meta, node_kind));
-        table.by_key.insert(key(&meta), id);
+        let id = table.insert(real, Node::new(Some(file.into()), &meta, kind));
+        table.by_key.insert(meta.id(), id);
         Ok((id, meta))
     }
 
@@ -381,7 +358,7 @@ impl Table {
         let mut id = INodeNo(real.unwrap_or(0));
         while id.0 == 0 || self.nodes.contains_key(&id) {
             self.invented += 1;
-            id = INodeNo(crate::mount::sql_worker::INVENTED_INODES | self.invented);
+            id = INodeNo(crate::mount::sql_worker::child::INVENTED_INODES | self.invented);
         }
         self.nodes.insert(id, node);
         id
@@ -395,7 +372,7 @@ impl Table {
         if let Some(node) = self.nodes.get_mut(&id).filter(|node| node.links.last() != Some(link)) {
             node.links.retain(|other| other != link);
             node.links.push(link.clone());
-            node.held.take_if(|_| node.node_kind == NodeKind::Ordinary);
+            node.held.take_if(|_| node.kind == NodeKind::Ordinary);
         }
     }
 

@@ -14,10 +14,11 @@ use super::entries::give;
 use super::files::{Commits, Handle};
 use super::nodes::Link;
 use super::private::{Attempt, alias};
-use super::{Guarded, Passthrough, attributes};
+use super::{Guarded, Passthrough, file_attr};
 use crate::chroma::names::{self, DATABASE, Part};
-use crate::guard::worker::is_worker;
-use crate::guard::{Caller, DatabaseUse, Opening, Palace};
+use crate::guard::{Caller, DatabaseUse, IndexFile, OpenHandle, Opening, PalaceGuard, Private};
+use crate::mount::host;
+use crate::mount::sql_worker::is_worker;
 use crate::os::disk::path_of;
 use crate::os::processes::Pid;
 
@@ -27,6 +28,12 @@ pub struct Open {
     pub target: Target,
     pub flags: i32,
     pub drop_privileges: bool,
+}
+
+impl Open {
+    fn existing(&self) -> Option<INodeNo> {
+        if let Target::Existing(id) = self.target { Some(id) } else { None }
+    }
 }
 
 pub enum Target {
@@ -44,7 +51,7 @@ pub struct Opened {
 /// What a file is to the guard.
 pub enum Role {
     Ordinary,
-    Database(Arc<Palace>, Caller),
+    Database(Arc<PalaceGuard>, Caller),
     Index(Guarded, Caller),
     /// A scratch file, as the SQL worker opens it.
     Drain,
@@ -83,35 +90,32 @@ impl Passthrough {
     }
 
     pub(super) fn role(&self, open: &Open) -> Role {
-        if let Target::Existing(id) = open.target
-            && self.nodes.is_scratch(id)
-            && is_worker(Pid(open.thread))
-        {
+        if open.existing().is_some_and(|id| self.nodes.is_scratch(id)) && is_worker(Pid(open.thread)) {
             return Role::Drain;
         }
         let Some(link) = self.link_of(&open.target) else { return Role::Ordinary };
         if let Some(palace) = (link.1 == DATABASE).then(|| self.palace(link.0)).flatten() {
-            return Role::Database(palace, Caller::of(open.thread));
+            return Role::Database(palace, host::caller(open.thread));
         }
         let segment = || names::origin(self.nodes.link_of(link.0)?.1.to_str()?);
         let persisting = (link.1 == Part::Pickle.name() && open.flags & libc::O_TRUNC != 0).then(segment).flatten();
         let persisting = persisting.and_then(|segment| {
-            Some(Guarded { palace: self.guard.persisted_by(open.thread, segment)?, segment, part: Part::Pickle })
+            Some(Guarded { palace: self.mount.guard.persisted_by(open.thread, segment)?, segment, part: Part::Pickle })
         });
         persisting
             .or_else(|| self.guarded(&link))
-            .map_or(Role::Ordinary, |guarded| Role::Index(guarded, Caller::of(open.thread)))
+            .map_or(Role::Ordinary, |guarded| Role::Index(guarded, host::caller(open.thread)))
     }
 
     pub(super) fn open(&self, open: &Open, role: Role) -> io::Result<Opened> {
         // Each process must see its own generation and stage its own writes, which a shared page cache cannot do.
-        let (attempt, link) = (self.arrive(open), self.link_of(&open.target));
+        let (attempt, link) = (self.arrive(open.thread, open.existing()), self.link_of(&open.target));
         let index_link = link.as_ref().filter(|link| self.nodes.index_place(link).is_some());
         let (handle, cached) = match role {
             Role::Drain => (Handle::Drain, true),
             Role::Index(guarded, caller) => self.open_index(open, attempt, guarded, caller, index_link)?,
             _ => {
-                let id = if let Target::Existing(id) = open.target { Some(id) } else { None };
+                let id = open.existing();
                 if id.is_some_and(|id| !self.nodes.enter(id)) {
                     link.iter().for_each(|link| self.note_replacement(link));
                     return Err(super::errno(libc::ESTALE));
@@ -122,7 +126,7 @@ impl Passthrough {
                     {
                         palace.pass_database_gate(*caller, DatabaseUse::of(open.flags.into()))?;
                     }
-                    self.insist_on_node(open, attempt, None)?;
+                    self.insist_on_node(open.thread, open.existing(), attempt, None)?;
                     self.open_ordinary(open, link.as_ref(), index_link)
                 };
                 pass().inspect_err(|_| id.into_iter().for_each(|id| self.nodes.leave(id, None)))?
@@ -164,8 +168,8 @@ impl Passthrough {
         if !is_own {
             palace.pass_index_gate(opening)?;
         }
-        self.insist_on_node(open, attempt, link.cloned().zip(palace.privacy(opening)))?;
-        let index = palace.open_index_file(opening, || Ok(self.open_real(open, link)?.0))?;
+        self.insist_on_node(open.thread, open.existing(), attempt, link.cloned().zip(Private::of(&palace, opening)))?;
+        let index = IndexFile::open(palace, opening, || Ok(self.open_real(open, link)?.0))?;
         let cached = match (&open.target, index.file()) {
             (Target::Existing(id), None) => is_own && self.nodes.is_scratch(*id) && index.write_to_scratch(alias(*id)),
             // A shared pickle stays uncached, since its reader is who goes on to the rest.
@@ -187,7 +191,7 @@ impl Passthrough {
             && link.is_some_and(|link| names::is_database(link.1.as_ref()));
         // Before the open, which may truncate.
         if let (true, Target::Existing(id)) = (needs_fence, &open.target) {
-            self.guard.mount.fences.raise(&path_of(&*self.nodes.locate(*id)?))?;
+            self.mount.attachment.fences.raise(&path_of(&*self.nodes.locate(*id)?))?;
         }
         let (file, readable) = self.open_real(open, index_link)?;
         let cached = match index_link {
@@ -195,16 +199,16 @@ impl Passthrough {
             None => readable,
         };
         if needs_fence {
-            self.guard.mount.fences.raise(&path_of(&file))?;
+            self.mount.attachment.fences.raise(&path_of(&file))?;
         }
         let (mut commits, mut open_handle) = (None, None);
         if let Some(link) = link.filter(|link| is_database(link))
             && let Some(palace) = self.palace(link.0)
         {
-            let (caller, purpose) = (Caller::of(open.thread), DatabaseUse::of(open.flags.into()));
-            open_handle = (link.1 == DATABASE).then(|| palace.open_handle(caller, purpose)).flatten();
+            let (caller, purpose) = (host::caller(open.thread), DatabaseUse::of(open.flags.into()));
+            open_handle = (link.1 == DATABASE).then(|| OpenHandle::new(&palace, caller, purpose)).flatten();
             let (process, is_log) = (caller.process, link.1 != DATABASE);
-            let is_client = purpose == DatabaseUse::ReadWrite && !is_worker(process);
+            let is_client = purpose == DatabaseUse::ReadWrite && !caller.is_worker;
             commits = is_client.then_some(Commits { palace, process, is_log });
         }
         Ok((Handle::File { file, commits, _open_handle: open_handle }, cached))
@@ -223,13 +227,10 @@ impl Passthrough {
                 give(&dir, || file.try_clone(), *owner)?;
                 io::Result::Ok(file)
             }
-            (_, Some((dir, name))) => Ok(openat(
-                &*self.nodes.locate(*dir)?,
-                name.as_os_str(),
-                flags | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK,
-                Mode::empty(),
-            )?
-            .into()),
+            (_, Some((dir, name))) => {
+                let flags = flags | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
+                Ok(openat(&*self.nodes.locate(*dir)?, name.as_os_str(), flags, Mode::empty())?.into())
+            }
             (Target::Existing(id), None) => {
                 Ok(openat(AT_FDCWD, &path_of(&*self.nodes.locate(*id)?), flags, Mode::empty())?.into())
             }
@@ -262,7 +263,7 @@ impl Passthrough {
         self.nodes.enter_new(id);
         // The kernel takes the one link away itself.
         Ok((
-            FileAttr { nlink: 1, ..attributes(id, &meta)? },
+            FileAttr { nlink: 1, ..file_attr(id, &meta)? },
             self.register(Handle::File { file, commits: None, _open_handle: None }),
         ))
     }

@@ -14,12 +14,11 @@ use std::time::{Duration, Instant};
 use fuser::{FileAttr, INodeNo};
 
 use super::nodes::Link;
-use super::opening::{Open, Target};
-use super::{Passthrough, attributes, errno};
+use super::{Passthrough, errno, file_attr};
 use crate::chroma::names::Part;
 use crate::guard::Private;
-use crate::guard::worker::is_worker;
 use crate::mount::sql_worker;
+use crate::mount::sql_worker::is_worker;
 use crate::os::processes::Pid;
 
 const ALIAS: &str = ".palacefs-scratch-";
@@ -53,11 +52,11 @@ pub fn is_alias(name: &OsStr) -> bool {
 }
 
 impl Passthrough {
-    /// Ends the thread's detour, if it was on one.
-    pub(super) fn arrive(&self, open: &Open) -> Attempt {
-        match (self.lookup_retries.remove(&open.thread), &open.target) {
-            (None, _) => Attempt::First,
-            (Some((_, lookup_retry)), Target::Existing(id)) if lookup_retry.given == Some(*id) => Attempt::Private,
+    /// Which attempt this open is. `id` is `None` for a new file.
+    pub(super) fn arrive(&self, thread: u32, id: Option<INodeNo>) -> Attempt {
+        match self.lookup_retries.remove(&thread) {
+            None => Attempt::First,
+            Some((_, retry)) if id.is_some() && retry.given == id => Attempt::Private,
             _ => Attempt::Second,
         }
     }
@@ -66,22 +65,23 @@ impl Passthrough {
     /// swapped out.
     pub(super) fn insist_on_node(
         &self,
-        open: &Open,
+        thread: u32,
+        id: Option<INodeNo>,
         attempt: Attempt,
         wanted: Option<(Link, Private)>,
     ) -> io::Result<()> {
-        let Target::Existing(id) = open.target else { return Ok(()) };
+        let Some(id) = id else { return Ok(()) };
         if attempt != Attempt::Private && self.nodes.is_scratch(id) {
             // Reopened through /proc. The kernel would write the session's pages through this handle too.
             return Err(errno(libc::EACCES));
         }
         // 0 stands for every thread in a namespace that cannot be seen from here.
-        let wanted = wanted.filter(|_| open.thread != 0);
+        let wanted = wanted.filter(|_| thread != 0);
         if attempt != Attempt::First || (wanted.is_none() && self.nodes.is_current(id)) {
             return Ok(());
         }
-        self.lookup_retries.retain(|_, lookup_retry| lookup_retry.since.elapsed() < RETRY_TIME);
-        self.lookup_retries.insert(open.thread, LookupRetry { since: Instant::now(), wanted, given: None });
+        self.lookup_retries.retain(|_, retry| retry.since.elapsed() < RETRY_TIME);
+        self.lookup_retries.insert(thread, LookupRetry { since: Instant::now(), wanted, given: None });
         Err(errno(libc::ESTALE))
     }
 
@@ -94,12 +94,12 @@ impl Passthrough {
         if link.1 == sql_worker::CACHED_DATA && is_worker(Pid(thread)) {
             return self.look_up(&(link.0, Part::Data.name().into()));
         }
-        let wanted = self.lookup_retries.get(&thread).filter(|lookup_retry| lookup_retry.since.elapsed() < RETRY_TIME);
-        let wanted = wanted.and_then(|lookup_retry| lookup_retry.wanted.clone()).filter(|(name, _)| name == link);
+        let wanted = self.lookup_retries.get(&thread).filter(|retry| retry.since.elapsed() < RETRY_TIME);
+        let wanted = wanted.and_then(|retry| retry.wanted.clone()).filter(|(name, _)| name == link);
         let Some((_, private)) = wanted else { return self.look_up(link) };
         let (id, meta) = self.nodes.look_up_private(link, private)?;
-        self.lookup_retries.entry(thread).and_modify(|lookup_retry| lookup_retry.given = Some(id));
-        Ok(FileAttr { nlink: 1, ..attributes(id, &meta)? })
+        self.lookup_retries.entry(thread).and_modify(|retry| retry.given = Some(id));
+        Ok(FileAttr { nlink: 1, ..file_attr(id, &meta)? })
     }
 
     /// The scratch file that a name stands for, if it is the SQL worker who asks.

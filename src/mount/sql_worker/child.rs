@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
@@ -12,13 +12,27 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use procfs_core::FromRead;
 use serde::{Deserialize, Serialize};
 
-use super::{Frame, HEARTBEAT, receive, send};
+use crate::mount::wire::{receive, send};
 use crate::os::{disk, locks};
 use crate::sqlite::{Database, Direct, Error, Mode, Row, Statement};
 
-const ROWS_PER_FRAME: usize = 1024;
+/// The mount shows each file's real inode number unless that is taken, and then one from here on.
+pub const INVENTED_INODES: u64 = 1 << 62;
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+/// Few enough that the daemon reads one frame while the next is being written.
+const ROWS_PER_FRAME: usize = 32;
+
+#[derive(Serialize, Deserialize)]
+pub enum Frame<Rows = Vec<Row>> {
+    /// Sent while the SQL worker is computing or reading, and not while it is blocked.
+    Working,
+    /// Some of those of the statement with this number.
+    Rows(usize, Rows),
+    End(Result<(), Error>),
+}
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -43,7 +57,7 @@ impl Request {
         let outcome = match self {
             Self::Sql { path, inode, timeout, mode, batch } => {
                 return match fs::metadata(path) {
-                    Ok(meta) if meta.ino() == *inode || meta.ino() >= super::INVENTED_INODES => {
+                    Ok(meta) if meta.ino() == *inode || meta.ino() >= INVENTED_INODES => {
                         Direct::new(path.into(), *timeout).run(*mode, batch)
                     }
                     _ => Err(Error::Failed("it was moved or replaced while in use".into())),
@@ -76,30 +90,22 @@ fn preload(path: &Path, part: &Range<u64>) -> io::Result<()> {
     io::copy(&mut file.take(part.end - part.start), &mut sink).map(drop)
 }
 
-/// Runs the errands that come over the socket on standard input, until the daemon closes it.
+/// Runs the requests that come over the socket on standard input, until the daemon closes it.
 pub fn serve() -> io::Result<()> {
     crate::os::processes::take_own_name();
     let stream = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let (mut input, mut output) = (BufReader::new(&stream), BufWriter::new(&stream));
+    let mut input = BufReader::new(&stream);
     while let Ok(request) = receive::<Request>(&mut input) {
-        let end = match with_heartbeat(&stream, || request.run()) {
-            Ok(answers) => {
-                for (statement, rows) in answers.into_iter().enumerate() {
-                    let mut rows = rows.into_iter().peekable();
-                    while rows.peek().is_some() {
-                        send(&mut output, &Frame::Rows(statement, rows.by_ref().take(ROWS_PER_FRAME).collect()))?;
-                    }
-                }
-                Ok(())
-            }
-            Err(error) => Err(error),
-        };
-        send(&mut output, &Frame::End(end))?;
+        let answers = with_heartbeat(&stream, || request.run());
+        for (statement, rows) in answers.iter().flatten().enumerate() {
+            rows.chunks(ROWS_PER_FRAME).try_for_each(|rows| send(&stream, &Frame::Rows(statement, rows)))?;
+        }
+        send(&stream, &<Frame>::End(answers.map(drop)))?;
     }
     Ok(())
 }
 
-fn with_heartbeat<T>(mut stream: &UnixStream, work: impl FnOnce() -> T) -> T {
+fn with_heartbeat<T>(stream: &UnixStream, work: impl FnOnce() -> T) -> T {
     std::thread::scope(|scope| {
         let (_working, finished) = channel::<()>();
         scope.spawn(move || {
@@ -107,8 +113,7 @@ fn with_heartbeat<T>(mut stream: &UnixStream, work: impl FnOnce() -> T) -> T {
             while finished.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
                 let now = bytes_read();
                 // Reading the counter is itself a read of a few bytes; a page is progress.
-                if now.is_none_or(|now| now >= seen.unwrap_or(0) + 4096) && send(&mut stream, &Frame::Working).is_err()
-                {
+                if now.is_none_or(|now| now >= seen.unwrap_or(0) + 4096) && send(stream, &<Frame>::Working).is_err() {
                     return;
                 }
                 seen = now;
@@ -119,5 +124,5 @@ fn with_heartbeat<T>(mut stream: &UnixStream, work: impl FnOnce() -> T) -> T {
 }
 
 fn bytes_read() -> Option<u64> {
-    fs::read_to_string("/proc/self/io").ok()?.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse().ok())
+    procfs_core::process::Io::from_file("/proc/self/io").ok().map(|io| io.rchar)
 }

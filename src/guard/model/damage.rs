@@ -10,28 +10,34 @@ use crate::chroma::names::Part;
 use crate::os::removal::{Scratch, remove};
 use crate::store::{State, StateDir};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Target {
+    Index,
+    Database,
+    Ledger,
+}
+
 /// Returns what it did.
-pub fn inflict(chroma: &Chroma, old_indexes: &[IndexFiles], random: &mut Rng) -> String {
+pub fn inflict(chroma: &Chroma, target: Target, old_indexes: &[IndexFiles], random: &mut Rng) -> String {
     let segment = chroma.segment();
     let part = random.choice(Part::ALL).unwrap();
-    match random.u8(..12) {
-        0..3 => spoil(&segment.join(part.name()), random),
-        3 => {
+    match (target, random.u8(..9)) {
+        (Target::Ledger, _) => {
             let ledgers = State::of(chroma.dir()).unwrap().path(StateDir::Ledger);
             let mut paths = fs::read_dir(ledgers).into_iter().flatten().map(|entry| entry.unwrap().path());
             let ledger = paths.find(|path| path.extension().is_some_and(|extension| extension == "log"));
             ledger.map_or_else(|| "nothing".into(), |ledger| spoil(&ledger, random))
         }
-        4 => {
+        (Target::Index, 4) => {
             remove(&segment, &Scratch).unwrap();
             "the segment's removal".into()
         }
-        5 if segment.exists() => {
+        (Target::Index, 5) if segment.exists() => {
             let name = format!("{SEGMENT}.drift-20260101-000000.{}", random.u32(..));
             fs::rename(&segment, chroma.dir().join(name)).unwrap();
             "a quarantine".into()
         }
-        6 | 7 if let Some(old) = random.choice(old_indexes) => {
+        (Target::Index, 6 | 7) if let Some(old) = random.choice(old_indexes) => {
             // All of it, as a stale process writes it; or the first files, as a killed one does.
             let written = if random.bool() { old.len() } else { random.usize(1..old.len()) };
             fs::create_dir_all(&segment).unwrap();
@@ -40,18 +46,19 @@ pub fn inflict(chroma: &Chroma, old_indexes: &[IndexFiles], random: &mut Rng) ->
             }
             format!("{written} files of an old index")
         }
-        8 if let Ok(mut data) = fs::read(segment.join(Part::Data.name())) => {
+        (Target::Index, 8) if let Some(mut data) = chroma.index_files()[1].take().filter(|data| !data.is_empty()) => {
             let record = random.usize(..data.len() / GEOMETRY.record_len()) * GEOMETRY.record_len();
             // The last value of the vector, which lies before the label's eight bytes.
             data[record + GEOMETRY.record_len() - 12..][..4].copy_from_slice(&7f32.to_le_bytes());
             fs::write(segment.join(Part::Data.name()), data).unwrap();
             "rot in a vector".into()
         }
-        9 => {
+        (Target::Index, _) => spoil(&segment.join(part.name()), random),
+        (_, 0..3) => {
             chroma.db.execute("DELETE FROM embeddings_queue", []).unwrap();
             "the queue's emptying".into()
         }
-        10 => {
+        (_, 3..6) => {
             let (segment, value) = (random.choice([SEGMENT, METADATA]).unwrap(), random.i64(1 << 60..));
             chroma.set_watermark(segment, value);
             format!("the watermark {value} on {segment}")

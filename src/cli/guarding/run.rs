@@ -7,8 +7,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 
+use super::mount;
 use super::settings::Settings;
-use super::{Exit, mount, output};
+use crate::cli::{Exit, output};
 use crate::mempalace;
 use crate::os::{disk, file, processes};
 

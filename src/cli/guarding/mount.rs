@@ -5,11 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use super::output::{Meter, clean, note, say};
 use super::settings::Settings;
-use super::{Exit, palace_client};
+use crate::cli::Exit;
+use crate::cli::output::{Meter, clean, note, say};
 use crate::guard::Options;
-use crate::heal::Event;
 use crate::mempalace;
 use crate::mount::control::{self, Client, DaemonStatus};
 use crate::mount::daemon::{self, background, preflight, supervisor};
@@ -79,11 +78,7 @@ pub fn place(dir: Option<&Path>) -> anyhow::Result<Placement> {
         return Ok(Placement::Guarded(mount.point));
     }
     let root = preflight::root_for(&target, dir.is_none())?;
-    let palace = if root == real {
-        palace_client::resolve(None).ok().filter(|palace| palace.starts_with(&root))
-    } else {
-        Some(real)
-    };
+    let palace = if root == real { mempalace::configured().filter(|own| own.starts_with(&root)) } else { Some(real) };
     Ok(Placement::Unguarded { root, palace, was_dead })
 }
 
@@ -179,21 +174,10 @@ impl Mount {
         let Some(covered) = preflight::claim(&root)? else { return self.already_mounted(&root) };
         preflight::require_mountable(&root)?;
         let meter = Meter::new("building the index");
-        let events = Box::new(move |event| {
-            if let Event::Progress { done, total } = event {
-                meter.show(done, total);
-            }
-        });
-        let settings = &self.settings;
-        let options = Options {
-            heal: !settings.no_heal,
-            grace: settings.grace(),
-            configured: palace,
-            flags: settings.effective(),
-            events,
-            worker: crate::mount::sql_worker::SqlWorker::for_palace,
-        };
-        daemon::serve(&root, covered, settings.allow_other, options, settings.schedule.given(), after, || {
+        let (settings, events) = (&self.settings, Box::new(move |event| meter.follow(event)));
+        let options = Options { heal: !settings.no_heal, grace: settings.grace(), configured: palace, events };
+        let mount = daemon::Mount::new(covered, options, settings.effective())?;
+        daemon::serve(&root, mount.into(), settings.allow_other, settings.snapshots.given(), after, || {
             self.tell(mounted);
             if self.supervised {
                 let _ = background::release();
@@ -211,12 +195,6 @@ fn stand_by(root: &Path) -> anyhow::Result<Exit> {
     daemon.await_end();
     anyhow::ensure!(!mounts::all().contains(&mount), "the daemon of {} has died", root.display());
     Ok(Exit::Done)
-}
-
-/// For `uninstall`. The unmount comes first, since stopping the service would kill a daemon whose palace is in use.
-pub fn stop_guarding(root: &Path) -> anyhow::Result<()> {
-    Unmount { dir: root.exists().then(|| root.to_owned()), after_stop: false }.run()?;
-    super::service::uninstall().map(drop)
 }
 
 /// Finish pending work and unmount, leaving a plain palace.
@@ -239,7 +217,7 @@ impl Unmount {
             }
             return Ok(Exit::Done);
         }
-        let root = super::log::root_of(self.dir.as_deref())?;
+        let root = crate::cli::log::root_of(self.dir.as_deref())?;
         // This process must not be what keeps it busy.
         std::env::set_current_dir("/")?;
         let shown = clean(root.display());

@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use rusqlite::{Connection, params};
 use tempfile::TempDir;
 
-use crate::chroma::DrawerId;
 use crate::chroma::header::{Geometry, Header};
-use crate::chroma::index::{Files, Health};
+use crate::chroma::index::{Files, Health, Index};
 use crate::chroma::names::{DATABASE, Part};
 use crate::chroma::pickle::Form;
-use crate::chroma::vector::{Space, floats, to_bytes};
+use crate::chroma::vector::{Space, Stored, floats, to_bytes};
+use crate::chroma::{DrawerId, SegmentId};
 use crate::index::build;
 
-pub const GEOMETRY: Geometry = Geometry { dimension: 4, m: 16 };
+pub const GEOMETRY: Geometry = Geometry { dimension: 24, m: 16 };
 pub const SEGMENT: &str = "00000000-0000-4000-8000-000000000002";
 pub const METADATA: &str = "00000000-0000-4000-8000-000000000003";
 const COLLECTION: &str = "00000000-0000-4000-8000-000000000001";
@@ -53,6 +53,10 @@ pub enum Stage {
 pub type Vectors = BTreeMap<DrawerId, Vec<f32>>;
 pub type IndexFiles = [Option<Vec<u8>>; 5];
 
+pub fn segment_id() -> SegmentId {
+    SegmentId::parse(SEGMENT).unwrap()
+}
+
 pub fn id(drawer: u64) -> DrawerId {
     format!("drawer_{drawer}").into()
 }
@@ -64,26 +68,32 @@ pub fn vector(seed: u64) -> Vec<f32> {
 
 pub struct Chroma {
     pub db: Connection,
-    dir: TempDir,
+    pub space: Space,
+    dir: PathBuf,
+    pub root: TempDir,
 }
 
 impl Chroma {
-    pub fn create() -> Self {
+    pub fn create(space: Space) -> Self {
         // In memory if possible, since each heal syncs its files.
-        let dir = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
-        let db = Connection::open(dir.path().join(DATABASE)).unwrap();
+        let root = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let dir = root.path().join("palace");
+        fs::create_dir(&dir).unwrap();
+        let db = Connection::open(dir.join(DATABASE)).unwrap();
         db.execute_batch(&format!(
             "{TABLES} INSERT INTO collections (id, name, dimension) VALUES ('{COLLECTION}', 'drawers', {});
             INSERT INTO segments VALUES ('{METADATA}', '', 'METADATA', '{COLLECTION}'),
-                ('{SEGMENT}', 'urn:chroma:segment/vector/hnsw-local-persisted', 'VECTOR', '{COLLECTION}')",
-            GEOMETRY.dimension
+                ('{SEGMENT}', 'urn:chroma:segment/vector/hnsw-local-persisted', 'VECTOR', '{COLLECTION}');
+            INSERT INTO segment_metadata VALUES ('{SEGMENT}', 'hnsw:space', {}, NULL)",
+            GEOMETRY.dimension,
+            serde_json::json!(space).to_string().replace('"', "'"),
         ))
         .unwrap();
-        Self { db, dir }
+        Self { db, space, dir, root }
     }
 
     pub fn dir(&self) -> &Path {
-        self.dir.path()
+        &self.dir
     }
 
     pub fn segment(&self) -> PathBuf {
@@ -99,7 +109,7 @@ impl Chroma {
     }
 
     /// `None` if it is no integer.
-    fn watermark(&self, segment: &str) -> Option<i64> {
+    pub fn watermark(&self, segment: &str) -> Option<i64> {
         let sql = "SELECT coalesce((SELECT seq_id FROM max_seq_id WHERE segment_id = ?), 0)";
         self.db.query_row(sql, [segment], |row| row.get(0)).ok()
     }
@@ -147,17 +157,32 @@ impl Chroma {
 
     /// The vectors that a new process would hold: the index, and then the queue above its watermark. `None` if it would fail.
     pub fn load(&self) -> Option<Vectors> {
-        let mut held = match Files::open(&self.segment()).ok()?.validate(Some(GEOMETRY.dimension)).ok()? {
-            Health::Sound(index) => {
-                let values = |id: &DrawerId| Some(index.stored(index.metadata.slot(id)?).ok()?.values.to_vec());
-                index.metadata.ids.labels.keys().map(|id| Some((id.clone(), values(id)?))).collect::<Option<_>>()?
-            }
-            Health::Unflushed => Vectors::new(),
-            Health::Flawed(_) => return None,
-        };
+        let mut held = self.vectors(self.index_at(&self.segment())?.as_ref())?;
+        self.replay(&mut held, self.watermark(SEGMENT)?);
+        Some(held)
+    }
+
+    /// `None` if Chroma would not survive loading it.
+    pub fn index_at(&self, dir: &Path) -> Option<Option<Index>> {
+        match Files::open(dir).ok()?.validate(Some(GEOMETRY.dimension)).ok()? {
+            Health::Sound(index) => Some(Some(*index)),
+            Health::Unflushed => Some(None),
+            Health::Flawed(_) => None,
+        }
+    }
+
+    pub fn vectors(&self, index: Option<&Index>) -> Option<Vectors> {
+        let Some(index) = index else { return Some(Vectors::new()) };
+        let restore = |stored: Stored| self.space.restore(&stored).unwrap_or(stored.values.into());
+        let vector = |id: &DrawerId| index.stored(index.metadata.slot(id)?).ok().map(restore);
+        index.metadata.ids.labels.keys().map(|id| Some((id.clone(), vector(id)?.to_vec()))).collect()
+    }
+
+    /// Applies the rows above `from`.
+    pub fn replay(&self, held: &mut Vectors, from: i64) {
         let sql = "SELECT operation, id, vector FROM embeddings_queue WHERE seq_id > ? ORDER BY seq_id";
         let mut select = self.db.prepare(sql).unwrap();
-        let rows = select.query_map([self.watermark(SEGMENT)?], |row| <(u8, String, Option<Vec<u8>>)>::try_from(row));
+        let rows = select.query_map([from], |row| <(u8, String, Option<Vec<u8>>)>::try_from(row));
         for (code, id, bytes) in rows.unwrap().map(Result::unwrap) {
             match (code, held.contains_key(&*id), bytes) {
                 (0, false, Some(bytes)) | (1, true, Some(bytes)) | (2, _, Some(bytes)) => {
@@ -167,19 +192,27 @@ impl Chroma {
                 _ => None,
             };
         }
-        Some(held)
     }
 
+    /// A persist on bare disk.
     pub fn persist(&self, stage: Stage) {
-        let (ids, vectors): (Vec<_>, Vec<_>) = self.load().unwrap().into_iter().unzip();
-        if ids.is_empty() {
-            return;
+        let held = self.load().unwrap();
+        if !held.is_empty() {
+            self.write_index(&self.segment(), &held);
+            self.finish_persist(stage);
         }
-        fs::create_dir_all(self.segment()).unwrap();
-        let path = |part: Part| self.segment().join(part.name());
+    }
+
+    pub fn write_index(&self, dir: &Path, held: &Vectors) {
+        let (ids, vectors): (Vec<_>, Vec<_>) = held.clone().into_iter().unzip();
+        fs::create_dir_all(dir).unwrap();
+        let path = |part: Part| dir.join(part.name());
         let data = fs::File::options().read(true).write(true).create(true).truncate(true).open(path(Part::Data));
-        let fetch = |n: usize| Ok(Space::L2.store(&vectors[n]));
-        let index = build(Header::empty(GEOMETRY, 20), Space::L2, &ids, &fetch, data.unwrap(), &|_, _| {}).unwrap();
+        let space = self.space;
+        let fetch = |n: usize| Ok(space.store(&vectors[n]));
+        let mut index =
+            build(Header::empty(GEOMETRY, 20), self.space, &ids, &fetch, data.unwrap(), &|_, _| {}).unwrap();
+        index.ids.dimensionality = None;
         for (part, bytes) in [
             (Part::Header, index.header.encode()),
             (Part::Length, to_bytes(&index.norms)),
@@ -188,6 +221,9 @@ impl Chroma {
         ] {
             fs::write(path(part), bytes).unwrap();
         }
+    }
+
+    pub fn finish_persist(&self, stage: Stage) {
         let top = self.watermark(METADATA).unwrap();
         if stage >= Stage::Watermark {
             self.set_watermark(SEGMENT, top);

@@ -13,8 +13,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::os::Errno;
-use crate::os::file::FileId;
-use crate::os::file::Stat;
+use crate::os::file::{FileId, Stat};
 use crate::os::locks;
 
 /// The locked files, by device and inode.

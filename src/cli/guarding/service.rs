@@ -7,14 +7,14 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, ensure};
 
 use super::mount::{self, Placement, Unmount};
-use super::output::{clean, note, say};
 use super::settings::Settings;
-use super::{Exit, palace_client};
+use crate::cli::Exit;
+use crate::cli::output::{clean, note, say};
 use crate::os::mounts;
 use crate::os::removal::{Requested, remove};
 
 const UNIT: &str = "palacefs.service";
-const TEMPLATE: &str = include_str!("../../mount-scripts/palacefs.service");
+const TEMPLATE: &str = include_str!("../../../mount-scripts/palacefs.service");
 
 /// Keep the palace mounted with a systemd user unit, from login on and after a crash.
 #[derive(clap::Subcommand)]
@@ -55,7 +55,7 @@ fn unit_path() -> anyhow::Result<PathBuf> {
 
 fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<Exit> {
     let (root, palace) = match mount::place(dir)? {
-        Placement::Guarded(root) => (root, palace_client::resolve(None).ok()),
+        Placement::Guarded(root) => (root, crate::mempalace::configured()),
         Placement::Unguarded { root, palace, .. } => (root, palace),
     };
     mount::create_root(&root)?;

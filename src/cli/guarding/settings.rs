@@ -4,23 +4,25 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
+use crate::snapshot::schedule::SnapshotPolicy;
+
 #[derive(Clone, clap::Args)]
 pub struct Settings {
     /// Let other users, root included, use the mount as the files' permissions allow
     #[arg(long)]
     pub allow_other: bool,
-    /// Only report damage at mount and when a process arrives; leave it for `palacefs heal`
+    /// Report damage instead of healing it, at mount and when a process opens the palace
     #[arg(long)]
     pub no_heal: bool,
     /// How long deleted and superseded vectors stay recoverable before they are erased [default: 7days]
     #[arg(long, value_name = "DURATION", env = "PALACEFS_GRACE")]
     grace: Option<humantime::Duration>,
     #[command(flatten)]
-    pub schedule: Schedule,
+    pub snapshots: SnapshotFlags,
 }
 
 #[derive(Clone, clap::Args)]
-pub struct Schedule {
+pub struct SnapshotFlags {
     /// Take a snapshot this often while the palace changes; 0s takes none [default: 1h]
     #[arg(long, value_name = "DURATION", env = "PALACEFS_SNAPSHOT_EVERY")]
     snapshot_every: Option<humantime::Duration>,
@@ -41,29 +43,25 @@ impl Settings {
     pub fn given(&self) -> Vec<String> {
         let switches = [(self.allow_other, "--allow-other"), (self.no_heal, "--no-heal")];
         let switches = switches.into_iter().filter(|(on, _)| *on).map(|(_, flag)| flag.to_owned());
-        switches.chain(self.grace.map(|grace| format!("--grace={grace}"))).chain(self.schedule.given()).collect()
+        switches.chain(self.grace.map(|grace| format!("--grace={grace}"))).chain(self.snapshots.given()).collect()
     }
 
     /// Those flags, and the defaults of the others.
     pub fn effective(&self) -> Vec<String> {
-        let (snapshot_every, snapshot_keep) = (Some(self.schedule.every().into()), Some(self.schedule.keep()));
-        let schedule = Schedule { snapshot_every, snapshot_keep, ..self.schedule };
-        Self { grace: Some(self.grace().into()), schedule, ..*self }.given()
+        let SnapshotPolicy { every, keep, .. } = self.snapshots.policy();
+        let snapshots =
+            SnapshotFlags { snapshot_every: Some(every.into()), snapshot_keep: Some(keep), ..self.snapshots };
+        Self { grace: Some(self.grace().into()), snapshots, ..*self }.given()
     }
 }
 
-impl Schedule {
-    pub fn every(&self) -> Duration {
-        self.snapshot_every.map_or(Duration::from_secs(3600), Into::into)
-    }
-
-    pub fn resolved(&self) -> crate::snapshot::schedule::Schedule {
-        let budget = self.snapshot_budget.map(|budget| budget.as_u64());
-        crate::snapshot::schedule::Schedule { every: self.every(), keep: self.keep(), budget }
-    }
-
-    fn keep(&self) -> usize {
-        self.snapshot_keep.unwrap_or(24)
+impl SnapshotFlags {
+    pub fn policy(&self) -> SnapshotPolicy {
+        SnapshotPolicy {
+            every: self.snapshot_every.map_or(Duration::from_secs(3600), Into::into),
+            keep: self.snapshot_keep.unwrap_or(24),
+            budget: self.snapshot_budget.map(|budget| budget.as_u64()),
+        }
     }
 
     pub fn given(&self) -> Vec<String> {

@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 use console::style;
 use serde::Serialize;
 
-use super::output::{self, clean, say};
-use super::{Exit, stores};
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::names;
+use crate::cli::output::{self, clean, say};
+use crate::cli::{Exit, stores};
 use crate::guard::PalaceStatus;
 use crate::heal::database;
 use crate::mount::control::{self, Client, DaemonStatus};
 use crate::mount::request::Request;
-use crate::os::mounts;
 use crate::os::processes::Pid;
+use crate::os::{mounts, retry};
 use crate::snapshot::alarm::Alarm;
 use crate::snapshot::manifest::Kind;
 use crate::sqlite::{self, Direct, Mode};
@@ -57,7 +57,7 @@ struct Report {
 
 impl Status {
     pub fn run(self) -> anyhow::Result<Exit> {
-        let root = super::log::root_of(self.dir.as_deref())?;
+        let root = crate::cli::log::root_of(self.dir.as_deref())?;
         let alarms = stores::find_alarms(&root);
         let mut report = gather(&root)?;
         match alarms {
@@ -65,7 +65,7 @@ impl Status {
             Err(error) if report.mounted => report.problems.push(format!("the alarms cannot be read: {error:#}")),
             Err(_) => {}
         }
-        for verdict in audit::Verdict::ALL {
+        for &verdict in <audit::Verdict as strum::VariantArray>::VARIANTS {
             report.interventions.entry(verdict).or_default();
         }
         if self.json {
@@ -98,18 +98,12 @@ fn gather(root: &Path) -> anyhow::Result<Report> {
         }
         None if !root.exists() => Ok(report),
         None => {
-            let unguarded =
-                |path: &PathBuf| PalaceStatus { path: path.to_string_lossy().into_owned(), ..PalaceStatus::default() };
-            let palaces = names::find_any_palaces(root).iter().map(unguarded).collect();
+            let palaces = names::find_any_palaces(root).iter().map(|path| PalaceStatus::at(path, false)).collect();
             let lingering = "a daemon that was unmounted lazily keeps the databases locked; stop the programs that still have them open";
-            let is_claimed = |pause| {
-                std::thread::sleep(Duration::from_millis(pause));
-                let is_held =
-                    File::open(root).is_ok_and(|dir| matches!(dir.try_lock_shared(), Err(TryLockError::WouldBlock)));
-                is_held && mounts::guarding(root).is_none()
-            };
+            let is_held = |dir: File| matches!(dir.try_lock_shared(), Err(TryLockError::WouldBlock));
+            let is_free = || !File::open(root).is_ok_and(is_held) || mounts::guarding(root).is_some();
             // One that is just starting or ending holds it for a moment.
-            let problems = Vec::from_iter([0, 100, 400, 1000].into_iter().all(is_claimed).then(|| lingering.into()));
+            let problems = Vec::from_iter((!retry(&[100, 400, 1000], is_free)).then(|| lingering.into()));
             Ok(Report { palaces, problems, interventions: audit::read(&State::of(root)?)?.counts, ..report })
         }
     }
@@ -141,11 +135,7 @@ fn database_problem(palace: &Path) -> Option<String> {
         // A large or busy database is checked with each snapshot instead.
         Some(sqlite::Error::TimeUp | sqlite::Error::Locked) => {
             let store = stores::open(palace).ok()?;
-            let last = store
-                .list()
-                .ok()?
-                .into_iter()
-                .rfind(|summary| summary.palace == store.key(palace) && summary.kind != Kind::PreRestore)?;
+            let last = store.list_of(palace).ok()?.into_iter().rfind(|summary| summary.kind != Kind::PreRestore)?;
             Some(format!("its last snapshot found damage ({}); see `palacefs check`", last.flaw?))
         }
         _ => Some(format!("{error:#}. Until it can be read, nothing new is protected")),

@@ -1,0 +1,267 @@
+//! Keeps a palace's seals true: by a few small queries while the guard has seen every change, by a diagnosis otherwise.
+
+use rustc_hash::FxHashMap;
+
+use super::activity::{Flag, Problem};
+use super::publisher::Publisher;
+use super::redo::Redo;
+use super::seals::{Capture, Rows, Seals, can_record_again};
+use super::turn::Turn;
+use crate::chroma::catalogue::{self, Collection, Schema};
+use crate::chroma::queue::{self, Change};
+use crate::chroma::{CollectionId, SegmentId};
+use crate::heal::evidence::Supplied;
+use crate::heal::report::{CollectionReport, PalaceReport, Status};
+use crate::heal::seal::Seal;
+use crate::heal::{self, RepairMode};
+use crate::os::processes::Pid;
+use crate::os::{Errno, disk};
+use crate::sqlite::{Error, Mode};
+use crate::store::audit::Verdict;
+
+#[derive(Default)]
+pub struct Checker {
+    pub seals: Seals,
+    pub publisher: Publisher,
+    pub redo: Redo,
+    collections: Vec<Collection>,
+    /// Those that were seen to be dropped, and whose ledgers have not been set aside yet.
+    dropped: Vec<CollectionId>,
+    /// The last complaint about each collection, so that the log has it once.
+    complaints: FxHashMap<Option<CollectionId>, String>,
+}
+
+impl Checker {
+    /// As the catalogue last had them.
+    pub fn collections(&self) -> &[Collection] {
+        &self.collections
+    }
+
+    /// The collection of a segment, if it has been written to.
+    pub fn owner(&self, segment: SegmentId) -> Option<Collection> {
+        self.collections.iter().find(|live| live.segment == segment && live.dimension.is_some()).cloned()
+    }
+
+    /// Reads the catalogue again. False for a schema that palacefs does not know, in which all is passed through.
+    pub fn read_catalogue(&mut self, turn: &mut Turn<'_>) -> anyhow::Result<bool> {
+        let (collections, known) = match catalogue::read(turn.context.db, Mode::Read)? {
+            Schema::Known(collections) => (collections, true),
+            Schema::Unknown(reason) => {
+                if self.is_news(None, &reason) {
+                    turn.palace.log(None, "guard the palace", Verdict::Reported, reason);
+                }
+                (Vec::new(), false)
+            }
+        };
+        if known && !turn.palace.is(Flag::Replaced) {
+            for gone in self.collections.iter().filter(|old| collections.iter().all(|live| live.id != old.id)) {
+                self.dropped.extend((!catalogue::has_traces(turn.context.db, gone)?).then_some(gone.id));
+            }
+        }
+        let mut activity = turn.palace.activity();
+        activity.segments.list(known.then_some(&collections));
+        activity.problems.keep_only(&collections);
+        self.redo.keep_only(&collections);
+        self.collections = collections;
+        Ok(known)
+    }
+
+    /// Sets aside the ledgers of the collections that are gone, and forgets them. Returns the others.
+    pub fn retire_dropped(&mut self, turn: &Turn<'_>) -> std::io::Result<Vec<CollectionId>> {
+        let live: Vec<_> = self.collections.iter().map(|collection| collection.id).collect();
+        crate::ledger::retirement::set_aside(&turn.context.state, &live, &self.dropped)?;
+        self.dropped.clear();
+        Seal::keep_only(&turn.context.state, &live)?;
+        self.seals.keep_only(&live);
+        self.publisher.keep_only(turn, &self.collections)?;
+        Ok(live)
+    }
+
+    /// Makes every collection whole, or only reports it under `--no-heal`. `loading` is about to be read by Chroma.
+    #[tracing::instrument(level = "debug", skip_all)]
+    pub fn admit(&mut self, turn: &mut Turn<'_>, by: Option<Pid>, loading: Option<SegmentId>) -> anyhow::Result<()> {
+        let palace = turn.palace;
+        turn.finish_renames()?;
+        self.read_catalogue(turn)?;
+        palace.set(Flag::Admitted, true);
+        let repair = if palace.root.options.heal { RepairMode::Heal } else { RepairMode::Record };
+        let mut outcome = Ok(());
+        for collection in self.collections.clone() {
+            // A segment that is still being copied in would look damaged.
+            if loading != Some(collection.segment) && palace.activity().foreign.is_open(collection.segment) {
+                continue;
+            }
+            self.redo.run(turn, &collection, false);
+            if let Err(error) = self.ensure(turn, &collection, by, repair, Rows::Uncaptured) {
+                let reason = format!("{error:#}");
+                if !matches!(error.downcast_ref(), Some(Error::Locked)) {
+                    let problem = format!("{} could not be checked or healed: {reason}", collection.name);
+                    palace.activity().problems.report(Problem::Collection(collection.id), Some(problem));
+                }
+                if self.is_news(Some(collection.id), &reason) {
+                    palace.log(by, format!("admit {}", collection.name), Verdict::Failed, reason);
+                }
+                outcome = outcome.and(Err(error));
+            }
+        }
+        palace.set(Flag::Replaced, false);
+        outcome
+    }
+
+    /// A seal that is true now, with the rows asked for. `None` for a collection that is empty or unknown.
+    pub fn ensure(
+        &mut self,
+        turn: &mut Turn<'_>,
+        collection: &Collection,
+        by: Option<Pid>,
+        repair: RepairMode,
+        rows: Rows,
+    ) -> anyhow::Result<Option<(Seal, Vec<Change>)>> {
+        if collection.dimension.is_none() {
+            let has_drawers = queue::count(turn.context.db, Mode::Read, collection)? > 0;
+            let problem = || format!("{} is not protected: it has drawers but no dimension", collection.name);
+            turn.palace.activity().problems.report(Problem::Collection(collection.id), has_drawers.then(problem));
+            return Ok(None);
+        }
+        for attempt in 0..3 {
+            let found = turn.palace.fingerprint(collection.segment)?;
+            if !turn.palace.activity().segments.is_tampered(collection.segment)
+                && let Some(seal) = self.seals.get(turn, collection).filter(|seal| seal.index == found)
+                && !(seal.unhealed && repair == RepairMode::Heal)
+                && (attempt > 0 || !can_record_again(turn, collection, &seal))
+                && let Capture::Level(seal, rows) = self.seals.capture(turn, collection, seal, rows)?
+            {
+                return Ok(Some((seal, rows)));
+            }
+            match self.heal(turn, collection, by, repair)? {
+                Some(seal) if rows == Rows::Uncaptured => return Ok(Some((seal, Vec::new()))),
+                Some(_) => {}
+                None => return Ok(None),
+            }
+        }
+        anyhow::bail!("something that the guard cannot see keeps changing the collection")
+    }
+
+    /// Copies every collection's new rows into its ledger.
+    pub fn capture_all(&mut self, turn: &mut Turn<'_>) -> anyhow::Result<()> {
+        let (palace, before) = (turn.palace, self.collections.clone());
+        self.read_catalogue(turn)?;
+        if before.iter().any(|old| self.collections.iter().all(|live| live.id != old.id)) {
+            palace.schedule.erase_by(0);
+        }
+        for collection in self.collections.clone() {
+            self.redo.run(turn, &collection, false);
+            let segment = collection.segment;
+            let mut is_due = palace.activity().unreviewed.segments().contains(&segment);
+            if let Some(seal) = self.seals.get(turn, &collection) {
+                let (index, can_record) = (seal.index, can_record_again(turn, &collection, &seal));
+                let copied = self.seals.capture(turn, &collection, seal, Rows::Uncaptured)?;
+                // If SQL has done harm, a running Chroma passes no gate, and would drop its next writes, so it cannot
+                // wait. Changed index files can: they may be in the middle of being copied or removed.
+                let is_urgent = !matches!(copied, Capture::Level(..))
+                    && palace.activity().loads.sessions().any(|session| session.segment == segment);
+                is_due |= (can_record || is_urgent) && palace.fingerprint(segment)? == index;
+            }
+            if is_due && collection.dimension.is_some() {
+                let may_heal = palace.root.options.heal && !palace.activity().foreign.is_open(segment);
+                let taken = palace.activity().unreviewed.take(segment);
+                self.heal(turn, &collection, None, if may_heal { RepairMode::Heal } else { RepairMode::Record })
+                    .inspect_err(|_| palace.activity().unreviewed.put_back(segment, taken))?;
+            }
+        }
+        let unreviewed = &mut palace.activity().unreviewed;
+        for gone in unreviewed.segments().iter().filter(|one| self.collections.iter().all(|live| live.segment != **one))
+        {
+            unreviewed.take(*gone);
+        }
+        Ok(())
+    }
+
+    /// Fails unless the ledger has every row that the queue has for this segment, if it is one that palacefs guards.
+    pub fn secure_queue(&mut self, turn: &mut Turn<'_>, segment: SegmentId) -> anyhow::Result<()> {
+        self.read_catalogue(turn)?;
+        let Some(collection) = self.owner(segment) else { return Ok(()) };
+        let seal = self.seals.get(turn, &collection).filter(|seal| !seal.unrecorded);
+        let seal = match seal.map(|seal| self.seals.capture(turn, &collection, seal, Rows::Uncaptured)).transpose()? {
+            None | Some(Capture::Missed) => self.heal(turn, &collection, None, RepairMode::Record)?,
+            Some(_) => self.seals.get(turn, &collection),
+        };
+        if seal.is_some_and(|seal| seal.unrecorded) { Err(Errno::NoSpace.error().into()) } else { Ok(()) }
+    }
+
+    /// `palacefs check` and `palacefs heal`.
+    pub fn heal_palace(&mut self, turn: &mut Turn<'_>, by: Pid, repair: RepairMode, given: &Supplied) -> PalaceReport {
+        let report = heal::heal_palace(&mut turn.context, repair, given);
+        if repair == RepairMode::Heal {
+            self.seals.keep_only(&[]);
+            report.collections.iter().for_each(|collection| self.log_heal(turn, Some(by), collection, repair));
+            // Takes up the new seals, and with them the end of any problem.
+            if let Err(error) = self.admit(turn, Some(by), None) {
+                tracing::debug!("the next admission will be a full one: {error:#}");
+            }
+        }
+        report
+    }
+
+    /// The full diagnosis, and the cure that the repair mode allows.
+    fn heal(
+        &mut self,
+        turn: &mut Turn<'_>,
+        collection: &Collection,
+        by: Option<Pid>,
+        repair: RepairMode,
+    ) -> anyhow::Result<Option<Seal>> {
+        let (palace, segment) = (turn.palace, collection.segment);
+        self.redo.run(turn, collection, false);
+        self.seals.write_back(turn, collection.id);
+        self.publisher.forget(segment);
+        let tampered = palace.activity().segments.unseal(segment);
+        let mut heal = |repair| heal::heal_collection(&mut turn.context, collection, repair, &Supplied::default());
+        let outcome = heal(repair).or_else(|error| {
+            // A palace that works on a full disk without palacefs must work with it.
+            let observed = disk::is_full(&error).then(|| heal(RepairMode::Observe).ok()).flatten();
+            let usable = observed.filter(|seen| seen.report.status == Status::Healthy || seen.report.is_beyond_help());
+            let mut usable = usable.ok_or(error)?;
+            usable.seal.iter_mut().for_each(|seal| seal.unhealed = false);
+            anyhow::Ok(usable)
+        });
+        if outcome.is_err() && tampered {
+            palace.activity().segments.tamper(segment);
+        }
+        let heal::Outcome { report, seal } = outcome?;
+        self.log_heal(turn, by, &report, repair);
+        palace.schedule.erase_by(0);
+        if let Some(seal) = &seal {
+            self.seals.set(turn, collection, seal);
+        } else {
+            let problem = format!("{} is not protected: {}", collection.name, report.reasons.join("; "));
+            let mut activity = palace.activity();
+            activity.segments.seal(segment, None);
+            activity.problems.report(Problem::Collection(collection.id), Some(problem));
+        }
+        Ok(seal)
+    }
+
+    fn log_heal(&mut self, turn: &Turn<'_>, by: Option<Pid>, report: &CollectionReport, repair: RepairMode) {
+        let (name, reasons) = (&report.name, report.reasons.join("; "));
+        let (action, verdict, reason) = if let Some(error) = &report.error {
+            (format!("heal {name}"), Verdict::Failed, error.clone())
+        } else if report.status == Status::Healthy {
+            return drop(self.complaints.remove(&Some(report.id)));
+        } else if repair == RepairMode::Heal && !report.plan.is_empty() && !report.is_beyond_help() {
+            let (steps, recovered) = (report.plan.join("; "), report.recoverable.values().sum::<usize>());
+            let (doubtful, lost) = (report.doubtful.len(), report.lost.len());
+            let counts = format!("{recovered} vectors recovered, {doubtful} doubtful, {lost} with no copy");
+            (format!("heal {name}"), Verdict::Healed, format!("{reasons}. Steps: {steps}. {counts}"))
+        } else {
+            (format!("admit {name}"), Verdict::Reported, format!("{reasons}; see `palacefs check`"))
+        };
+        if verdict == Verdict::Healed || self.is_news(Some(report.id), &reason) {
+            turn.palace.log(by, action, verdict, reason);
+        }
+    }
+
+    fn is_news(&mut self, about: Option<CollectionId>, complaint: &str) -> bool {
+        self.complaints.insert(about, complaint.to_owned()).as_deref() != Some(complaint)
+    }
+}

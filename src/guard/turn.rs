@@ -1,0 +1,51 @@
+//! One turn at a palace's coordinator, and its way to the database.
+
+use std::time::Duration;
+
+use super::activity::Flag;
+use super::host::Worker;
+use super::palace::Palace;
+use crate::heal::{PalaceContext, intent, quarantine};
+use crate::sqlite::{Database, Error, Mode, Row, Statement};
+
+/// What each of the coordinator's parts is given to work with.
+pub struct Turn<'a> {
+    pub palace: &'a Palace,
+    pub context: PalaceContext<'a>,
+    pub db: WorkerDb<'a>,
+}
+
+impl Turn<'_> {
+    pub fn finish_renames(&mut self) -> anyhow::Result<()> {
+        while self.palace.is(Flag::Renaming) {
+            quarantine::finish_renames(&mut self.context)?;
+            let _turn = self.palace.writer.lock();
+            self.palace.set(Flag::Renaming, intent::any(&self.context.state)?);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct WorkerDb<'a> {
+    pub palace: &'a Palace,
+    pub worker: &'a dyn Worker,
+    pub timeout: Duration,
+}
+
+impl WorkerDb<'_> {
+    /// An index that was persisted inside a transaction is ahead of the database until that ends. Comparing the two
+    /// meanwhile would take its newest vectors for those of drawers that do not exist.
+    pub fn require_committed(&self) -> Result<(), Error> {
+        let persists = self.palace.activity().unreviewed.uncommitted();
+        let has_ended = persists == 0 || !self.worker.is_being_written(self.timeout)?;
+        if has_ended && self.palace.activity().unreviewed.commit(persists) { Ok(()) } else { Err(Error::Locked) }
+    }
+}
+
+impl Database for WorkerDb<'_> {
+    fn run(&mut self, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
+        self.require_committed()?;
+        self.worker.run(self.timeout, mode, batch)
+    }
+}

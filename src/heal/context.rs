@@ -1,0 +1,44 @@
+//! What a heal is given to work with.
+
+use std::path::{Path, PathBuf};
+
+use crate::chroma::SegmentId;
+use crate::index::draft::WriterLock;
+use crate::sqlite::Database;
+use crate::store::State;
+
+/// What a heal tells its caller while it works.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub enum Event {
+    Plan { collection: String, steps: Vec<String> },
+    Progress { done: usize, total: usize },
+}
+
+pub type Events<'a> = &'a (dyn Fn(Event) + Sync);
+
+/// A palace, and the means to read and change it.
+pub struct PalaceContext<'a> {
+    /// Where its files are. For the daemon that is under the mount, while `db` goes through it.
+    pub dir: &'a Path,
+    /// Its path as users know it.
+    pub name: &'a Path,
+    pub db: &'a mut dyn Database,
+    pub state: State,
+    pub writer: &'a WriterLock,
+    pub events: Events<'a>,
+}
+
+impl<'a> PalaceContext<'a> {
+    pub fn segment_dir(&self, segment: SegmentId) -> PathBuf {
+        self.dir.join(segment.to_string())
+    }
+
+    pub fn progress(&self) -> impl Fn(usize, usize) + Sync + use<'a> {
+        let events = self.events;
+        move |done, total| {
+            if done % 500 == 0 || done == total {
+                events(Event::Progress { done, total });
+            }
+        }
+    }
+}
