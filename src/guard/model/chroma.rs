@@ -84,7 +84,8 @@ impl Chroma {
             "{TABLES} INSERT INTO collections (id, name, dimension) VALUES ('{COLLECTION}', 'drawers', {});
             INSERT INTO segments VALUES ('{METADATA}', '', 'METADATA', '{COLLECTION}'),
                 ('{SEGMENT}', 'urn:chroma:segment/vector/hnsw-local-persisted', 'VECTOR', '{COLLECTION}');
-            INSERT INTO segment_metadata VALUES ('{SEGMENT}', 'hnsw:space', {}, NULL)",
+            INSERT INTO segment_metadata VALUES ('{SEGMENT}', 'hnsw:space', {}, NULL),
+                ('{SEGMENT}', 'hnsw:construction_ef', NULL, 20)",
             GEOMETRY.dimension,
             serde_json::json!(space).to_string().replace('"', "'"),
         ))

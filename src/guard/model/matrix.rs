@@ -170,7 +170,9 @@ fn damage_older_than_the_guard_is_healed_at_mount() {
 #[test]
 fn damage_through_the_mount_is_healed_before_the_next_load() {
     for (cases, with_database) in [(&SALVAGEABLE[..], false), (&DESTRUCTIVE, false), (&NUMBERING, true)] {
-        for ((name, inflict, _), came_before) in cases.iter().flat_map(|case| [(case, false), (case, !with_database)]) {
+        // A process that has the database open already is held up only for damage to the index.
+        let early = cases.iter().filter(|_| !with_database).map(|case| (case, true));
+        for ((name, inflict, _), came_before) in cases.iter().map(|case| (case, false)).chain(early) {
             let mut world = seeded(name);
             world.mount();
             let early = came_before.then(|| world.start().unwrap());
