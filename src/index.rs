@@ -34,7 +34,7 @@ impl Revision {
     }
 }
 
-/// Told how many of how many vectors have been placed.
+/// Told how much of how much has been done.
 pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 #[cfg(test)]

@@ -1,7 +1,6 @@
 //! Where MemPalace keeps its palace, worked out by MemPalace's own rules.
 
 use std::ffi::{OsStr, OsString};
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
@@ -115,15 +114,10 @@ fn palace_in(dir: &Path) -> anyhow::Result<PathBuf> {
 /// Like MemPalace, this takes a file that it cannot read for one with no settings, and says so.
 fn palace_setting(config: &Path) -> anyhow::Result<Option<String>> {
     let read = || {
-        let mut bytes = Vec::new();
-        if if_found(config.metadata())?.is_some_and(|meta| meta.is_file()) {
-            std::fs::File::open(config)?.take(64 << 20).read_to_end(&mut bytes)?;
-        } else {
-            bytes.extend(b"{}");
-        }
-        anyhow::Ok(serde_json::from_slice::<serde_json::Map<_, _>>(
-            bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes),
-        )?)
+        let is_file = if_found(config.metadata())?.is_some_and(|meta| meta.is_file());
+        let bytes = if is_file { disk::read(&config.canonicalize()?, 64 << 20)? } else { b"{}".into() };
+        let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
+        anyhow::Ok(serde_json::from_slice::<serde_json::Map<_, _>>(text)?)
     };
     match read().map(|mut settings| settings.remove("palace_path")) {
         Ok(None) => Ok(None),

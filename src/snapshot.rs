@@ -10,14 +10,14 @@ pub mod manifest;
 pub mod restore;
 mod retention;
 pub mod schedule;
-mod soundness;
+pub mod soundness;
+mod unpack;
 
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
 use self::blocks::Blocks;
@@ -146,21 +146,6 @@ impl SnapshotStore {
     pub fn load(&self, summary: &Summary) -> anyhow::Result<Manifest> {
         Manifest::read(&self.manifest_path(&summary.id))
             .with_context(|| format!("snapshot {:?} cannot be read", summary.name))
-    }
-
-    /// Reads back every byte of a snapshot, compares it with its hash, and has SQLite check the databases.
-    pub fn verify(&self, _: &StoreLock, summary: &Summary) -> anyhow::Result<()> {
-        let (blocks, manifest) = (self.blocks(), self.load(summary)?);
-        manifest.entries.iter().try_for_each(|entry| {
-            let read = entry.blocks().par_iter().try_for_each(|block| blocks.read(&block.hash).map(drop));
-            read.with_context(|| format!("{} is damaged", entry.path.as_path().display()))
-        })?;
-        // Its databases were looked at when it was taken, and have the same bytes now.
-        let flaw = match manifest.summary.checked {
-            true => manifest.summary.flaw.clone(),
-            false => self.stored_flaw(&manifest).context("its databases cannot be checked")?,
-        };
-        flaw.map_or(Ok(()), |flaw| anyhow::bail!("it is a true copy of a damaged palace: {flaw}"))
     }
 
     /// Removes snapshots, and the blocks that only they needed. Returns the bytes freed.

@@ -5,7 +5,7 @@
 pub mod audit;
 
 use std::fs;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -127,13 +127,10 @@ impl State {
 
 /// A small JSON file, or `None` if it is missing or is anything else. One that cannot be read is an error.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
-    let mut bytes = Vec::new();
-    if if_found(fs::symlink_metadata(path))?.is_some_and(|meta| meta.is_file())
-        && let Some(file) = if_found(disk::options().open(path))?
-    {
-        file.take(64 << 20).read_to_end(&mut bytes)?;
+    if !if_found(fs::symlink_metadata(path))?.is_some_and(|meta| meta.is_file()) {
+        return Ok(None);
     }
-    Ok(serde_json::from_slice(&bytes).ok())
+    Ok(if_found(disk::read(path, 64 << 20))?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
 }
 
 /// [`read_json`] for each such file in `dir`.

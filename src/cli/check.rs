@@ -124,6 +124,6 @@ pub fn print_conflicts(palace: &PalaceReport) {
 
 /// What comes from where.
 pub fn sources(collection: &CollectionReport) -> String {
-    let from = collection.recoverable.iter().map(|(origin, count)| format!("{count} from {}", origin.describe()));
+    let from = collection.recoverable.iter().map(|(origin, count)| format!("{count} from {origin}"));
     format!("{} vectors: {}", collection.recoverable.values().sum::<usize>(), from.collect::<Vec<_>>().join(", "))
 }

@@ -1,13 +1,12 @@
 //! `palacefs embed`.
 
-use std::io::Read;
 use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Context;
 
 use super::Exit;
-use crate::os::processes;
+use crate::os::{disk, processes};
 
 /// Embed texts with MemPalace's own embedder, for `heal --embed-with 'palacefs embed'`.
 ///
@@ -33,13 +32,7 @@ impl Embed {
 /// pip, pipx and uv all put the command beside its environment's interpreter, or name that in its first line.
 fn python_of_mempalace() -> Option<PathBuf> {
     let command = processes::find_program("mempalace")?.canonicalize().ok()?;
-    let mut start = Vec::new();
-    std::fs::File::open(&command).ok()?.take(4096).read_to_end(&mut start).ok()?;
-    let named = String::from_utf8_lossy(&start)
-        .lines()
-        .next()?
-        .strip_prefix("#!")
-        .filter(|path| path.contains("python"))
-        .map(PathBuf::from);
+    let start = String::from_utf8_lossy(&disk::read(&command, 4096).ok()?).into_owned();
+    let named = start.lines().next()?.strip_prefix("#!").filter(|path| path.contains("python")).map(PathBuf::from);
     named.into_iter().chain([command.with_file_name("python")]).find(|python| python.is_file())
 }

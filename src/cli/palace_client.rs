@@ -1,10 +1,12 @@
 //! Which palaces a command is about, and who does the work on each: its daemon if it is mounted, else this process.
 
+use std::ffi::OsString;
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use serde::de::DeserializeOwned;
 
 use crate::chroma::SegmentId;
 use crate::chroma::names::{self, DATABASE};
@@ -129,33 +131,35 @@ impl PalaceClient {
         work(&mut PalaceContext { dir, name: dir, db: &mut self.database(), state, writer, events })
     }
 
-    pub fn heal_palace(&mut self, repair: RepairMode, supplied: &Supplied, events: Events<'_>) -> PalaceReport {
-        let palace = self.palace.clone();
-        let failed = |error| PalaceReport::new(&palace).conclude(Some(error));
-        if let Some(daemon) = &mut self.daemon {
-            let (palace, supplied) = (self.palace.clone().into(), supplied.clone());
-            let request = if repair == RepairMode::Heal {
-                Request::Heal { palace, supplied }
-            } else {
-                Request::Check { palace, supplied }
-            };
-            return daemon.ask(&request, events).unwrap_or_else(failed);
+    /// Has the daemon do `request`, or else does the same `work` here.
+    fn run<T: DeserializeOwned>(
+        &mut self,
+        request: impl FnOnce(OsString) -> Request,
+        events: Events<'_>,
+        work: impl FnOnce(&mut PalaceContext<'_>) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        match &mut self.daemon {
+            Some(daemon) => daemon.ask(&request(self.palace.clone().into()), events),
+            None => self.here(events, work),
         }
-        self.here(events, |context| Ok(heal::heal_palace(context, repair, supplied))).unwrap_or_else(failed)
+    }
+
+    pub fn heal_palace(&mut self, repair: RepairMode, supplied: &Supplied, events: Events<'_>) -> PalaceReport {
+        let request = |palace| match (repair, supplied.clone()) {
+            (RepairMode::Heal, supplied) => Request::Heal { palace, supplied },
+            (_, supplied) => Request::Check { palace, supplied },
+        };
+        let report = self.run(request, events, |context| Ok(heal::heal_palace(context, repair, supplied)));
+        report.unwrap_or_else(|error| PalaceReport::new(&self.palace).conclude(Some(error)))
     }
 
     pub fn collect(&mut self, dry_run: bool) -> anyhow::Result<Vec<gc::Disposal>> {
-        if let Some(daemon) = &mut self.daemon {
-            return daemon.ask(&Request::Gc { palace: self.palace.clone().into(), dry_run }, &|_| {});
-        }
-        self.here(&|_| {}, |context| gc::collect(context, dry_run))
+        self.run(|palace| Request::Gc { palace, dry_run }, &|_| {}, |context| gc::collect(context, dry_run))
     }
 
     /// Returns the directory's new name, and whether a new index has taken its place.
     pub fn quarantine(&mut self, segment: SegmentId, events: Events<'_>) -> anyhow::Result<(String, bool)> {
-        if let Some(daemon) = &mut self.daemon {
-            return daemon.ask(&Request::Quarantine { palace: self.palace.clone().into(), segment }, events);
-        }
-        self.here(events, |context| Ok((quarantine::set_aside(context, segment)?, false)))
+        let request = |palace| Request::Quarantine { palace, segment };
+        self.run(request, events, |context| Ok((quarantine::set_aside(context, segment)?, false)))
     }
 }

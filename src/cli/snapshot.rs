@@ -11,9 +11,9 @@ use super::{Exit, stores};
 use crate::chroma::names::{self, DATABASE};
 use crate::guard::upkeep::{self, Daemon};
 use crate::os::removal::Requested;
-use crate::snapshot::SnapshotStore;
-use crate::snapshot::capture::Request;
+use crate::snapshot::capture::{self, Request};
 use crate::snapshot::manifest::{Kind, Summary};
+use crate::snapshot::{SnapshotStore, alarm, restore, soundness};
 use crate::store::audit::Verdict;
 
 /// Take, list, verify, restore and delete snapshots of a palace.
@@ -123,7 +123,7 @@ impl Snapshot {
         let meter = Meter::new("storing megabytes");
         let progress = &|done, total| meter.show(done, total);
         let request = Request { palace: &palace, name, kind: Kind::Manual, progress };
-        let taken = store.create(&stores::lock(&store)?, &request)?;
+        let taken = capture::create(&store, &stores::lock(&store)?, &request)?;
         let (drawers, added) = (taken.drawers.values().sum::<u64>(), output::size(taken.added_bytes));
         self.tell(
             json!({ "snapshot": taken }),
@@ -169,7 +169,9 @@ impl Snapshot {
         let chosen = name.map_or_else(|| store.list(), |name| Ok(vec![store.find(name)?]))?;
         let results: Vec<_> = chosen
             .iter()
-            .map(|summary| (&summary.name, store.verify(&lock, summary).err().map(|error| format!("{error:#}"))))
+            .map(|summary| {
+                (&summary.name, soundness::verify(&store, &lock, summary).err().map(|error| format!("{error:#}")))
+            })
             .collect();
         if !self.json {
             output::table(
@@ -214,7 +216,7 @@ impl Snapshot {
         );
         let _lock = palace.exists().then(|| PalaceClient::changing(&palace)).transpose()?;
         let meter = Meter::new("megabytes");
-        let replaced = store.restore(&lock, &summary, &palace, &|done, total| meter.show(done, total))?;
+        let replaced = restore::restore(&store, &lock, &summary, &palace, &|done, total| meter.show(done, total))?;
         upkeep::acknowledge(&store, &palace)?;
         let saved = replaced.as_ref().map_or_else(
             || "there was nothing to replace".into(),
@@ -231,7 +233,7 @@ impl Snapshot {
         let ((_, store), dir, meter) =
             (of.open()?, palace_client::resolve(Some(dir))?, Meter::new("writing megabytes"));
         let summary = store.find(name)?;
-        store.export(&stores::lock(&store)?, &summary, &dir, &|done, total| meter.show(done, total))?;
+        restore::export(&store, &stores::lock(&store)?, &summary, &dir, &|done, total| meter.show(done, total))?;
         self.tell(
             json!({ "snapshot": summary, "path": dir.to_string_lossy() }),
             format!("wrote {} as the palace {}", summary.name, dir.display()),
@@ -242,7 +244,7 @@ impl Snapshot {
         let (_, store) = of.open()?;
         let summary = store.find(name)?;
         let pinned = stores::alarms(&store.root).iter().any(|alarm| alarm.snapshot.as_ref() == Some(&summary.name))
-            || store.pinned()?.contains(&summary.id);
+            || alarm::pinned(&store)?.contains(&summary.id);
         ensure!(
             !pinned,
             "snapshot {name:?} is pinned by a shrink alarm; restore it, or run `palacefs acknowledge` first"

@@ -7,7 +7,7 @@ use crate::guard::upkeep;
 use crate::mempalace;
 use crate::mount::control::Client;
 use crate::os::mounts;
-use crate::snapshot::alarm::Alarm;
+use crate::snapshot::alarm::{self, Alarm};
 use crate::snapshot::{SnapshotStore, StoreLock};
 use std::path::{Path, PathBuf};
 
@@ -44,7 +44,7 @@ pub fn lock(store: &SnapshotStore) -> anyhow::Result<StoreLock> {
 pub fn find_alarms(path: &Path) -> anyhow::Result<Vec<Alarm>> {
     let store = open(&if names::is_palace(path) || !path.exists() { path.to_owned() } else { path.join("palace") })?;
     let mut alarms = Vec::new();
-    for palace in store.palaces()?.iter().filter(|palace| palace.starts_with(path)) {
+    for palace in alarm::palaces(&store)?.iter().filter(|palace| palace.starts_with(path)) {
         alarms.extend(upkeep::review(&store, palace, &Daemons)?);
     }
     Ok(alarms)

@@ -11,6 +11,7 @@ use crate::chroma::names;
 use crate::heal::report::Status;
 use crate::heal::{RepairMode, gc};
 use crate::os::removal::{Requested, remove_below};
+use crate::snapshot::alarm;
 use crate::store::{self, StateDir};
 
 /// Remove the service, unmount, and remove palacefs's own files, leaving a plain palace.
@@ -70,7 +71,7 @@ fn objection(palace_client: &mut PalaceClient) -> anyhow::Result<Option<String>>
     if palace_client.heal_palace(RepairMode::Inspect, &Default::default(), &|_| {}).status != Status::Healthy {
         return Ok(Some("it is not healthy, so its ledger stays; run `palacefs heal` on it".into()));
     }
-    let acknowledged = stores::open(&palace_client.palace)?.acknowledged(&palace_client.palace)?;
+    let acknowledged = alarm::acknowledged(&stores::open(&palace_client.palace)?, &palace_client.palace)?;
     let last_copies = palace_client.here(&|_| {}, |context| gc::last_copies(context, acknowledged))?;
     Ok(last_copies
         .map(|reason| format!("{reason}, so its ledger stays; if that was meant, run `palacefs acknowledge` on it")))

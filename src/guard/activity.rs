@@ -31,32 +31,21 @@ impl Activity {
     }
 }
 
-#[derive(Clone, Copy)]
-pub enum Flag {
-    /// Chroma has loaded an index from it, under its present name.
-    Loaded,
-    /// It has been through an admission.
-    Admitted,
-    /// The admission at mount has not ended.
-    Opening,
-    /// A rename's watermark may still have to be cleared.
-    Renaming,
-    /// A slice of the queue is being folded into the index.
-    Folding,
-    /// The database file has been replaced or overwritten since the last admission.
-    Replaced,
-}
-
-#[derive(Default)]
-pub struct Flags([bool; 6]);
-
-impl Flags {
-    pub fn set(&mut self, flag: Flag, holds: bool) {
-        self.0[flag as usize] = holds;
-    }
-
-    pub fn any(&self, flags: &[Flag]) -> bool {
-        flags.iter().any(|flag| self.0[*flag as usize])
+bitflags::bitflags! {
+    #[derive(Default)]
+    pub struct Flags: u8 {
+        /// Chroma has loaded an index from it, under its present name.
+        const LOADED = 1;
+        /// It has been through an admission.
+        const ADMITTED = 1 << 1;
+        /// The admission at mount has not ended.
+        const OPENING = 1 << 2;
+        /// A rename's watermark may still have to be cleared.
+        const RENAMING = 1 << 3;
+        /// A slice of the queue is being folded into the index.
+        const FOLDING = 1 << 4;
+        /// The database file has been replaced or overwritten since the last admission.
+        const REPLACED = 1 << 5;
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::activity::Flag;
+use super::activity::Flags;
 use super::background;
 use super::clients::DatabaseUse;
 use super::coordinator::Coordinator;
@@ -55,7 +55,7 @@ impl PalaceGuard {
 
     /// Shuts the gates. Called before the mount appears, and followed by [`Self::open`].
     pub fn expect_opening(&self) {
-        self.set(Flag::Opening, self.is_in_use());
+        self.set(Flags::OPENING, self.is_in_use());
     }
 
     /// The work at mount.
@@ -66,7 +66,7 @@ impl PalaceGuard {
         };
         // A panic is reported by its hook, and must not leave the gates shut.
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
-        self.set(Flag::Opening, false);
+        self.set(Flags::OPENING, false);
         match outcome.ok().flatten() {
             Some(Ok(())) => self.schedule.erase_by(0),
             Some(Err(error)) => self.log(None, "check the palace at mount", Verdict::Failed, format!("{error:#}")),
@@ -76,7 +76,7 @@ impl PalaceGuard {
 
     /// The work before an unmount, which leaves a palace that is whole without palacefs.
     pub fn settle(&self) -> anyhow::Result<()> {
-        if self.is(Flag::Admitted) && self.is_in_use() && self.copy_ends() {
+        if self.is(Flags::ADMITTED) && self.is_in_use() && self.copy_ends() {
             self.coordinator.admit(None, None).and_then(|()| self.coordinator.run(Task::Erase))
         } else if self.is_pending() {
             self.coordinator.finish_renames()
@@ -109,7 +109,7 @@ impl PalaceGuard {
     }
 
     fn is_pending(&self) -> bool {
-        self.activity().flags.any(&[Flag::Opening, Flag::Renaming, Flag::Folding])
+        self.is(Flags::OPENING | Flags::RENAMING | Flags::FOLDING)
     }
 
     /// Waits for the admission at mount, for a slice of a fold, and for the watermarks of renamed segments to be cleared.
@@ -118,7 +118,7 @@ impl PalaceGuard {
             return Ok(());
         }
         self.wait_for(caller, move |palace| {
-            while palace.is(Flag::Opening) {
+            while palace.is(Flags::OPENING) {
                 palace.coordinator.undisturbed(|| std::thread::sleep(Duration::from_millis(1)));
             }
             match palace.coordinator.finish_renames() {
@@ -140,8 +140,8 @@ impl PalaceGuard {
     fn needs_admission(&self, caller: Caller, purpose: DatabaseUse) -> bool {
         let needed = match purpose {
             DatabaseUse::Read => false,
-            DatabaseUse::ReadWrite => self.is(Flag::Replaced) || !self.activity().clients.includes(caller),
-            DatabaseUse::Overwrite => self.is(Flag::Admitted),
+            DatabaseUse::ReadWrite => self.is(Flags::REPLACED) || !self.activity().clients.includes(caller),
+            DatabaseUse::Overwrite => self.is(Flags::ADMITTED),
         };
         needed && self.is_in_use()
     }
@@ -226,7 +226,7 @@ impl PalaceGuard {
         let is_fit = self.activity().segments.sealed(segment, &found).is_some_and(|seal| !seal.unhealed || !may_heal);
         if files.failure().is_some() {
             self.activity().segments.tamper(segment);
-        } else if is_fit && !self.is(Flag::Replaced) {
+        } else if is_fit && !self.is(Flags::REPLACED) {
             return Ok(());
         }
         self.wait_for(caller, move |palace| {

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::activity::{Flag, Problem};
+use super::activity::{Flags, Problem};
 use super::publisher::Publisher;
 use super::redo::Redo;
 use super::seals::{Capture, Rows, Seals, can_record_again};
@@ -53,7 +53,7 @@ impl Checker {
                 (Vec::new(), false)
             }
         };
-        if known && !turn.palace.is(Flag::Replaced) {
+        if known && !turn.palace.is(Flags::REPLACED) {
             for gone in self.collections.iter().filter(|old| collections.iter().all(|live| live.id != old.id)) {
                 self.dropped.extend((!catalogue::has_traces(turn.context.db, gone)?).then_some(gone.id));
             }
@@ -83,7 +83,7 @@ impl Checker {
         let palace = turn.palace;
         turn.finish_renames()?;
         self.read_catalogue(turn)?;
-        palace.set(Flag::Admitted, true);
+        palace.set(Flags::ADMITTED, true);
         let repair = if palace.root.options.heal { RepairMode::Heal } else { RepairMode::Record };
         let mut outcome = Ok(());
         for collection in self.collections.clone() {
@@ -104,7 +104,7 @@ impl Checker {
                 outcome = outcome.and(Err(error));
             }
         }
-        palace.set(Flag::Replaced, false);
+        palace.set(Flags::REPLACED, false);
         outcome
     }
 

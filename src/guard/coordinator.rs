@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{FairMutex, Mutex};
 
-use super::activity::{Flag, Problem};
+use super::activity::{Flags, Problem};
 use super::checker::Checker;
 use super::erasure::Eraser;
 use super::fold::Folder;
@@ -204,7 +204,7 @@ impl Coordinator {
     /// Returns the new name, and whether a new index has taken the old one's place.
     pub fn quarantine(&self, by: Pid, segment: SegmentId, events: Events<'_>) -> anyhow::Result<(String, bool)> {
         self.take_turn(COMMAND, events, |turn, parts| {
-            self.palace.set(Flag::Renaming, true);
+            self.palace.set(Flags::RENAMING, true);
             let name = quarantine::set_aside(&mut turn.context, segment)?;
             let action = format!("rename {segment} to {name}");
             self.palace.log(Some(by), action, Verdict::Allowed, "asked for by `palacefs quarantine`");

@@ -14,7 +14,7 @@ use crate::ledger::{Ledger, Retention, retirement};
 use crate::os::disk;
 use crate::os::removal::Requested;
 use crate::snapshot::SnapshotStore;
-use crate::snapshot::alarm::ReviewMode;
+use crate::snapshot::alarm::{self, ReviewMode};
 use crate::store::StateDir;
 
 /// Replaced indexes of one segment that are kept within the grace period.
@@ -35,11 +35,11 @@ impl Eraser {
         let (live, collections) = (checker.retire_dropped(turn)?, checker.collections().to_vec());
         let store = SnapshotStore::under_mount(&root.path(), root.dir.try_clone()?)?;
         let cutoff = root.host.time().saturating_sub(root.options.grace.as_secs());
-        if !store.review(name, Some(turn.context.db), ReviewMode::Count)?.standing.is_empty() {
+        if !alarm::review(&store, name, Some(turn.context.db), ReviewMode::Count)?.standing.is_empty() {
             palace.schedule.erase_at(Some(palace.erasure_time(cutoff)));
             return Ok(());
         }
-        let retention = Retention { cutoff, acknowledged: store.acknowledged(name)? };
+        let retention = Retention { cutoff, acknowledged: alarm::acknowledged(&store, name)? };
         // While a drawer has no vector, what could not be read from a damaged file may still be of use to someone.
         let is_whole = |collection: &&Collection| {
             checker.seals.get(turn, collection).is_some_and(|seal| seal.lost == 0 && !seal.unhealed && !seal.unrecorded)

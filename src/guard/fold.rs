@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::activity::Flag;
+use super::activity::Flags;
 use super::checker::Checker;
 use super::schedule::Task;
 use super::seals::{Capture, IDLE, LONG_QUEUE, Rows};
@@ -45,10 +45,10 @@ impl Folder {
         let mut activity = palace.activity();
         let needed = if activity.loads.sessions().next().is_some() { IDLE_WITH_HOLDERS } else { IDLE };
         let wait = activity.clients.idle_time(palace.root.host.now()).map_or(AFTER_COPY, |t| needed.saturating_sub(t));
-        activity.flags.set(Flag::Folding, wait.is_zero());
+        activity.flags.set(Flags::FOLDING, wait.is_zero());
         drop(activity);
         let again = if wait.is_zero() { self.fold_slice(turn, checker, &collection, seal) } else { Ok(true) };
-        palace.set(Flag::Folding, false);
+        palace.set(Flags::FOLDING, false);
         palace.schedule.set(Task::Fold, matches!(again, Ok(true)).then_some(wait));
         again.map(drop)
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::activity::{Activity, Flag, Problem};
+use super::activity::{Activity, Flags, Problem};
 use super::clients::DatabaseUse;
 use super::host::Caller;
 use super::loads::Loads;
@@ -41,7 +41,7 @@ pub struct Palace {
 impl Palace {
     pub(super) fn new(root: Arc<Root>, handle: File, schedule: Schedule) -> Self {
         let (dir, mut activity) = (disk::path_of(&handle), Activity::new(Loads::new(root.host.clone())));
-        activity.flags.set(Flag::Renaming, State::of(&dir).is_ok_and(|state| intent::any(&state).unwrap_or(false)));
+        activity.flags.set(Flags::RENAMING, State::of(&dir).is_ok_and(|state| intent::any(&state).unwrap_or(false)));
         Self { root, writer: WriterLock::default(), schedule, activity: Mutex::new(activity), _handle: handle, dir }
     }
 
@@ -59,11 +59,12 @@ impl Palace {
         self.activity.lock()
     }
 
-    pub(super) fn is(&self, flag: Flag) -> bool {
-        self.activity().flags.any(&[flag])
+    /// Whether any of these flags is set.
+    pub(super) fn is(&self, flags: Flags) -> bool {
+        self.activity().flags.intersects(flags)
     }
 
-    pub(super) fn set(&self, flag: Flag, holds: bool) {
+    pub(super) fn set(&self, flag: Flags, holds: bool) {
         self.activity().flags.set(flag, holds);
     }
 
@@ -88,26 +89,26 @@ impl Palace {
     /// Backups and half-finished copies look like any palace. Only one that is in use is healed, and its persists staged.
     pub fn is_in_use(&self) -> bool {
         mempalace::is_own(&self.path(), &self.root.path(), || self.root.options.configured.clone())
-            || self.is(Flag::Loaded)
+            || self.is(Flags::LOADED)
     }
 
     /// The palace has a new name, which may be that of an archive.
     pub fn moved(&self) {
-        self.set(Flag::Loaded, false);
+        self.set(Flags::LOADED, false);
         self.root.note_change();
     }
 
     /// Another file has taken the database's name.
     pub fn database_replaced(&self) {
-        self.set(Flag::Replaced, true);
+        self.set(Flags::REPLACED, true);
         self.root.note_change();
     }
 
     /// Whether its files are fit for a snapshot: nobody is in the middle of replacing or mending them.
     pub fn is_at_rest(&self) -> bool {
         let activity = self.activity();
-        let is_untouched =
-            !activity.flags.any(&[Flag::Admitted, Flag::Opening, Flag::Renaming]) && !activity.clients.is_overwriting();
+        let is_untouched = !activity.flags.intersects(Flags::ADMITTED | Flags::OPENING | Flags::RENAMING)
+            && !activity.clients.is_overwriting();
         drop(activity);
         is_untouched || self.is_as_sealed()
     }
@@ -115,7 +116,8 @@ impl Palace {
     /// Whether it has been admitted, and no index has been touched since by anyone but the guard.
     pub(super) fn is_as_sealed(&self) -> bool {
         let activity = self.activity();
-        let settled = activity.flags.any(&[Flag::Admitted]) && !activity.flags.any(&[Flag::Replaced, Flag::Renaming]);
+        let settled =
+            activity.flags.intersects(Flags::ADMITTED) && !activity.flags.intersects(Flags::REPLACED | Flags::RENAMING);
         let segments: Vec<_> = activity.segments.known().filter(|one| !activity.segments.is_unknown(*one)).collect();
         drop(activity);
         let intact = |segment| {
@@ -136,7 +138,7 @@ impl Palace {
         let is_user = !caller.is_worker
             && activity.clients.commits_since_arrival(caller).is_some_and(|commits| in_use || commits > 0);
         if is_user && !in_use {
-            activity.flags.set(Flag::Loaded, true);
+            activity.flags.set(Flags::LOADED, true);
         }
         is_user
     }
@@ -156,7 +158,7 @@ impl Palace {
     }
 
     pub(super) fn schedule_capture(&self, delay: Duration) {
-        if self.activity().flags.any(&[Flag::Admitted, Flag::Renaming]) {
+        if self.is(Flags::ADMITTED | Flags::RENAMING) {
             self.schedule.within(Task::Capture, delay);
         }
     }
@@ -202,7 +204,7 @@ impl OpenHandle {
         }
         activity.clients.open(caller.process, purpose, palace.root.host.now());
         if purpose == DatabaseUse::Overwrite {
-            activity.flags.set(Flag::Replaced, true);
+            activity.flags.set(Flags::REPLACED, true);
         }
         Some(Self { palace: palace.clone(), process: caller.process, purpose })
     }

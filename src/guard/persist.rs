@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 
-use super::activity::Flag;
+use super::activity::Flags;
 use super::checker::Checker;
 use super::publisher::Live;
 use super::seals::Rows;
@@ -59,7 +59,7 @@ impl Persist {
         };
         if is_python {
             // Clearing the watermark would take the lock that the process holds.
-            ensure!(!turn.palace.is(Flag::Renaming), "a segment's rename is not finished");
+            ensure!(!turn.palace.is(Flags::RENAMING), "a segment's rename is not finished");
             let ids = self.ids()?;
             return uncommitted::commit(turn, checker, &self.session, &self.stage, &self.pickle, ids);
         }
@@ -88,7 +88,7 @@ impl Persist {
     fn commit_queued(&mut self, turn: &mut Turn<'_>, checker: &mut Checker) -> anyhow::Result<Option<String>> {
         let (segment, held) = (self.session.segment, self.session.base());
         turn.finish_renames()?;
-        if checker.owner(segment).is_none() || turn.palace.is(Flag::Replaced) {
+        if checker.owner(segment).is_none() || turn.palace.is(Flags::REPLACED) {
             ensure!(checker.read_catalogue(turn)?, "the database's schema is no longer one that palacefs knows");
         }
         let collection = checker.owner(segment).context("the database no longer lists its collection")?;

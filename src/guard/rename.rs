@@ -7,7 +7,7 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::sync::Arc;
 
-use super::activity::Flag;
+use super::activity::Flags;
 use super::admission::PalaceGuard;
 use super::host::Caller;
 use super::palace::Palace;
@@ -100,7 +100,7 @@ pub fn rename(
     for &(palace, segment, _) in &clearings {
         // State in a newer format is left to the palacefs that wrote it.
         let Ok(state) = State::of(palace.dir()) else { continue };
-        palace.set(Flag::Renaming, true);
+        palace.set(Flags::RENAMING, true);
         step = Box::new(move || quarantine::rename_with_intent(&state, palace.dir(), segment, step));
     }
     let outcome = step();

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::activity::Flag;
+use super::activity::Flags;
 use super::palace::Palace;
 use super::stage::Session;
 use crate::chroma::SegmentId;
@@ -31,7 +31,7 @@ impl PalaceStatus {
 
     pub(super) fn of(palace: &Palace, rebuilding: Option<Progress>) -> Self {
         let (status, activity) = (Self::at(&palace.path(), palace.is_in_use()), palace.activity());
-        let gated = activity.flags.any(&[Flag::Opening, Flag::Renaming]);
+        let gated = activity.flags.intersects(Flags::OPENING | Flags::RENAMING);
         let problems = if status.in_use { activity.problems.texts() } else { Vec::new() };
         let (mut users, sessions) =
             (Vec::from_iter(activity.clients.users()), Vec::from_iter(activity.loads.sessions()));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::activity::Flag;
+use super::activity::Flags;
 use super::host::Worker;
 use super::palace::Palace;
 use crate::heal::{PalaceContext, intent, quarantine};
@@ -17,10 +17,10 @@ pub struct Turn<'a> {
 
 impl Turn<'_> {
     pub fn finish_renames(&mut self) -> anyhow::Result<()> {
-        while self.palace.is(Flag::Renaming) {
+        while self.palace.is(Flags::RENAMING) {
             quarantine::finish_renames(&mut self.context)?;
             let _turn = self.palace.writer.lock();
-            self.palace.set(Flag::Renaming, intent::any(&self.context.state)?);
+            self.palace.set(Flags::RENAMING, intent::any(&self.context.state)?);
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::chroma::names;
 use crate::os::disk;
 use crate::snapshot::SnapshotStore;
-use crate::snapshot::alarm::{Alarm, ReviewMode};
+use crate::snapshot::alarm::{self, Alarm, ReviewMode};
 use crate::snapshot::schedule::SnapshotPolicy;
 use crate::sqlite::Direct;
 use crate::store::audit::Verdict;
@@ -44,7 +44,7 @@ pub fn run(
     policy: &SnapshotPolicy,
     daemon: &impl Daemon,
 ) -> anyhow::Result<Outcome> {
-    let (known, mut outcome) = (store.palaces()?, Outcome::default());
+    let (known, mut outcome) = (alarm::palaces(store)?, Outcome::default());
     for palace in known.iter().chain(in_use.iter().filter(|palace| !known.contains(palace))) {
         review(store, palace, daemon)?;
     }
@@ -66,7 +66,7 @@ pub fn run(
 /// Counts a palace's drawers, and returns the alarms that stand. Under a mount, what is new is remembered and logged.
 pub fn review(store: &SnapshotStore, palace: &Path, daemon: &impl Daemon) -> anyhow::Result<Vec<Alarm>> {
     let mut db = database(palace)?;
-    let mut look = |mode| store.review(palace, db.as_mut().map(|db| db as _), mode);
+    let mut look = |mode| alarm::review(store, palace, db.as_mut().map(|db| db as _), mode);
     // `status` is how one watches a long heal, so it must not wait for one.
     if daemon.is_gated(palace) {
         return Ok(look(ReviewMode::Recall)?.standing);
@@ -86,7 +86,7 @@ pub fn review(store: &SnapshotStore, palace: &Path, daemon: &impl Daemon) -> any
 }
 
 pub fn acknowledge(store: &SnapshotStore, palace: &Path) -> anyhow::Result<()> {
-    store.acknowledge(palace, database(palace)?.as_mut().map(|db| db as _))
+    alarm::acknowledge(store, palace, database(palace)?.as_mut().map(|db| db as _))
 }
 
 /// `None` if the palace has none.

@@ -37,26 +37,19 @@ pub enum Source {
 }
 
 /// A [`Source`] as reports name it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, derive_more::Display)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
+    #[display("the queue")]
     Queue,
+    #[display("the ledger")]
     Ledger,
+    #[display("the damaged index")]
     Index,
+    #[display("quarantined and other earlier copies")]
     Salvage,
+    #[display("the embedder")]
     Embedder,
-}
-
-impl Origin {
-    pub fn describe(self) -> &'static str {
-        match self {
-            Self::Queue => "the queue",
-            Self::Ledger => "the ledger",
-            Self::Index => "the damaged index",
-            Self::Salvage => "quarantined and other earlier copies",
-            Self::Embedder => "the embedder",
-        }
-    }
 }
 
 impl Source {

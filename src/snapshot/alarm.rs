@@ -139,131 +139,132 @@ pub fn count(db: &mut dyn Database, mode: Mode, with_samples: bool) -> anyhow::R
     Ok(count)
 }
 
-impl SnapshotStore {
-    fn alarm_path(&self, key: &str) -> PathBuf {
-        self.state.path(StateDir::Alarms).join(format!("{}.json", &blake3::hash(key.as_bytes()).to_hex()[..32]))
-    }
+fn alarm_path(store: &SnapshotStore, key: &str) -> PathBuf {
+    store.state.path(StateDir::Alarms).join(format!("{}.json", &blake3::hash(key.as_bytes()).to_hex()[..32]))
+}
 
-    fn alarm_states(&self) -> std::io::Result<Vec<AlarmState>> {
-        read_all(&self.state.path(StateDir::Alarms))?.collect()
-    }
+fn alarm_states(store: &SnapshotStore) -> std::io::Result<Vec<AlarmState>> {
+    read_all(&store.state.path(StateDir::Alarms))?.collect()
+}
 
-    /// The ids of the snapshots that alarms have pinned.
-    pub fn pinned(&self) -> std::io::Result<Vec<String>> {
-        Ok(self.alarm_states()?.into_iter().flat_map(|known| known.raised.into_values().flatten()).collect())
-    }
+/// The ids of the snapshots that alarms have pinned.
+pub fn pinned(store: &SnapshotStore) -> std::io::Result<Vec<String>> {
+    Ok(alarm_states(store)?.into_iter().flat_map(|known| known.raised.into_values().flatten()).collect())
+}
 
-    /// Every palace that has been counted or has a snapshot, whether or not it still exists.
-    pub fn palaces(&self) -> anyhow::Result<Vec<PathBuf>> {
-        let mut keys: BTreeSet<_> = self.alarm_states()?.into_iter().map(|known| known.palace).collect();
-        keys.extend(self.list()?.into_iter().map(|summary| summary.palace));
-        Ok(keys.iter().filter_map(|key| self.palace_of(key)).collect())
-    }
+/// Every palace that has been counted or has a snapshot, whether or not it still exists.
+pub fn palaces(store: &SnapshotStore) -> anyhow::Result<Vec<PathBuf>> {
+    let mut keys: BTreeSet<_> = alarm_states(store)?.into_iter().map(|known| known.palace).collect();
+    keys.extend(store.list()?.into_iter().map(|summary| summary.palace));
+    Ok(keys.iter().filter_map(|key| store.palace_of(key)).collect())
+}
 
-    /// When the palace was last taken for what it should be, in seconds since 1970.
-    pub fn acknowledged(&self, palace: &Path) -> anyhow::Result<u64> {
-        self.update_alarms(palace, false, |known| Ok(known.acknowledged.as_second().try_into()?))
-    }
+/// When the palace was last taken for what it should be, in seconds since 1970.
+pub fn acknowledged(store: &SnapshotStore, palace: &Path) -> anyhow::Result<u64> {
+    update_alarms(store, palace, false, |known| Ok(known.acknowledged.as_second().try_into()?))
+}
 
-    fn update_alarms<T>(
-        &self,
-        palace: &Path,
-        remember: bool,
-        update: impl FnOnce(&mut AlarmState) -> anyhow::Result<T>,
-    ) -> anyhow::Result<T> {
-        // A lock of its own, so that `status` never waits for a snapshot.
-        let lock = remember.then(|| File::open(self.state.enter(StateDir::Alarms)?)).transpose()?;
-        lock.as_ref().map(File::lock).transpose()?;
-        let key = self.key(palace);
-        let before = read_json(&self.alarm_path(&key))?
-            .unwrap_or_else(|| AlarmState { palace: key.clone(), ..AlarmState::default() });
-        let mut known = before.clone();
-        let outcome = update(&mut known)?;
-        if remember && known != before {
-            self.state.files().replace(&self.alarm_path(&key), &serde_json::to_vec(&known)?, Durability::Synced)?;
+fn update_alarms<T>(
+    store: &SnapshotStore,
+    palace: &Path,
+    remember: bool,
+    update: impl FnOnce(&mut AlarmState) -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    // A lock of its own, so that `status` never waits for a snapshot.
+    let lock = remember.then(|| File::open(store.state.enter(StateDir::Alarms)?)).transpose()?;
+    lock.as_ref().map(File::lock).transpose()?;
+    let key = store.key(palace);
+    let before = read_json(&alarm_path(store, &key))?
+        .unwrap_or_else(|| AlarmState { palace: key.clone(), ..AlarmState::default() });
+    let mut known = before.clone();
+    let outcome = update(&mut known)?;
+    if remember && known != before {
+        store.state.files().replace(&alarm_path(store, &key), &serde_json::to_vec(&known)?, Durability::Synced)?;
+    }
+    Ok(outcome)
+}
+
+/// Counts a palace's drawers, and raises or clears its alarms. `db` is `None` if its database is gone.
+pub fn review(
+    store: &SnapshotStore,
+    palace: &Path,
+    mut db: Option<&mut dyn Database>,
+    look: ReviewMode,
+) -> anyhow::Result<Review> {
+    update_alarms(store, palace, look == ReviewMode::Remember, |known| {
+        // While the database cannot be read, the alarms stay as they are.
+        let counted = match &mut db {
+            _ if look == ReviewMode::Recall => None,
+            Some(db) => count(*db, Mode::Inspect, false).ok(),
+            None => Some(Count::default()),
+        };
+        counted.iter().for_each(|counted| known.follow(counted));
+        let present = Count { ids: known.ids.clone(), ..Count::default() };
+        let present = counted.as_ref().filter(|counted| !counted.ids.is_empty()).unwrap_or(&present);
+        let mut snapshots = store.list_of(palace)?;
+        for snapshot in &mut snapshots {
+            let renamed =
+                |(name, drawers): (&String, &u64)| (present.present_name(name, &snapshot.ids).to_owned(), *drawers);
+            snapshot.drawers = snapshot.drawers.iter().map(renamed).collect();
+            if snapshot.time > known.acknowledged {
+                snapshot.drawers.iter().for_each(|(name, drawers)| known.reach(name.clone(), *drawers));
+            }
         }
-        Ok(outcome)
-    }
-
-    /// Counts a palace's drawers, and raises or clears its alarms. `db` is `None` if its database is gone.
-    pub fn review(&self, palace: &Path, mut db: Option<&mut dyn Database>, look: ReviewMode) -> anyhow::Result<Review> {
-        self.update_alarms(palace, look == ReviewMode::Remember, |known| {
-            // While the database cannot be read, the alarms stay as they are.
-            let counted = match &mut db {
-                _ if look == ReviewMode::Recall => None,
-                Some(db) => count(*db, Mode::Inspect, false).ok(),
-                None => Some(Count::default()),
-            };
-            counted.iter().for_each(|counted| known.follow(counted));
-            let present = Count { ids: known.ids.clone(), ..Count::default() };
-            let present = counted.as_ref().filter(|counted| !counted.ids.is_empty()).unwrap_or(&present);
-            let mut snapshots = self.list_of(palace)?;
-            for snapshot in &mut snapshots {
-                let renamed =
-                    |(name, drawers): (&String, &u64)| (present.present_name(name, &snapshot.ids).to_owned(), *drawers);
-                snapshot.drawers = snapshot.drawers.iter().map(renamed).collect();
-                if snapshot.time > known.acknowledged {
-                    snapshot.drawers.iter().for_each(|(name, drawers)| known.reach(name.clone(), *drawers));
-                }
+        let mut review = Review::default();
+        for (name, &peak) in &known.peaks {
+            let now = counted.as_ref().map(|counted| counted.drawers.get(name).copied().unwrap_or(0));
+            let held = |snapshot: &&Summary| snapshot.drawers.get(name).copied().unwrap_or(0);
+            let (shrunk, was_raised) = (now.is_some_and(|now| has_shrunk(peak, now)), known.raised.contains_key(name));
+            if shrunk && known.raised.get(name).is_none_or(Option::is_none) {
+                // The nearest to the peak, since the last may have been taken while the drawers were going.
+                let merit = |one: &&Summary| {
+                    (one.flaw.is_none(), one.time > known.acknowledged, std::cmp::Reverse(held(one).abs_diff(peak)))
+                };
+                let best = snapshots.iter().filter(|one| Some(held(one)) > now).max_by_key(merit);
+                known.raised.insert(name.clone(), best.map(|best| best.id.clone()));
             }
-            let mut review = Review::default();
-            for (name, &peak) in &known.peaks {
-                let now = counted.as_ref().map(|counted| counted.drawers.get(name).copied().unwrap_or(0));
-                let held = |snapshot: &&Summary| snapshot.drawers.get(name).copied().unwrap_or(0);
-                let (shrunk, was_raised) =
-                    (now.is_some_and(|now| has_shrunk(peak, now)), known.raised.contains_key(name));
-                if shrunk && known.raised.get(name).is_none_or(Option::is_none) {
-                    // The nearest to the peak, since the last may have been taken while the drawers were going.
-                    let merit = |one: &&Summary| {
-                        (one.flaw.is_none(), one.time > known.acknowledged, std::cmp::Reverse(held(one).abs_diff(peak)))
-                    };
-                    let best = snapshots.iter().filter(|one| Some(held(one)) > now).max_by_key(merit);
-                    known.raised.insert(name.clone(), best.map(|best| best.id.clone()));
-                }
-                let Some(pinned) = known.raised.get(name) else { continue };
-                let pinned = snapshots.iter().find(|snapshot| Some(&snapshot.id) == pinned.as_ref());
-                if now.is_some()
-                    && !shrunk
-                    && pinned.zip(db.as_mut()).is_none_or(|(pinned, db)| self.are_back(*db, pinned, name))
-                {
-                    known.raised.remove(name);
-                    review.cleared.push(name.clone());
-                    continue;
-                }
-                let palace = palace.to_string_lossy().into_owned();
-                let undo = pinned.map(|pinned| {
-                    let name = if pinned.name.starts_with('-') { &pinned.id } else { &pinned.name };
-                    format!("palacefs snapshot restore {} {}", quote(name), quote(&palace))
-                });
-                let (snapshot, now) = (pinned.map(|pinned| pinned.name.clone()), now.unwrap_or(0));
-                let alarm = Alarm { palace, collection: name.clone(), before: peak, now, snapshot, undo };
-                review.raised.extend((!was_raised).then(|| alarm.clone()));
-                review.standing.push(alarm);
+            let Some(pinned) = known.raised.get(name) else { continue };
+            let pinned = snapshots.iter().find(|snapshot| Some(&snapshot.id) == pinned.as_ref());
+            if now.is_some()
+                && !shrunk
+                && pinned.zip(db.as_mut()).is_none_or(|(pinned, db)| are_back(store, *db, pinned, name))
+            {
+                known.raised.remove(name);
+                review.cleared.push(name.clone());
+                continue;
             }
-            Ok(review)
-        })
-    }
+            let palace = palace.to_string_lossy().into_owned();
+            let undo = pinned.map(|pinned| {
+                let name = if pinned.name.starts_with('-') { &pinned.id } else { &pinned.name };
+                format!("palacefs snapshot restore {} {}", quote(name), quote(&palace))
+            });
+            let (snapshot, now) = (pinned.map(|pinned| pinned.name.clone()), now.unwrap_or(0));
+            let alarm = Alarm { palace, collection: name.clone(), before: peak, now, snapshot, undo };
+            review.raised.extend((!was_raised).then(|| alarm.clone()));
+            review.standing.push(alarm);
+        }
+        Ok(review)
+    })
+}
 
-    /// Whether a collection has the snapshot's drawers, as opposed to as many others.
-    fn are_back(&self, db: &mut dyn Database, snapshot: &Summary, name: &str) -> bool {
-        let sample =
-            self.load(snapshot).ok().and_then(|mut manifest| manifest.samples.remove(name)).unwrap_or_default();
-        let Ok(Schema::Known(collections)) = catalogue::read(db, Mode::Inspect) else { return false };
-        let present = collections
-            .iter()
-            .filter(|collection| collection.name == name)
-            .filter_map(|c| queue::count_among(db, c, &sample).ok());
-        present.sum::<u64>() * 3 >= sample.len() as u64 * 2
-    }
+/// Whether a collection has the snapshot's drawers, as opposed to as many others.
+fn are_back(store: &SnapshotStore, db: &mut dyn Database, snapshot: &Summary, name: &str) -> bool {
+    let sample = store.load(snapshot).ok().and_then(|mut manifest| manifest.samples.remove(name)).unwrap_or_default();
+    let Ok(Schema::Known(collections)) = catalogue::read(db, Mode::Inspect) else { return false };
+    let present = collections
+        .iter()
+        .filter(|collection| collection.name == name)
+        .filter_map(|c| queue::count_among(db, c, &sample).ok());
+    present.sum::<u64>() * 3 >= sample.len() as u64 * 2
+}
 
-    /// Takes the palace as it is now for what it should be.
-    pub fn acknowledge(&self, palace: &Path, db: Option<&mut dyn Database>) -> anyhow::Result<()> {
-        self.update_alarms(palace, true, |known| {
-            *known = AlarmState { palace: self.key(palace), acknowledged: Timestamp::now(), ..AlarmState::default() };
-            Ok(())
-        })?;
-        self.review(palace, db, ReviewMode::Remember).map(drop)
-    }
+/// Takes the palace as it is now for what it should be.
+pub fn acknowledge(store: &SnapshotStore, palace: &Path, db: Option<&mut dyn Database>) -> anyhow::Result<()> {
+    update_alarms(store, palace, true, |known| {
+        *known = AlarmState { palace: store.key(palace), acknowledged: Timestamp::now(), ..AlarmState::default() };
+        Ok(())
+    })?;
+    review(store, palace, db, ReviewMode::Remember).map(drop)
 }
 
 #[cfg(test)]

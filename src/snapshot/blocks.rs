@@ -4,7 +4,7 @@
 //! saves little there: adding 1% of the drawers touches nearly every chunk of the index. So a block may be stored as its
 //! XOR with an earlier block from the same place, which is nearly all zeros.
 
-use std::io::{self, Read};
+use std::io;
 use std::path::PathBuf;
 
 use rustc_hash::FxHashSet;
@@ -58,12 +58,8 @@ impl Blocks {
         if name.len() != HASH_LEN || !name.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Err(damaged(name));
         }
-        let mut stored = Vec::new();
-        let file = disk::options()
-            .open(self.dir.join(name))
-            .map_err(|error| io::Error::new(error.kind(), format!("block {name}: {error}")))?;
-        file.take(limit as u64).read_to_end(&mut stored)?;
-        Ok(stored)
+        let stored = disk::read(&self.dir.join(name), limit as u64);
+        stored.map_err(|error| io::Error::new(error.kind(), format!("block {name}: {error}")))
     }
 
     /// The block that this one is stored against. One that is missing, or has no block's name, has none.

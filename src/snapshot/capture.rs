@@ -20,13 +20,14 @@ use super::{SnapshotStore, StoreLock, alarm, soundness};
 use crate::chroma::index::{Files, Fingerprint, Health};
 use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
 use crate::chroma::{Flaw, SegmentId};
+use crate::index::Progress;
 use crate::mempalace::owns_graph;
 use crate::os::crash;
 use crate::os::disk::{self, Durability, if_found, with_suffix};
 use crate::os::file::{FileAt, Stat};
 use crate::sqlite::copy::{LiveCopy, SIDECARS};
 use crate::sqlite::{Mode, UnlockedDb};
-use crate::store::{self, StateDir};
+use crate::store::{DIR, StateDir};
 
 const ATTEMPTS: u32 = 20;
 
@@ -35,7 +36,7 @@ pub struct Request<'a> {
     pub name: Option<&'a str>,
     pub kind: Kind,
     /// Told how many of how many megabytes have been stored.
-    pub progress: &'a (dyn Fn(usize, usize) + Sync),
+    pub progress: Progress<'a>,
 }
 
 /// A file, directory or symlink to be stored.
@@ -70,7 +71,7 @@ fn walk(dir: &Path, path: PathBuf, items: &mut Vec<Item>) -> io::Result<()> {
         children.into_iter().flatten().map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     names.sort();
     items.push(Item { path: path.clone(), beside: false, meta, real, frozen: None });
-    names.into_iter().filter(|name| name != store::DIR).try_for_each(|name| walk(dir, path.join(name), items))
+    names.into_iter().filter(|name| name != DIR).try_for_each(|name| walk(dir, path.join(name), items))
 }
 
 fn survey(dir: &Path, owns_graph: bool) -> io::Result<Vec<Item>> {
@@ -96,178 +97,175 @@ pub fn signature(dir: &Path, owns_graph: bool) -> io::Result<String> {
     Ok(sum.finalize().to_hex()[..32].to_owned())
 }
 
-impl SnapshotStore {
-    pub fn create(&self, lock: &StoreLock, request: &Request<'_>) -> anyhow::Result<Summary> {
-        let outcome = self.capture(request);
-        // Gives back the scratch space, and after a failure the blocks too.
-        let swept = if outcome.is_ok() { Ok(self.clear_scratch()?) } else { self.sweep(lock) };
-        swept.unwrap_or_else(|error| tracing::warn!("cannot tidy the snapshot store: {error:#}"));
-        outcome.with_context(|| format!("cannot take a snapshot of {}", request.palace.display()))
+pub fn create(store: &SnapshotStore, lock: &StoreLock, request: &Request<'_>) -> anyhow::Result<Summary> {
+    let outcome = capture(store, request);
+    // Gives back the scratch space, and after a failure the blocks too.
+    let swept = if outcome.is_ok() { Ok(store.clear_scratch()?) } else { store.sweep(lock) };
+    swept.unwrap_or_else(|error| tracing::warn!("cannot tidy the snapshot store: {error:#}"));
+    outcome.with_context(|| format!("cannot take a snapshot of {}", request.palace.display()))
+}
+
+fn capture(store: &SnapshotStore, request: &Request<'_>) -> anyhow::Result<Summary> {
+    let (all, palace) = (store.list()?, store.key(request.palace));
+    let is_free = |name: &String| all.iter().all(|other| other.name != *name && other.id != *name);
+    if let Some(name) = request.name {
+        ensure!(!name.trim().is_empty() && name.len() <= 200, "a snapshot's name must have 1 to 200 bytes");
+        ensure!(
+            is_free(&name.to_owned()),
+            "there is already a snapshot {name:?}; choose another name, or delete that one"
+        );
     }
+    let dir = store.uncover(request.palace);
+    let signature = signature(&dir, owns_graph(request.palace))?;
+    store.clear_scratch()?;
+    let scratch = store.state.enter(StateDir::Scratch)?;
+    let PalaceCopy { time, items, databases } = freeze(store, request, &dir, &scratch)?;
+    crash::point("snapshot-frozen");
 
-    fn capture(&self, request: &Request<'_>) -> anyhow::Result<Summary> {
-        let (all, palace) = (self.list()?, self.key(request.palace));
-        let is_free = |name: &String| all.iter().all(|other| other.name != *name && other.id != *name);
-        if let Some(name) = request.name {
-            ensure!(!name.trim().is_empty() && name.len() <= 200, "a snapshot's name must have 1 to 200 bytes");
-            ensure!(
-                is_free(&name.to_owned()),
-                "there is already a snapshot {name:?}; choose another name, or delete that one"
-            );
-        }
-        let dir = self.uncover(request.palace);
-        let signature = signature(&dir, owns_graph(request.palace))?;
-        self.clear_scratch()?;
-        let scratch = self.state.enter(StateDir::Scratch)?;
-        let PalaceCopy { time, items, databases } = self.freeze(request, &dir, &scratch)?;
-        crash::point("snapshot-frozen");
+    let stamp = names::stamp(time);
+    let prefix = match request.kind {
+        Kind::Automatic => "auto-",
+        Kind::PreRestore => "before-restore-",
+        Kind::Manual | Kind::Damaged => "",
+    };
+    let name = request.name.map_or_else(|| names::first_free(format!("{prefix}{stamp}"), is_free), str::to_owned);
+    let flaw = databases.iter().find_map(|(name, copy)| soundness::flaw(name, copy).transpose()).transpose()?;
+    flaw.iter().for_each(|flaw| tracing::warn!("{:?} is damaged, and is stored as it is: {flaw}", request.palace));
+    let chroma = databases.into_iter().find(|(name, _)| name == Path::new(DATABASE));
+    let counted = chroma.map(|(_, path)| alarm::count(&mut UnlockedDb { path }, Mode::Inspect, true));
+    let alarm::Count { drawers, ids, samples } = match counted {
+        Some(Err(error)) if flaw.is_none() && !error.is::<Flaw>() => return Err(error),
+        counted => counted.and_then(Result::ok).unwrap_or_default(),
+    };
+    let previous = all.iter().rev().filter(|other| other.palace == palace).find_map(|other| store.load(other).ok());
+    let (entries, added_bytes) = store_items(&store.blocks(), &items, previous.as_ref(), request.progress)?;
+    let bytes = entries.iter().map(|entry| if let Content::File { len, .. } = entry.content { len } else { 0 }).sum();
+    let id = format!("{stamp}-{:08x}", fastrand::u32(..));
+    let summary = Summary {
+        id,
+        name,
+        palace,
+        time,
+        kind: request.kind,
+        drawers,
+        bytes,
+        added_bytes,
+        signature,
+        ids,
+        checked: true,
+        flaw,
+    };
 
-        let stamp = names::stamp(time);
-        let prefix = match request.kind {
-            Kind::Automatic => "auto-",
-            Kind::PreRestore => "before-restore-",
-            Kind::Manual | Kind::Damaged => "",
-        };
-        let name = request.name.map_or_else(|| names::first_free(format!("{prefix}{stamp}"), is_free), str::to_owned);
-        let flaw = databases.iter().find_map(|(name, copy)| soundness::flaw(name, copy).transpose()).transpose()?;
-        flaw.iter().for_each(|flaw| tracing::warn!("{:?} is damaged, and is stored as it is: {flaw}", request.palace));
-        let chroma = databases.into_iter().find(|(name, _)| name == Path::new(DATABASE));
-        let counted = chroma.map(|(_, path)| alarm::count(&mut UnlockedDb { path }, Mode::Inspect, true));
-        let alarm::Count { drawers, ids, samples } = match counted {
-            Some(Err(error)) if flaw.is_none() && !error.is::<Flaw>() => return Err(error),
-            counted => counted.and_then(Result::ok).unwrap_or_default(),
-        };
-        let previous = all.iter().rev().filter(|other| other.palace == palace).find_map(|other| self.load(other).ok());
-        let (entries, added_bytes) = store(&self.blocks(), &items, previous.as_ref(), request.progress)?;
-        let bytes =
-            entries.iter().map(|entry| if let Content::File { len, .. } = entry.content { len } else { 0 }).sum();
-        let id = format!("{stamp}-{:08x}", fastrand::u32(..));
-        let summary = Summary {
-            id,
-            name,
-            palace,
-            time,
-            kind: request.kind,
-            drawers,
-            bytes,
-            added_bytes,
-            signature,
-            ids,
-            checked: true,
-            flaw,
-        };
+    disk::sync_dir(&store.state.path(StateDir::Blocks))?;
+    crash::point("snapshot-stored");
+    let manifest = Manifest { summary, entries, samples };
+    store.state.files().replace(
+        &store.manifest_path(&manifest.summary.id),
+        manifest.encode()?.as_bytes(),
+        Durability::Synced,
+    )?;
+    Ok(manifest.summary)
+}
 
-        disk::sync_dir(&self.state.path(StateDir::Blocks))?;
-        crash::point("snapshot-stored");
-        let manifest = Manifest { summary, entries, samples };
-        self.state.files().replace(
-            &self.manifest_path(&manifest.summary.id),
-            manifest.encode()?.as_bytes(),
-            Durability::Synced,
-        )?;
-        Ok(manifest.summary)
+fn freeze(store: &SnapshotStore, request: &Request<'_>, dir: &Path, scratch: &Path) -> anyhow::Result<PalaceCopy> {
+    let mut items = survey(dir, owns_graph(request.palace))?;
+    ensure!(!items.is_empty(), "it does not exist");
+    let mut databases: Vec<_> = items.extract_if(.., |item| item.is_database()).collect();
+    // Chroma's first, since it is the one that holds writers up.
+    databases.sort_by_key(|item| item.path != Path::new(DATABASE));
+    let mut copies = Vec::new();
+    for (n, item) in databases.iter().enumerate() {
+        // Through the mount, where the locks are.
+        let home = if item.beside { request.palace.parent().unwrap_or(request.palace) } else { request.palace };
+        copies.push(LiveCopy::begin(&home.join(&item.path), &scratch.join(n.to_string()))?);
+        items.retain(|other| {
+            other.beside != item.beside || SIDECARS.iter().all(|end| other.path != with_suffix(&item.path, end))
+        });
     }
+    let mut attempt = 0;
+    let (time, indexes) = loop {
+        attempt += 1;
+        if let Some(moment) = moment(store, dir, &mut copies, scratch, attempt > ATTEMPTS / 2)? {
+            break moment;
+        }
+        copies.iter_mut().for_each(LiveCopy::thaw);
+        ensure!(attempt < ATTEMPTS, "it keeps changing; mount it, or stop its writers for a moment");
+        std::thread::sleep(Duration::from_millis(fastrand::u64(5..50)));
+    };
 
-    fn freeze(&self, request: &Request<'_>, dir: &Path, scratch: &Path) -> anyhow::Result<PalaceCopy> {
-        let mut items = survey(dir, owns_graph(request.palace))?;
-        ensure!(!items.is_empty(), "it does not exist");
-        let mut databases: Vec<_> = items.extract_if(.., |item| item.is_database()).collect();
-        // Chroma's first, since it is the one that holds writers up.
-        databases.sort_by_key(|item| item.path != Path::new(DATABASE));
-        let mut copies = Vec::new();
-        for (n, item) in databases.iter().enumerate() {
-            // Through the mount, where the locks are.
-            let home = if item.beside { request.palace.parent().unwrap_or(request.palace) } else { request.palace };
-            copies.push(LiveCopy::begin(&home.join(&item.path), &scratch.join(n.to_string()))?);
-            items.retain(|other| {
-                other.beside != item.beside || SIDECARS.iter().all(|end| other.path != with_suffix(&item.path, end))
-            });
-        }
-        let mut attempt = 0;
-        let (time, indexes) = loop {
-            attempt += 1;
-            if let Some(moment) = self.moment(dir, &mut copies, scratch, attempt > ATTEMPTS / 2)? {
-                break moment;
-            }
-            copies.iter_mut().for_each(LiveCopy::thaw);
-            ensure!(attempt < ATTEMPTS, "it keeps changing; mount it, or stop its writers for a moment");
-            std::thread::sleep(Duration::from_millis(fastrand::u64(5..50)));
-        };
-
-        let copied: Vec<_> =
-            databases.iter().zip(&copies).map(|(item, copy)| (item.path.clone(), copy.to.clone())).collect();
-        for (item, copy) in databases.into_iter().zip(copies) {
-            for suffix in ["", SIDECARS[0], SIDECARS[1]] {
-                if let Some(file) = if_found(File::open(with_suffix(&copy.to, suffix)))? {
-                    let copy = Item::frozen(with_suffix(&item.path, suffix), item.meta.clone(), Some(file.into()));
-                    items.push(Item { beside: item.beside, ..copy });
-                }
+    let copied: Vec<_> =
+        databases.iter().zip(&copies).map(|(item, copy)| (item.path.clone(), copy.to.clone())).collect();
+    for (item, copy) in databases.into_iter().zip(copies) {
+        for suffix in ["", SIDECARS[0], SIDECARS[1]] {
+            if let Some(file) = if_found(File::open(with_suffix(&copy.to, suffix)))? {
+                let copy = Item::frozen(with_suffix(&item.path, suffix), item.meta.clone(), Some(file.into()));
+                items.push(Item { beside: item.beside, ..copy });
             }
         }
-        let in_index = |item: &Item| {
-            let segment = item.path.parent().and_then(Path::to_str).and_then(SegmentId::parse);
-            segment.is_some() && item.meta.is_file() && item.path.file_name().and_then(Part::named).is_some()
-        };
-        items.retain(|item| !in_index(item));
-        for (segment, files) in indexes {
-            let path = PathBuf::from(segment.to_string());
-            if !items.iter().any(|item| item.segment() == Some(segment)) {
-                items.push(Item::frozen(path.clone(), fs::metadata(dir)?, None));
-            }
-            for (part, file) in Part::ALL.into_iter().filter_map(|part| Some((part, files.get(part)?.clone()))) {
-                items.push(Item::frozen(path.join(part.name()), file.metadata()?, Some(file)));
-            }
-        }
-        if request.kind == Kind::PreRestore {
-            // What a restore removes may be the only copy of some vectors.
-            walk(dir, store::DIR.into(), &mut items)?;
-            items.retain(|item| !item.path.starts_with(StateDir::Spare.path()));
-        }
-        Ok(PalaceCopy { time, items, databases: copied })
     }
-
-    /// One try at a moment that fits all databases and indexes. `settle` accepts an index that is damaged.
-    fn moment(
-        &self,
-        dir: &Path,
-        copies: &mut [LiveCopy],
-        scratch: &Path,
-        settle: bool,
-    ) -> anyhow::Result<Option<(jiff::Timestamp, Indexes)>> {
-        // In WAL mode writers go on past the frozen moment, and their next persist would be ahead of it.
-        let before = copies.first().is_some_and(LiveCopy::is_wal).then(|| fingerprints(dir)).transpose()?;
-        copies.iter_mut().try_for_each(LiveCopy::freeze)?;
-        let time = jiff::Timestamp::now();
-        let (mut indexes, mut found) = (Indexes::new(), BTreeMap::new());
-        for segment in fingerprints(dir)?.into_keys() {
-            let mut files = Files::open(&dir.join(segment.to_string()))?;
-            found.insert(segment, files.fingerprint()?);
-            if self.is_mounted() {
-                // Keeps the guard from reusing the file for a later generation.
-                files.get(Part::Data).map(|data| data.lock_shared()).transpose()?;
-            } else if files.sniff().is_ok() {
-                files = copy_index(&files, &scratch.join(segment.to_string()))?;
-            } else if !settle {
-                return Ok(None);
-            }
-            indexes.insert(segment, files);
+    let in_index = |item: &Item| {
+        let segment = item.path.parent().and_then(Path::to_str).and_then(SegmentId::parse);
+        segment.is_some() && item.meta.is_file() && item.path.file_name().and_then(Part::named).is_some()
+    };
+    items.retain(|item| !in_index(item));
+    for (segment, files) in indexes {
+        let path = PathBuf::from(segment.to_string());
+        if !items.iter().any(|item| item.segment() == Some(segment)) {
+            items.push(Item::frozen(path.clone(), fs::metadata(dir)?, None));
         }
-        if fingerprints(dir)? != found || before.is_some_and(|before| before != found) {
+        for (part, file) in Part::ALL.into_iter().filter_map(|part| Some((part, files.get(part)?.clone()))) {
+            items.push(Item::frozen(path.join(part.name()), file.metadata()?, Some(file)));
+        }
+    }
+    if request.kind == Kind::PreRestore {
+        // What a restore removes may be the only copy of some vectors.
+        walk(dir, DIR.into(), &mut items)?;
+        items.retain(|item| !item.path.starts_with(StateDir::Spare.path()));
+    }
+    Ok(PalaceCopy { time, items, databases: copied })
+}
+
+/// One try at a moment that fits all databases and indexes. `settle` accepts an index that is damaged.
+fn moment(
+    store: &SnapshotStore,
+    dir: &Path,
+    copies: &mut [LiveCopy],
+    scratch: &Path,
+    settle: bool,
+) -> anyhow::Result<Option<(jiff::Timestamp, Indexes)>> {
+    // In WAL mode writers go on past the frozen moment, and their next persist would be ahead of it.
+    let before = copies.first().is_some_and(LiveCopy::is_wal).then(|| fingerprints(dir)).transpose()?;
+    copies.iter_mut().try_for_each(LiveCopy::freeze)?;
+    let time = jiff::Timestamp::now();
+    let (mut indexes, mut found) = (Indexes::new(), BTreeMap::new());
+    for segment in fingerprints(dir)?.into_keys() {
+        let mut files = Files::open(&dir.join(segment.to_string()))?;
+        found.insert(segment, files.fingerprint()?);
+        if store.is_mounted() {
+            // Keeps the guard from reusing the file for a later generation.
+            files.get(Part::Data).map(|data| data.lock_shared()).transpose()?;
+        } else if files.sniff().is_ok() {
+            files = copy_index(&files, &scratch.join(segment.to_string()))?;
+        } else if !settle {
             return Ok(None);
         }
-        for copy in copies {
-            if !copy.finish()? {
-                return Ok(None);
-            }
-        }
-        // Without a mount, a persist may have been caught between two of its writes.
-        for files in indexes.values().filter(|_| !self.is_mounted() && !settle) {
-            if matches!(files.validate(None)?, Health::Flawed(_)) {
-                return Ok(None);
-            }
-        }
-        Ok(Some((time, indexes)))
+        indexes.insert(segment, files);
     }
+    if fingerprints(dir)? != found || before.is_some_and(|before| before != found) {
+        return Ok(None);
+    }
+    for copy in copies {
+        if !copy.finish()? {
+            return Ok(None);
+        }
+    }
+    // Without a mount, a persist may have been caught between two of its writes.
+    for files in indexes.values().filter(|_| !store.is_mounted() && !settle) {
+        if matches!(files.validate(None)?, Health::Flawed(_)) {
+            return Ok(None);
+        }
+    }
+    Ok(Some((time, indexes)))
 }
 
 type Indexes = BTreeMap<SegmentId, Files>;
@@ -306,11 +304,11 @@ fn copy_index(files: &Files, to: &Path) -> io::Result<Files> {
     Files::open(to)
 }
 
-fn store(
+fn store_items(
     blocks: &Blocks,
     items: &[Item],
     previous: Option<&Manifest>,
-    progress: &(dyn Fn(usize, usize) + Sync),
+    progress: Progress<'_>,
 ) -> anyhow::Result<(Vec<Entry>, u64)> {
     let weight = |item: &Item| item.meta.occupied() as usize >> 20;
     let (total, mut done, mut added) = (items.iter().map(weight).sum(), 0, 0);

@@ -148,8 +148,7 @@ impl Summary {
 
 impl Manifest {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let mut text = String::new();
-        disk::options().open(path)?.take(MAX_LEN).read_to_string(&mut text)?;
+        let text = String::from_utf8(disk::read(path, MAX_LEN)?)?;
         let (summary, rest) = text.split_once('\n').context("its manifest is cut short")?;
         let summary = Summary::parse(summary.as_bytes())?;
         let (body, sum) = rest.split_once('\n').context("its manifest is cut short")?;

@@ -1,5 +1,6 @@
 //! Which automatic snapshots to delete. Those that people took, and those that an alarm has pinned, are never touched.
 
+use super::alarm::pinned;
 use super::manifest::{Kind, Summary};
 use super::{SnapshotStore, StoreLock};
 use crate::os::removal::Proof;
@@ -22,33 +23,30 @@ fn expired<'a>(automatic: &[&'a Summary], keep: usize, now: i64) -> Vec<&'a Summ
     (0..automatic.len()).filter(|n| !is_kept(*n)).map(|n| automatic[n]).collect()
 }
 
-impl SnapshotStore {
-    /// Applies the retention, and then deletes from the oldest on until the snapshot store fits `budget` or only the
-    /// newest is left.
-    /// Snapshots of a damaged palace are counted apart and go first, so they never push a sound one out. Nor does one that
-    /// has no drawers to count, as of a schema that palacefs does not know.
-    pub fn prune(&self, lock: &StoreLock, palace: &str, keep: usize, budget: u64) -> anyhow::Result<()> {
-        let (all, pinned, now) = (self.list()?, self.pinned()?, jiff::Timestamp::now().as_second());
-        let ours = all.iter().rev().filter(|summary| summary.palace == palace && summary.kind == Kind::Automatic);
-        let ours: Vec<_> = ours.filter(|summary| !pinned.contains(&summary.id)).collect();
-        let grade =
-            |summary: &Summary| if summary.flaw.is_some() { 0 } else { 1 + u8::from(!summary.drawers.is_empty()) };
-        let mut classes =
-            [0, 1, 2].map(|class| Vec::from_iter(ours.iter().copied().filter(|summary| grade(summary) == class)));
-        let doomed: Vec<_> = classes.iter().flat_map(|class| expired(class, keep, now)).cloned().collect();
-        classes.iter_mut().for_each(|class| class.retain(|summary| doomed.iter().all(|gone| gone.id != summary.id)));
-        // An older release took snapshots unchecked, so one of those may be the last that is sound.
-        let has_sound = classes[2].iter().any(|summary| summary.checked);
-        let is_spare = |summary: &Summary| summary.checked || has_sound;
-        self.delete(lock, &Vec::from_iter(doomed.into_iter().filter(is_spare)), &Superseded)?;
-        for &oldest in classes.iter().flat_map(|class| class.iter().skip(1).rev()).filter(|summary| is_spare(summary)) {
-            if self.usage() <= budget {
-                break;
-            }
-            self.delete(lock, std::slice::from_ref(oldest), &Superseded)?;
+/// Applies the retention, and then deletes from the oldest on until the snapshot store fits `budget` or only the
+/// newest is left.
+/// Snapshots of a damaged palace are counted apart and go first, so they never push a sound one out. Nor does one that
+/// has no drawers to count, as of a schema that palacefs does not know.
+pub fn prune(store: &SnapshotStore, lock: &StoreLock, palace: &str, keep: usize, budget: u64) -> anyhow::Result<()> {
+    let (all, pinned, now) = (store.list()?, pinned(store)?, jiff::Timestamp::now().as_second());
+    let ours = all.iter().rev().filter(|summary| summary.palace == palace && summary.kind == Kind::Automatic);
+    let ours: Vec<_> = ours.filter(|summary| !pinned.contains(&summary.id)).collect();
+    let grade = |summary: &Summary| if summary.flaw.is_some() { 0 } else { 1 + u8::from(!summary.drawers.is_empty()) };
+    let mut classes =
+        [0, 1, 2].map(|class| Vec::from_iter(ours.iter().copied().filter(|summary| grade(summary) == class)));
+    let doomed: Vec<_> = classes.iter().flat_map(|class| expired(class, keep, now)).cloned().collect();
+    classes.iter_mut().for_each(|class| class.retain(|summary| doomed.iter().all(|gone| gone.id != summary.id)));
+    // An older release took snapshots unchecked, so one of those may be the last that is sound.
+    let has_sound = classes[2].iter().any(|summary| summary.checked);
+    let is_spare = |summary: &Summary| summary.checked || has_sound;
+    store.delete(lock, &Vec::from_iter(doomed.into_iter().filter(is_spare)), &Superseded)?;
+    for &oldest in classes.iter().flat_map(|class| class.iter().skip(1).rev()).filter(|summary| is_spare(summary)) {
+        if store.usage() <= budget {
+            break;
         }
-        Ok(())
+        store.delete(lock, std::slice::from_ref(oldest), &Superseded)?;
     }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use anyhow::ensure;
 
 use super::capture::{self, Request};
 use super::manifest::Kind;
-use super::{SnapshotStore, alarm};
+use super::{SnapshotStore, alarm, retention};
 use crate::chroma::names;
 use crate::os::disk;
 use crate::sqlite::{Direct, Mode};
@@ -53,9 +53,9 @@ impl SnapshotPolicy {
             disk::free_space(&dir)? >= 2 * size + RESERVE,
             "the disk has too little room, and the palace needs it more"
         );
-        store.create(&lock, &Request { palace, name: None, kind: Kind::Automatic, progress: &|_, _| {} })?;
+        capture::create(store, &lock, &Request { palace, name: None, kind: Kind::Automatic, progress: &|_, _| {} })?;
         review()?;
-        store.prune(&lock, &key, self.keep, self.budget.unwrap_or((3 * size).max(1 << 30)))?;
+        retention::prune(store, &lock, &key, self.keep, self.budget.unwrap_or((3 * size).max(1 << 30)))?;
         Ok(None)
     }
 }

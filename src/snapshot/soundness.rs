@@ -2,8 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::SnapshotStore;
-use super::manifest::{Content, Entry, Manifest};
+use anyhow::Context;
+use rayon::prelude::*;
+
+use super::manifest::{Content, Entry, Manifest, Summary};
+use super::unpack::unpack;
+use super::{SnapshotStore, StoreLock};
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::integrity;
 use crate::chroma::names::{self, DATABASE};
@@ -46,30 +50,42 @@ pub fn flaw(name: &Path, copy: &Path) -> Result<Option<String>, Error> {
     }))
 }
 
-impl SnapshotStore {
-    /// The same for a snapshot that was stored unchecked. Its databases are written out for the purpose.
-    pub(super) fn stored_flaw(&self, manifest: &Manifest) -> anyhow::Result<Option<String>> {
-        self.clear_scratch()?;
-        let scratch = self.state.enter(StateDir::Scratch)?;
-        let copy = |entry: &Entry| {
-            with_suffix(
-                &scratch.join(if entry.beside { "beside-" } else { "in-" }),
-                &entry.path.as_path().to_string_lossy(),
-            )
-        };
-        let is_database = |entry: &Entry, suffix: &str| {
-            let name = entry.path.as_path().to_str().and_then(|name| name.strip_suffix(suffix)).map(PathBuf::from);
-            let is_named = name.is_some_and(|name| name.components().count() == 1 && names::is_database(&name));
-            is_named && matches!(entry.content, Content::File { .. })
-        };
-        let place = |entry: &Entry| {
-            ["", SIDECARS[0], SIDECARS[1]].iter().any(|end| is_database(entry, end)).then(|| copy(entry))
-        };
-        let outcome = self.unpack(manifest, &scratch, &place, &|_, _| {}).and_then(|()| {
-            let mut flaws = manifest.entries.iter().filter(|entry| is_database(entry, ""));
-            Ok(flaws.find_map(|entry| flaw(entry.path.as_path(), &copy(entry)).transpose()).transpose()?)
-        });
-        self.clear_scratch()?;
-        outcome
-    }
+/// Reads back every byte of a snapshot, compares it with its hash, and has SQLite check the databases.
+pub fn verify(store: &SnapshotStore, _: &StoreLock, summary: &Summary) -> anyhow::Result<()> {
+    let (blocks, manifest) = (store.blocks(), store.load(summary)?);
+    manifest.entries.iter().try_for_each(|entry| {
+        let read = entry.blocks().par_iter().try_for_each(|block| blocks.read(&block.hash).map(drop));
+        read.with_context(|| format!("{} is damaged", entry.path.as_path().display()))
+    })?;
+    // Its databases were looked at when it was taken, and have the same bytes now.
+    let flaw = match manifest.summary.checked {
+        true => manifest.summary.flaw.clone(),
+        false => stored_flaw(store, &manifest).context("its databases cannot be checked")?,
+    };
+    flaw.map_or(Ok(()), |flaw| anyhow::bail!("it is a true copy of a damaged palace: {flaw}"))
+}
+
+/// [`flaw`] for a snapshot that was stored unchecked. Its databases are written out for the purpose.
+fn stored_flaw(store: &SnapshotStore, manifest: &Manifest) -> anyhow::Result<Option<String>> {
+    store.clear_scratch()?;
+    let scratch = store.state.enter(StateDir::Scratch)?;
+    let copy = |entry: &Entry| {
+        with_suffix(
+            &scratch.join(if entry.beside { "beside-" } else { "in-" }),
+            &entry.path.as_path().to_string_lossy(),
+        )
+    };
+    let is_database = |entry: &Entry, suffix: &str| {
+        let name = entry.path.as_path().to_str().and_then(|name| name.strip_suffix(suffix)).map(PathBuf::from);
+        let is_named = name.is_some_and(|name| name.components().count() == 1 && names::is_database(&name));
+        is_named && matches!(entry.content, Content::File { .. })
+    };
+    let place =
+        |entry: &Entry| ["", SIDECARS[0], SIDECARS[1]].iter().any(|end| is_database(entry, end)).then(|| copy(entry));
+    let outcome = unpack(store, manifest, &scratch, &place, &|_, _| {}).and_then(|()| {
+        let mut flaws = manifest.entries.iter().filter(|entry| is_database(entry, ""));
+        Ok(flaws.find_map(|entry| flaw(entry.path.as_path(), &copy(entry)).transpose()).transpose()?)
+    });
+    store.clear_scratch()?;
+    outcome
 }

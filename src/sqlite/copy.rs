@@ -13,6 +13,7 @@ use rusqlite::backup::{Backup, StepResult};
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::direct::is_in_wal_mode;
 use super::{Direct, Error, Mode};
 use crate::os::disk::{self, Stamp, if_found, with_suffix};
 use crate::os::file::FileAt;
@@ -46,21 +47,9 @@ impl LiveCopy {
     /// Does the bulk of the copying, with no lock.
     pub fn begin(from: &Path, to: &Path) -> io::Result<Self> {
         let (source, target) = (File::open(from)?, disk::options().write(true).create(true).truncate(true).open(to)?);
-        let mut copy = Self {
-            hold: None,
-            source,
-            from: from.to_owned(),
-            to: to.to_owned(),
-            target,
-            sums: Vec::new(),
-            is_wal: false,
-        };
-        if copy.source.metadata()?.len() > 18 {
-            let mut write_version = [0];
-            copy.source.read_exact_at(&mut write_version, 18)?;
-            copy.is_wal = write_version == [2];
-        }
-        if !copy.is_wal() {
+        let (from, to, is_wal) = (from.to_owned(), to.to_owned(), is_in_wal_mode(&source)?);
+        let mut copy = Self { hold: None, source, from, to, target, sums: Vec::new(), is_wal };
+        if !is_wal {
             copy.refresh()?;
         }
         Ok(copy)

@@ -86,9 +86,7 @@ impl Direct {
                 .flatten()
         };
         let before = Stamp::of(&idle()?);
-        let mut write_version = [0];
-        fs::File::open(&self.path).ok()?.read_exact_at(&mut write_version, 18).ok()?;
-        if write_version != [2] {
+        if !is_in_wal_mode(&fs::File::open(&self.path).ok()?).ok()? {
             return None;
         }
         let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI;
@@ -112,6 +110,11 @@ impl Direct {
         }
         Ok(transact(&self.connect(&copy, Mode::Read)?, Mode::Read, batch)?)
     }
+}
+
+pub(super) fn is_in_wal_mode(database: &fs::File) -> std::io::Result<bool> {
+    let mut write_version = [0];
+    database.read_at(&mut write_version, 18).map(|_| write_version == [2])
 }
 
 /// A `file:` URI in which `?`, `#` and `%` in the path stay part of the path.

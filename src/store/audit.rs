@@ -4,8 +4,7 @@
 //! the totals so far, so the counts outlive the entries.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::{self, Read, Write};
-use std::path::Path;
+use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
@@ -72,7 +71,8 @@ pub struct History {
 pub fn read(state: &State) -> anyhow::Result<History> {
     let mut history = History::default();
     for name in FILES {
-        for line in contents(&state.path(StateDir::Audit).join(name))?.split(|&byte| byte == b'\n') {
+        let contents = if_found(disk::read(&state.path(StateDir::Audit).join(name), 2 * FILE_LIMIT))?;
+        for line in contents.unwrap_or_default().split(|&byte| byte == b'\n') {
             if let Ok(entry) = serde_json::from_slice::<Entry>(line) {
                 *history.counts.entry(entry.verdict).or_default() += 1;
                 history.entries.push(entry);
@@ -85,14 +85,6 @@ pub fn read(state: &State) -> anyhow::Result<History> {
         }
     }
     Ok(history)
-}
-
-fn contents(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    if let Some(file) = if_found(disk::options().open(path))? {
-        file.take(2 * FILE_LIMIT).read_to_end(&mut bytes)?;
-    }
-    Ok(bytes)
 }
 
 /// The daemon's end. It answers from memory, so a full disk hides nothing from `log` while it runs.

@@ -1,0 +1,50 @@
+//! Writing a snapshot's files out again.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use rayon::prelude::*;
+
+use super::manifest::{Content, Entry, Manifest};
+use super::{SnapshotStore, blocks};
+use crate::index::Progress;
+use crate::os::disk::Access;
+use crate::os::file::FileAt;
+
+/// Writes each entry where `place` says, durably. Every block is checked against its hash on the way.
+pub fn unpack(
+    store: &SnapshotStore,
+    manifest: &Manifest,
+    dir: &Path,
+    place: &dyn Fn(&Entry) -> Option<PathBuf>,
+    progress: Progress<'_>,
+) -> anyhow::Result<()> {
+    let (stored, owner) = (store.blocks(), Access::of(&fs::metadata(dir.parent().unwrap_or(dir))?));
+    let mut entries: Vec<_> = manifest.entries.iter().filter_map(|entry| Some((entry, place(entry)?))).collect();
+    // Symlinks last, so that nothing is written through one.
+    entries.sort_by_key(|(entry, _)| matches!(entry.content, Content::Symlink(_)));
+    let (total, mut done) = (entries.iter().map(|(entry, _)| entry.blocks().len()).sum(), 0);
+    for (entry, path) in &entries {
+        let write = || match &entry.content {
+            Content::Directory => owner.with_mode(entry.mode | 0o700).ensure_dir(path),
+            Content::Symlink(target) => crate::os::file::symlink(target.as_path(), path),
+            Content::File { len, blocks } => {
+                let file = owner.with_mode(entry.mode).create(path)?;
+                file.set_len(*len)?;
+                blocks.par_iter().try_for_each(|block| {
+                    file.write_all_at(&stored.read(&block.hash)?, block.number * blocks::SIZE as u64)
+                })?;
+                file.set_modified(entry.modified.try_into().unwrap_or(std::time::UNIX_EPOCH))?;
+                file.sync_all()
+            }
+        };
+        write().with_context(|| {
+            format!("cannot write {} of snapshot {:?}", entry.path.as_path().display(), manifest.summary.name)
+        })?;
+        done += entry.blocks().len();
+        progress(done, total);
+    }
+    let mut dirs = entries.iter().filter(|(entry, _)| matches!(entry.content, Content::Directory));
+    Ok(dirs.try_for_each(|(_, path)| File::open(path)?.sync_all())?)
+}
