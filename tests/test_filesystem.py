@@ -79,6 +79,22 @@ def test_a_shared_mapping_is_shared_and_reaches_the_disk(rig):
     assert (rig.root / "f").read_bytes()[5000:5005] == b"hello"
 
 
+def test_an_xattr_is_created_or_replaced_only_as_asked(rig):
+    file = rig.mount().root / "file"
+    file.touch()
+    with pytest.raises(OSError, match="No data"):
+        os.setxattr(file, "user.a", b"1", os.XATTR_REPLACE)
+    os.setxattr(file, "user.a", b"1", os.XATTR_CREATE)
+    with pytest.raises(FileExistsError):
+        os.setxattr(file, "user.a", b"2", os.XATTR_CREATE)
+    os.setxattr(file, "user.a", b"3" * 3000, os.XATTR_REPLACE)
+    os.setxattr(file, "user.b", b"")
+    assert {name: os.getxattr(file, name) for name in os.listxattr(file)} == {"user.a": b"3" * 3000, "user.b": b""}
+    os.removexattr(file, "user.a")
+    with pytest.raises(OSError, match="No data"):
+        os.getxattr(file, "user.a")
+
+
 def test_xattrs_links_inodes_and_times_are_those_of_the_real_file(rig):
     rig.mount()
     file = rig.root / "f"

@@ -310,3 +310,16 @@ def test_an_ignored_add_of_a_drawers_old_vector_does_not_undo_its_update(rig, le
     for _ in range(2):
         rig.run("heal")
     rig.verdict()
+
+
+@pytest.mark.parametrize("deleted", [0, 10, 110], ids=["alone", "with a graft", "with a rebuild"])
+def test_lost_lengths_are_noticed_and_healed_without_a_ledger(rig, deleted):
+    lengths = rig.seed().segment() / "length.bin"
+    lengths.write_bytes(bytes(lengths.stat().st_size))
+    rig.sql("DELETE FROM embeddings WHERE id <= ?", deleted)
+    assert (
+        f"{199 - deleted} drawers have a vector that is not theirs" in rig.report("check", "--quick", exit=1)["reasons"]
+    )
+    rig.run("heal", "--quick")
+    assert sorted(rig.client().call("directions")) == list(range(deleted, 250))
+    rig.run("check", "--quick")

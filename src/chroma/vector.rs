@@ -104,6 +104,11 @@ impl Space {
         same(&stored.values, &expected.values) && close(stored.norm, expected.norm)
     }
 
+    /// Whether a stored vector needs a length, and this is none.
+    pub fn has_no_length(self, norm: f32) -> bool {
+        self == Self::Cosine && !(norm.is_normal() && norm > 0.0)
+    }
+
     /// The vector that was stored, or `None` for bytes that no vector can have given.
     pub fn restore(self, stored: &Stored) -> Option<Vector> {
         let squares = dot(&stored.values, &stored.values);
@@ -111,7 +116,7 @@ impl Space {
             Self::Cosine if squares == 0.0 && stored.norm == 0.0 => Some(stored.values.as_slice().into()),
             Self::Cosine if (squares - 1.0).abs() < 1e-4 => {
                 // A lost norm costs nothing: cosine search looks at the direction alone.
-                let norm = if stored.norm.is_normal() && stored.norm > 0.0 { stored.norm } else { 1.0 };
+                let norm = if self.has_no_length(stored.norm) { 1.0 } else { stored.norm };
                 Some(stored.values.iter().map(|value| value * norm).collect())
             }
             Self::Cosine => None,

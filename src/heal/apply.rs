@@ -146,8 +146,16 @@ fn replace_index(context: &PalaceContext<'_>, diagnosis: &Diagnosis) -> anyhow::
             draft.revise(base, None, &revision, &pickle).map(|_| draft)?
         }
     };
-    if let Health::Flawed(flaw) = draft.files()?.validate(collection.dimension)? {
-        return Err(flaw).context("the new index failed its own validation");
+    // A heal can afford to read all of it back, and to compare the vectors that it has kept too.
+    let (size, evidence) = (diagnosis.members().count(), &diagnosis.evidence);
+    match draft.files()?.validate(collection.dimension)? {
+        Health::Sound(new) => {
+            let known = diagnosis.found().filter(|(case, source)| !case.indexed || !matches!(source, Source::Index));
+            let all = known.map(|(case, source)| (&case.drawer.id, evidence.vector(&case.drawer.id, source)));
+            generation::verify(evidence.space, &new.metadata, &mut |slot| new.stored(slot), size, all)?;
+        }
+        Health::Unflushed => anyhow::ensure!(size == 0, "the new index is empty"),
+        Health::Flawed(flaw) => return Err(flaw).context("the new index failed its own validation"),
     }
     let fingerprint = draft.publish(diagnosis.fingerprint, context.writer)?;
     if let Err(error) = tidy_replaced(&kept) {

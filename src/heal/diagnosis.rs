@@ -214,6 +214,14 @@ impl Diagnosis {
         };
         let indexed = match (slot, &right) {
             (Some((index, slot)), Some(right)) => evidence.space.holds(&index.stored_through(on_index, slot)?, right),
+            // Chroma multiplies a cosine vector by its stored length, so a lost length spoils it.
+            (Some((index, slot)), None)
+                if from_files && evidence.space.has_no_length(index.metadata.norms[slot as usize]) =>
+            {
+                evidence
+                    .space
+                    .holds(&index.stored_through(on_index, slot)?, &evidence.vector(&drawer.id, &Source::Index)?)
+            }
             (slot, _) => slot.is_some() && from_files,
         };
         let served = match replayed {

@@ -14,7 +14,7 @@ use crate::chroma::catalogue::Collection;
 use crate::chroma::header::{Header, Slot};
 use crate::chroma::index::{Index, IndexMetadata};
 use crate::chroma::names::Part;
-use crate::chroma::vector::{Stored, Vector};
+use crate::chroma::vector::{Space, Stored, Vector};
 use crate::chroma::{DrawerId, SeqId};
 use crate::os::window::Window;
 
@@ -40,6 +40,22 @@ pub fn worth_rebuilding(base: &Index, edits: usize) -> bool {
     edits > base.metadata.ids.labels.len() / 2
 }
 
+/// Fails unless a new index, whose slots `read` gives, has `size` drawers, and among them these with these vectors.
+pub fn verify<'a>(
+    space: Space,
+    new: &IndexMetadata,
+    read: &mut dyn FnMut(Slot) -> io::Result<Stored>,
+    size: usize,
+    vectors: impl Iterator<Item = (&'a DrawerId, io::Result<Vector>)>,
+) -> anyhow::Result<()> {
+    ensure!(new.ids.labels.len() == size, "the new index has the wrong number of drawers");
+    for (id, vector) in vectors {
+        let stored = read(new.slot(id).with_context(|| format!("the new index lacks {id:?}"))?)?;
+        ensure!(space.holds(&stored, &vector?), "the new index has the wrong vector for {id:?}");
+    }
+    Ok(())
+}
+
 pub fn next(
     collection: &Collection,
     base: Option<&Index>,
@@ -52,21 +68,16 @@ pub fn next(
     let removals: Vec<_> = removals.iter().filter(is_old).collect();
     let size = base.map_or(0, |base| base.metadata.ids.labels.len()) + puts.len()
         - (puts.iter().filter(is_old).count() + removals.len());
-    let verify = |new: &IndexMetadata, read: &mut dyn FnMut(Slot) -> io::Result<Stored>| {
-        let whole = new.ids.labels.len() == size && removals.iter().all(|id| new.slot(id).is_none());
-        ensure!(whole, "the new index has the wrong drawers");
-        for (n, id) in puts.iter().enumerate() {
-            let stored = read(new.slot(id).with_context(|| format!("the new index lacks {id:?}"))?)?;
-            ensure!(space.holds(&stored, &fetch(n)?), "the new index has the wrong vector for {id:?}");
-        }
-        Ok(new.ids.encode_for(collection.dialect, *covered))
+    let finish = |new: &IndexMetadata, read: &mut dyn FnMut(Slot) -> io::Result<Stored>| {
+        verify(space, new, read, size, puts.iter().enumerate().map(|(n, id)| (id, fetch(n))))?;
+        anyhow::Ok(new.ids.encode_for(collection.dialect, *covered))
     };
     if let Some(base) = base.filter(|base| !worth_rebuilding(base, puts.len() + removals.len())) {
         let gone = removals.iter().map(|&id| Ok((id.clone(), None)));
         let edits = gone.chain(puts.iter().enumerate().map(|(n, id)| Ok((id.clone(), Some(fetch(n)?)))));
         let revision = graft(base, space, &edits.collect::<io::Result<Vec<_>>>()?, progress)?;
         let pickle =
-            verify(&revision.metadata, &mut |slot| revision.stored(slot).ok_or(io::ErrorKind::NotFound.into()))?;
+            finish(&revision.metadata, &mut |slot| revision.stored(slot).ok_or(io::ErrorKind::NotFound.into()))?;
         return Ok(Generation::Grafted(revision, pickle));
     }
 
@@ -89,6 +100,6 @@ pub fn next(
         (Header::empty(geometry, collection.parameters.ef_construction.max(1)), draft.create(Part::Data)?);
     let metadata = build(header, space, &ids, &stored, data.try_clone()?, progress)?;
     let (index, window) = (Index { metadata, data: Arc::new(data) }, &mut Window::default());
-    draft.describe(&index.metadata, &verify(&index.metadata, &mut |slot| index.stored_through(window, slot))?)?;
+    draft.describe(&index.metadata, &finish(&index.metadata, &mut |slot| index.stored_through(window, slot))?)?;
     Ok(Generation::Built(draft, Some(index)))
 }

@@ -331,8 +331,10 @@ impl Filesystem for Adapter {
     fn setxattr(&self, _: &Request, id: INodeNo, name: &OsStr, value: &[u8], flags: i32, _: u32, reply: ReplyEmpty) {
         // The kernel holds the inode's lock, so nothing comes between the look and the change.
         let set = |path: &Path| match flags {
-            libc::XATTR_CREATE if xattr::get_deref(path, name)?.is_some() => Err(errno(libc::EEXIST)),
-            libc::XATTR_REPLACE if xattr::get_deref(path, name)?.is_none() => Err(errno(libc::ENODATA)),
+            _ if flags & libc::XATTR_CREATE != 0 && xattr::get_deref(path, name)?.is_some() => Err(errno(libc::EEXIST)),
+            _ if flags & libc::XATTR_REPLACE != 0 && xattr::get_deref(path, name)?.is_none() => {
+                Err(errno(libc::ENODATA))
+            }
             _ => xattr::set_deref(path, name, value),
         };
         answer!(reply, self.on_path(id, set));
