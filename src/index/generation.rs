@@ -27,7 +27,6 @@ pub struct Edits<'a> {
     pub covered: SeqId,
 }
 
-#[expect(clippy::large_enum_variant, reason = "it is taken apart at once")]
 pub enum Generation {
     /// With its pickle. Nothing has been written yet.
     Grafted(Revision, Vec<u8>),
