@@ -318,7 +318,7 @@ def test_lost_lengths_are_noticed_and_healed_without_a_ledger(rig, deleted):
     lengths.write_bytes(bytes(lengths.stat().st_size))
     rig.sql("DELETE FROM embeddings WHERE id <= ?", deleted)
     assert (
-        f"{199 - deleted} drawers have a vector that is not theirs" in rig.report("check", "--quick", exit=1)["reasons"]
+        f"{200 - deleted} drawers have a vector that is not theirs" in rig.report("check", "--quick", exit=1)["reasons"]
     )
     rig.run("heal", "--quick")
     assert sorted(rig.client().call("directions")) == list(range(deleted, 250))

@@ -18,6 +18,7 @@ __all__ = ["BINARY", "PICKLE", "TOOLS", "WITHOUT_MOUNT", "Refused", "Rig", "fail
 BINARY = os.environ["PALACEFS"]
 WITHOUT_MOUNT = "PALACEFS_WITHOUT_MOUNT" in os.environ
 PICKLE = "index_metadata.pickle"
+SEEDED = {}
 
 
 def until(condition, what):
@@ -140,7 +141,17 @@ class Rig:
     def seed(self, wal=False, **options):
         """250 drawers, 199 of them in the index files alone."""
         self.options |= options
-        self.client().put(0, 250).close()
+        # A rig's first palace is a copy of the one that Chroma made for an earlier test with the same options.
+        key = None if self.live or self.palace.exists() or self.serving() else repr(self.options)
+        if key and key in SEEDED:
+            for name, content in SEEDED[key].items():
+                (self.palace / name).parent.mkdir(parents=True, exist_ok=True)
+                (self.palace / name).write_bytes(content)
+            self.live.update(dict.fromkeys(range(250), 0))
+        else:
+            self.client().put(0, 250).close()
+            if key:
+                SEEDED[key] = files(self.palace)
         if wal:
             assert self.sql("PRAGMA journal_mode = WAL") == [("wal",)]
         return self
