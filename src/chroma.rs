@@ -4,7 +4,9 @@
 //! in [`header`].
 
 pub mod catalogue;
+pub mod fields;
 pub mod header;
+pub mod image;
 pub mod index;
 pub mod integrity;
 pub mod links;
@@ -14,6 +16,7 @@ pub mod pickle;
 pub mod queue;
 pub mod resend;
 pub mod salvage;
+pub mod tables;
 pub mod vector;
 pub mod watermark;
 
@@ -40,13 +43,16 @@ impl Dialect {
     /// The one that turned watermarks from blobs into integers.
     pub const INTEGER_WATERMARKS: i64 = 5;
 
+    /// The one that added a table for lists in metadata.
+    pub const LISTS: i64 = 6;
+
     pub fn at(metadb_migration: i64) -> Self {
         if metadb_migration >= Self::INTEGER_WATERMARKS { Self::Rust } else { Self::Python }
     }
 }
 
 /// A position in the queue. All collections of a palace share one numbering, which starts at 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Display, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Display, Serialize, Deserialize)]
 pub struct SeqId(pub u64);
 
 /// A hash of a drawer's text: evidence of which text a vector was made from.

@@ -2,17 +2,23 @@
 
 mod check;
 mod embed;
+mod forget;
 mod gc;
 #[cfg(mount)]
 mod guarding;
 mod heal;
+mod history;
 mod log;
 mod manual;
 mod output;
 mod palace_client;
+mod past;
 mod quarantine;
+mod restore;
 mod snapshot;
 mod stores;
+mod time;
+mod undo;
 mod uninstall;
 
 use std::process::ExitCode;
@@ -62,6 +68,10 @@ enum Command {
     #[cfg(mount)]
     #[command(flatten)]
     Guarding(guarding::Command),
+    History(history::History),
+    Undo(undo::Undo),
+    Restore(restore::Restore),
+    Forget(forget::Forget),
     Log(log::Log),
     Check(check::Check),
     Heal(heal::Heal),
@@ -82,6 +92,10 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         #[cfg(mount)]
         Command::Guarding(command) => command.run(),
+        Command::History(command) => command.run(),
+        Command::Undo(command) => command.run(),
+        Command::Restore(command) => command.run(),
+        Command::Forget(command) => command.run(),
         Command::Log(command) => command.run(),
         Command::Check(command) => command.run(),
         Command::Heal(command) => command.run(),

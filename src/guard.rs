@@ -25,10 +25,10 @@ mod model;
 mod palace;
 mod persist;
 mod publisher;
-mod redo;
+mod rebuilder;
+mod recent_rows;
 mod rename;
 mod root;
-mod row_history;
 mod schedule;
 mod seals;
 mod segments;
@@ -129,6 +129,28 @@ impl Guard {
         palaces.retain(|palace| names::is_palace(palace.dir()));
         palaces.sort_by_cached_key(|palace| palace.path());
         palaces
+    }
+
+    /// One of MemPalace's other files may have changed. If it was only `removed`, it has no version to save.
+    pub fn note_other_file(&self, removed: bool) {
+        self.palaces.iter().for_each(|palace| palace.note_other_file(removed));
+        self.root.note_change();
+    }
+
+    /// Gets the other files' latest versions into the ledgers, before one of them is removed.
+    pub fn save_other_files(&self) {
+        let changed: Vec<_> =
+            self.palaces.iter().filter(|palace| palace.has_unsaved_files()).map(|palace| palace.clone()).collect();
+        let (done, outcome) = std::sync::mpsc::channel();
+        let save = move || changed.iter().for_each(|palace| drop(palace.record_files()));
+        // A link among the files could lead into the directory that the kernel has locked for the removal.
+        if std::thread::Builder::new().spawn(move || (save(), done.send(()))).is_ok() {
+            let _ = outcome.recv_timeout(Duration::from_secs(10));
+        }
+    }
+
+    pub fn has_unsaved_files(&self) -> bool {
+        self.palaces.iter().any(|palace| palace.has_unsaved_files())
     }
 
     /// Runs `remove`, which needs `dir` empty. State that the caller cannot see does not stand in its way.

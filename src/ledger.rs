@@ -1,152 +1,138 @@
-//! The ledger: palacefs's own copy of every vector, one append-only file for each collection.
+//! The ledger: every version of every drawer, of the catalogue and of MemPalace's other files, in append-only files.
 //!
-//! It repeats the queue's rows, and is read by Chroma's rules. Wherever it missed rows, a diagnosis appends the
-//! records that bring it up to date. The database alone says which drawers exist, and which version of each is wanted.
+//! Each collection has a file, which repeats the queue's rows and is read by Chroma's rules. Wherever it missed rows, a
+//! diagnosis appends the records that bring it up to date. While the database is sound, that alone says which drawers
+//! exist, and which version of each is wanted.
+//!
+//! Whoever writes to a file holds its lock, and gives up if the file is no longer the one that it had read.
 
+pub mod catalogues;
+pub mod files;
+mod frames;
+mod home;
+pub mod migration;
+pub mod moment;
 mod record;
 pub mod retirement;
+mod versions;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-pub use record::Record;
-use record::{Found, Kind, Scanner, VANISHED};
-use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
+pub use frames::Place;
+use frames::{Found, Scanner};
+pub use home::{Home, Location};
+pub use record::{Anchor, Origin, Record};
+pub use versions::{Content, History, Reader, Retention, Version};
 
+use crate::chroma::CollectionId;
 use crate::chroma::catalogue::Collection;
 use crate::chroma::queue::Change;
-use crate::chroma::vector::{Vector, floats};
-use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash};
-use crate::os::crash;
 use crate::os::disk::{self, Durability, Stamp, if_found};
-use crate::os::window::Window;
-use crate::store::{State, StateDir, TooNew, now};
+use crate::os::{crash, retry};
+use crate::store::{Overtaken, TooNew, now};
 
 const DROPPED: &str = ".dropped-";
 const DAMAGED: &str = ".damaged-";
 
-/// What may be erased. Both times are in seconds since 1970.
-#[derive(Clone, Copy, Debug)]
-pub struct Retention {
-    /// What was superseded by then has outlived the grace period.
-    pub cutoff: u64,
-    /// The owner has accepted whatever had gone missing by then.
-    pub acknowledged: u64,
+/// Which drawers of a ledger to read.
+#[derive(Clone, Copy)]
+pub enum Scope<'a> {
+    All,
+    /// These, and of the rest of the file only what it takes to find them.
+    Only(&'a dyn Fn(&str) -> bool),
+    /// All, unchecked but for their heads. No vector or field may be taken from such a reading.
+    Heads,
 }
 
-impl Retention {
-    /// Nothing is old enough yet.
-    pub const KEEP_ALL: Self = Self { cutoff: 0, acknowledged: u64::MAX };
-}
-
-/// A queue row that the ledger has. While the queue still has it too, none after it was purged unseen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Anchor {
-    pub seq: SeqId,
-    pub digest: u64,
-}
-
-impl Anchor {
-    pub fn of(change: &Change) -> Self {
-        Self { seq: change.seq, digest: change.digest }
-    }
-}
-
-/// Where in the file a vector lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place(u64);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Content {
-    Vector(Place),
-    /// The drawer exists, and its vector is not known.
-    Hole,
-    Deleted,
-}
-
-impl Content {
-    pub fn place(self) -> Option<Place> {
-        if let Self::Vector(place) = self { Some(place) } else { None }
-    }
-}
-
-/// A drawer as one change left it.
-#[derive(Clone, Copy, Debug)]
-pub struct Version {
-    pub seq: SeqId,
-    pub text: Option<TextHash>,
-    pub content: Content,
-    pub doubtful: bool,
-    time: u64,
-    /// How many damaged stretches came before it. A later one may have swallowed its successor.
-    era: u32,
-}
-
-impl Version {
-    /// Whether the drawer was found missing, among so many that it may be an accident.
-    pub fn has_vanished(&self) -> bool {
-        self.content == Content::Deleted && self.text == Some(VANISHED)
-    }
-}
-
-/// A collection's ledger file.
+/// One file of a ledger.
 #[derive(Clone)]
 pub struct Ledger {
-    state: State,
+    home: Home,
     collection: CollectionId,
     dimension: usize,
 }
 
 impl Ledger {
-    pub fn new(state: &State, collection: CollectionId, dimension: usize) -> Self {
-        Self { state: state.clone(), collection, dimension }
+    pub fn new(home: &Home, collection: CollectionId, dimension: usize) -> Self {
+        Self { home: home.clone(), collection, dimension }
     }
 
-    pub fn of(state: &State, collection: &Collection) -> Self {
-        Self::new(state, collection.id, collection.geometry().dimension)
+    pub fn of(home: &Home, collection: &Collection) -> Self {
+        Self::new(home, collection.id, collection.geometry().dimension)
+    }
+
+    /// The files of the catalogue and of the other files.
+    pub fn others(home: &Home) -> [Self; 2] {
+        [catalogues::ledger(home), files::ledger(home)]
+    }
+
+    pub fn collection(&self) -> CollectionId {
+        self.collection
+    }
+
+    fn name(&self) -> String {
+        format!("{}.log", self.collection)
     }
 
     fn path(&self) -> PathBuf {
-        self.state.path(StateDir::Ledger).join(format!("{}.log", self.collection))
+        self.home.dir().join(self.name())
     }
 
     /// The file, under its own name or the one that it got when its collection was dropped.
     fn locate(&self) -> io::Result<PathBuf> {
-        let (dir, prefix) = (self.state.path(StateDir::Ledger), format!("{}{DROPPED}", self.collection));
-        let dropped = disk::names(&dir)?.into_iter().rfind(|name| name.starts_with(&prefix));
-        let has_own = self.stamp()?.is_some();
-        Ok(dropped.filter(|_| !has_own).map_or_else(|| self.path(), |name| dir.join(name)))
+        let (name, prefix) = (self.name(), format!("{}{DROPPED}", self.collection));
+        for dir in self.home.dirs() {
+            let names = match disk::names(dir) {
+                // Someone who may read a palace need not be let into its ledger.
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => continue,
+                names => names?,
+            };
+            let dropped = || names.iter().rfind(|other| other.starts_with(&prefix));
+            if let Some(found) = names.iter().find(|other| **other == name).or_else(dropped) {
+                return Ok(dir.join(found));
+            }
+        }
+        Ok(self.path())
     }
 
-    /// Takes back a ledger that was set aside, since its collection has returned with an earlier database.
+    /// The same, for writing to it.
+    fn own_file(&self) -> anyhow::Result<PathBuf> {
+        let path = self.locate()?;
+        anyhow::ensure!(path.parent() == Some(self.home.dir()), "the ledger has yet to be moved; run `palacefs heal`");
+        Ok(path)
+    }
+
+    /// Takes back a file that was set aside, since its collection has returned with an earlier database.
     pub fn revive(&self) -> io::Result<()> {
-        let found = self.locate()?;
-        if found == self.path() { Ok(()) } else { fs::rename(found, self.path()) }
+        let (found, path) = (self.locate()?, self.path());
+        if found == path || found.parent() != path.parent() { Ok(()) } else { fs::rename(found, path) }
     }
 
     pub fn stamp(&self) -> io::Result<Option<Stamp>> {
         Stamp::at(&self.path())
     }
 
-    /// Fails if a later palacefs wrote the file.
-    pub fn require_known(&self) -> anyhow::Result<()> {
-        let file =
-            disk::options().open(self.locate()?).ok().filter(|file| file.metadata().is_ok_and(|meta| meta.is_file()));
-        file.map_or(Ok(()), |file| Scanner::new(&file, self.collection, self.dimension).map(drop))
+    pub fn read(&self) -> anyhow::Result<History> {
+        self.read_some(Scope::All)
     }
 
     /// A file that fails to be read twice counts as damaged from there on.
+    pub fn read_some(&self, scope: Scope<'_>) -> anyhow::Result<History> {
+        self.read_file(&self.locate().or_else(|_| self.locate())?, scope)
+    }
+
     #[tracing::instrument(level = "debug", skip_all)]
-    pub fn read(&self) -> anyhow::Result<History> {
+    fn read_file(&self, path: &Path, scope: Scope<'_>) -> anyhow::Result<History> {
         let attempt = || {
-            let mut history = History { dimension: self.dimension, ..History::default() };
-            match self.read_into(&mut history) {
+            let mut history = History::default();
+            match self.read_into(path, &mut history, scope) {
                 Err(error) if error.is::<TooNew>() => return Err(error),
                 Err(error) => {
                     history.failure = Some(format!("the ledger cannot be read: {error}"));
-                    (history.damaged, history.anchor) = (history.damaged + 1, None);
+                    history.damaged.push(0..history.stamp.map_or(0, |stamp| stamp.len));
+                    history.anchor = None;
                 }
                 Ok(()) => {}
             }
@@ -155,35 +141,79 @@ impl Ledger {
         attempt().and_then(|history| if history.failure.is_some() { attempt() } else { Ok(history) })
     }
 
-    fn read_into(&self, history: &mut History) -> anyhow::Result<()> {
-        let path = self.locate()?;
-        let Some(meta) = if_found(fs::symlink_metadata(&path))? else { return Ok(()) };
+    fn read_into(&self, path: &Path, history: &mut History, scope: Scope<'_>) -> anyhow::Result<()> {
+        let Some(meta) = if_found(fs::symlink_metadata(path))? else { return Ok(()) };
+        (history.stamp, history.dimension) = (Some(Stamp::of(&meta)), self.dimension);
         if !meta.is_file() {
-            history.damaged = 1;
+            history.damaged.push(0..0);
             return Ok(());
         }
-        let file = disk::options().open(&path)?;
-        history.file = Some(file.try_clone()?);
-        let mut scanner = Scanner::new(&file, self.collection, self.dimension)?;
+        let file = disk::options().open(path)?;
+        let stamp = Stamp::of(&file.metadata()?);
+        (history.file, history.stamp) = (Some(file.try_clone()?), Some(stamp));
+        let mut scanner = Scanner::new(&file, stamp.len, self.collection)?;
         history.stated_dimension = scanner.stated_dimension;
         if scanner.stated_dimension.is_some_and(|stated| stated != self.dimension) {
-            history.damaged = 1;
+            history.damaged.push(0..stamp.len);
             return Ok(());
         }
-        while let Some(found) = scanner.next()? {
-            history.add(found);
-        }
-        history.end = scanner.end();
+        let is_wanted = |id: &str| if let Scope::Only(is_wanted) = scope { is_wanted(id) } else { true };
+        let is_needed = |id: &str| !matches!(scope, Scope::Heads) && is_wanted(id);
+        history.end = scanner.scan(self.dimension, &is_needed, &mut |found| match found {
+            Found::Entry(entry) => {
+                let is_wanted = is_wanted(entry.id);
+                history.add(entry, is_wanted);
+            }
+            Found::Damage(stretch) => {
+                history.damaged.push(stretch);
+                history.anchor = None;
+            }
+        })?;
         Ok(())
     }
 
-    /// Appends durably at `end`, where the last whole record ends. After a failure the file is as it was.
+    /// What is damaged in a reading of this file, a sentence for each stretch.
+    pub fn damage(&self, history: &History) -> Vec<String> {
+        let path = self.home.shown().join(self.locate().unwrap_or_default().file_name().unwrap_or_default());
+        let named = |stretch: &std::ops::Range<u64>| match &history.failure {
+            Some(failure) => format!("{}: {failure}", path.display()),
+            None => format!("bytes {} to {} of {} are damaged", stretch.start, stretch.end, path.display()),
+        };
+        history.damaged.iter().map(named).collect()
+    }
+
+    pub fn damage_now(&self) -> anyhow::Result<Vec<String>> {
+        Ok(self.damage(&self.read()?))
+    }
+
+    /// Opens and locks the file at `path`, if it is still the one that had this stamp. `None` stands for no file.
+    fn lock(&self, path: &Path, known: Option<Stamp>) -> anyhow::Result<File> {
+        let file = match known {
+            Some(_) => if_found(disk::options().write(true).open(path))?.ok_or(Overtaken)?,
+            None => {
+                self.home.create()?;
+                let file = disk::options().write(true).create(true).truncate(false).open(path)?;
+                self.home.files().apply(&file).map(|()| file)?
+            }
+        };
+        // Its holder may have been stopped, and must not stop the guard.
+        anyhow::ensure!(retry(&[20; 250], || file.try_lock().is_ok()), "another process keeps the ledger locked");
+        let found = Stamp::of(&file.metadata()?);
+        let is_known = known.map_or(found.len == 0, |known| known == found);
+        anyhow::ensure!(is_known && Stamp::at(path)? == Some(found), Overtaken);
+        Ok(file)
+    }
+
+    /// Appends durably at `end`, where the last whole frame ends. After a failure the file has the bytes that it had.
     #[tracing::instrument(level = "debug", skip_all)]
-    pub fn append(&self, end: u64, records: impl Iterator<Item = io::Result<Record>>) -> io::Result<()> {
-        self.state.enter(StateDir::Ledger)?;
+    pub fn append(
+        &self,
+        known: Option<Stamp>,
+        end: u64,
+        records: impl Iterator<Item = io::Result<Record>>,
+    ) -> anyhow::Result<Stamp> {
         let path = self.path();
-        let file =
-            if end == 0 { self.state.files().create(&path)? } else { disk::options().write(true).open(&path)? };
+        let file = self.lock(&path, known)?;
         let outcome = file.set_len(end).and_then(|()| self.write(&file, end, records)).and_then(|()| {
             crash::point("ledger-written");
             file.sync_data()
@@ -196,194 +226,84 @@ impl Ledger {
             disk::sync_parent(&path)?;
         }
         crash::point("ledger-synced");
-        Ok(())
+        Ok(Stamp::of(&file.metadata()?))
+    }
+
+    /// Adds records to the file that `history` is of. A damaged one is written anew, and is kept beside the new one.
+    pub fn extend(
+        &self,
+        history: &History,
+        records: impl Iterator<Item = io::Result<Record>>,
+    ) -> anyhow::Result<Stamp> {
+        if history.damaged.is_empty() {
+            return self.append(history.stamp, history.end, records);
+        }
+        let (path, dir) = (self.own_file()?, self.home.dir());
+        let mut names = (now()..).map(|time| dir.join(format!("{}{DAMAGED}{time}", self.collection)));
+        let kept = names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
+        let lock = if path.symlink_metadata()?.is_file() {
+            let lock = self.lock(&path, history.stamp)?;
+            fs::hard_link(&path, &kept).or_else(|_| fs::copy(&path, &kept).map(drop)).map(|()| Some(lock))?
+        } else {
+            fs::rename(&path, &kept).map(|()| None)?
+        };
+        let stamp = self.replace(&path, history.records(Retention::KEEP_ALL, |_| true).chain(records));
+        drop(lock);
+        stamp
+    }
+
+    /// Appends those of `rows` that it lacks. They are a collection's rows, with none left out, from `after` on.
+    /// False if they do not follow on from what it has.
+    pub fn follow(&self, after: Option<Anchor>, rows: &[Change]) -> anyhow::Result<bool> {
+        let history = self.read_some(Scope::Only(&|_| false))?;
+        let start = match rows.iter().position(|row| Some(Anchor::of(row)) == history.anchor) {
+            _ if !history.damaged.is_empty() || (history.end > 0 && !history.has_base) => return Ok(false),
+            Some(at) => at + 1,
+            None if after.map_or(history.end == 0, |after| history.anchor == Some(after)) => 0,
+            None => return Ok(false),
+        };
+        if start < rows.len() {
+            self.append(history.stamp, history.end, Record::of_rows(&rows[start..]))?;
+        }
+        Ok(true)
     }
 
     fn write(&self, mut file: &File, at: u64, records: impl Iterator<Item = io::Result<Record>>) -> io::Result<()> {
         file.seek(SeekFrom::Start(at))?;
         let mut out = BufWriter::with_capacity(1 << 18, file);
         if at == 0 {
-            out.write_all(&record::heading(self.collection, self.dimension))?;
+            out.write_all(&frames::heading(frames::FORMAT, self.collection, self.dimension))?;
         }
-        for record in records {
-            out.write_all(&record?.encode(self.collection))?;
-        }
+        frames::write(&mut out, self.collection, records)?;
         out.flush()
     }
 
-    /// Writes a damaged file anew, with what could be read of it and then `records`. The damaged file is kept beside it.
-    pub fn rebuild(&self, history: &History, records: impl Iterator<Item = io::Result<Record>>) -> io::Result<()> {
-        let (path, dir) = (self.path(), self.state.enter(StateDir::Ledger)?);
-        let mut names = (now()..).map(|time| dir.join(format!("{}{DAMAGED}{time}", self.collection)));
-        let kept = names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
-        match if_found(fs::symlink_metadata(&path))? {
-            Some(meta) if meta.is_file() => {
-                fs::hard_link(&path, &kept).or_else(|_| fs::copy(&path, &kept).map(drop))?
-            }
-            Some(_) => fs::rename(&path, &kept)?,
-            None => {}
-        }
-        self.rewrite(history, Retention::KEEP_ALL, records)
-    }
-
-    /// Writes the file anew, without the versions that have expired.
-    pub fn compact(&self, history: &History, retention: Retention) -> io::Result<()> {
-        self.state.enter(StateDir::Ledger)?;
-        self.rewrite(history, retention, history.anchor.map(Record::anchor).into_iter().map(Ok))
-    }
-
-    fn rewrite(
+    /// Writes the file anew, without the versions that have expired and the drawers that are not `kept`.
+    pub fn compact(
         &self,
         history: &History,
         retention: Retention,
-        further: impl Iterator<Item = io::Result<Record>>,
-    ) -> io::Result<()> {
-        // In the order of the old file, so that it is read from start to end.
-        let mut drawers: Vec<_> = history.drawers.iter().map(|(id, all)| (id, kept(all, retention))).collect();
-        drawers.sort_unstable_by_key(|(_, versions)| versions.first().map(|version| version.seq));
-        let records = drawers.into_iter().flat_map(|(id, versions)| {
-            versions.iter().enumerate().map(move |(n, version)| {
-                let record = match version.content {
-                    Content::Vector(_) if n > 0 && versions[n - 1].content == version.content => {
-                        Record::touch(id, version.seq, version.text)
-                    }
-                    Content::Vector(place) => {
-                        Record::put(id, version.seq, version.text, history.vector(place)?).doubted(version.doubtful)
-                    }
-                    Content::Hole => Record::hole(id, version.seq, version.text),
-                    Content::Deleted => Record::delete(id, version.seq).vanished(version.has_vanished()),
-                };
-                Ok(record.dated(version.time))
-            })
-        });
-        let records = records.chain(further);
-        self.state.files().replace_with(&self.path(), Durability::Synced, |file| {
+        kept: impl Fn(&str) -> bool,
+    ) -> anyhow::Result<Stamp> {
+        anyhow::ensure!(history.failure.is_none(), "{}", history.failure.as_deref().unwrap_or_default());
+        let path = self.own_file()?;
+        let _lock = self.lock(&path, history.stamp)?;
+        self.home.advance_horizon(retention.cutoff)?;
+        self.replace(
+            &path,
+            history.records(retention, kept).chain(history.has_base.then(|| Ok(Record::anchor(history.anchor)))),
+        )
+    }
+
+    fn replace(&self, path: &Path, records: impl Iterator<Item = io::Result<Record>>) -> anyhow::Result<Stamp> {
+        let mut new = None;
+        self.home.files().replace_with(path, Durability::Synced, |file| {
+            file.lock()?;
             self.write(file, 0, records)?;
             crash::point("ledger-rewritten");
-            Ok(())
-        })
-    }
-}
-
-/// Whether a drawer's earlier versions may be all that is left of it, however old they are.
-fn is_held(versions: &[Version], retention: Retention) -> bool {
-    versions.last().is_some_and(|last| {
-        last.doubtful || last.content == Content::Hole || (last.has_vanished() && last.time > retention.acknowledged)
-    })
-}
-
-/// A drawer's versions, less those that have expired.
-fn kept(versions: &[Version], retention: Retention) -> &[Version] {
-    if is_held(versions, retention) {
-        return versions;
-    }
-    let expired = versions.windows(2).take_while(|pair| pair[1].time <= retention.cutoff).count();
-    match &versions[expired..] {
-        [Version { content: Content::Deleted, .. }] => &[],
-        rest => rest,
-    }
-}
-
-/// A ledger as read: every drawer's versions, oldest first. The vectors stay on disk.
-#[derive(Default)]
-pub struct History {
-    file: Option<File>,
-    dimension: usize,
-    drawers: FxHashMap<DrawerId, Vec<Version>>,
-    pub anchor: Option<Anchor>,
-    /// Where the last whole record ends.
-    pub end: u64,
-    /// The stretches that failed their checksum. A record cut short by a crash, at the very end, is not one.
-    pub damaged: u32,
-    /// Why the file could not be read to its end.
-    pub failure: Option<String>,
-    /// The dimension in the file's heading, if that is whole.
-    pub stated_dimension: Option<usize>,
-}
-
-impl History {
-    fn add(&mut self, found: Found<'_>) {
-        let Found::Record { kind, id, seq, text, time, place } = found else {
-            self.damaged += 1;
-            return;
-        };
-        // Rows after an anchor may be half of a batch, so only the next anchor vouches for them.
-        self.anchor = (kind == Kind::Anchor).then(|| Anchor { seq, digest: text.map_or(0, |digest| digest.0) });
-        let last = self.versions(id).last().copied().filter(|last| last.content != Content::Deleted);
-        let last_era = self.versions(id).last().map_or(0, |last| last.era);
-        let certain = last_era == self.damaged;
-        // What the other kinds do depends on whether the drawer existed, which damage leaves in doubt.
-        let era = if matches!(kind, Kind::Put | Kind::Doubtful | Kind::Delete | Kind::Hole) {
-            self.damaged
-        } else {
-            last_era
-        };
-        let mut version =
-            Version { seq, text, content: Content::Vector(place), doubtful: kind == Kind::Doubtful, time, era };
-        match (kind, last) {
-            (Kind::Anchor, _) => return,
-            // Chroma's index takes this vector, though its metadata ignores the row.
-            (Kind::Add, Some(last @ Version { content: Content::Hole, .. })) if certain => {
-                (version.seq, version.text) = (last.seq, last.text)
-            }
-            // After damage the drawer may not be as the ledger has it, so a vector is kept in any case.
-            _ if !kind.row_kind().applies(last.is_some()) && (certain || !kind.has_vector()) => return,
-            (Kind::Touch, Some(last)) if certain => version = Version { seq, text: text.or(last.text), time, ..last },
-            (Kind::Touch | Kind::Hole, _) => version.content = Content::Hole,
-            (Kind::Delete, _) => version.content = Content::Deleted,
-            (Kind::Update | Kind::Put, Some(last)) if certain => version.text = text.or(last.text),
-            (Kind::Add | Kind::Update | Kind::Put | Kind::Doubtful, _) => {}
-        }
-        match self.drawers.get_mut(id) {
-            Some(versions) => versions.push(version),
-            None => drop(self.drawers.insert(id.into(), vec![version])),
-        }
-    }
-
-    pub fn versions(&self, id: &str) -> &[Version] {
-        self.drawers.get(id).map_or(&[], Vec::as_slice)
-    }
-
-    /// The drawer's last version, unless damage may hide a later one.
-    pub fn current(&self, id: &str) -> Option<&Version> {
-        self.versions(id).last().filter(|last| last.era == self.damaged)
-    }
-
-    /// The drawers that exist as far as the ledger knows.
-    pub fn live(&self) -> impl Iterator<Item = &DrawerId> {
-        let exists = |versions: &[Version]| versions.last().is_some_and(|last| last.content != Content::Deleted);
-        self.drawers.iter().filter(move |(_, versions)| exists(versions)).map(|(id, _)| id)
-    }
-
-    /// Every drawer that it has ever known, with its versions.
-    pub fn all(&self) -> impl Iterator<Item = (&DrawerId, &[Version])> {
-        self.drawers.iter().map(|(id, versions)| (id, versions.as_slice()))
-    }
-
-    /// When a drawer last changed.
-    pub fn changed(&self) -> u64 {
-        self.drawers.values().filter_map(|versions| versions.last()).map(|last| last.time).max().unwrap_or(0)
-    }
-
-    /// How many drawers have vanished after `time`.
-    pub fn vanished_since(&self, time: u64) -> usize {
-        let lasts = self.drawers.values().filter_map(|versions| versions.last());
-        lasts.filter(|last| last.has_vanished() && last.time > time).count()
-    }
-
-    pub fn vector(&self, place: Place) -> io::Result<Vector> {
-        self.vector_through(&mut Window::default(), place)
-    }
-
-    pub fn vector_through(&self, window: &mut Window, place: Place) -> io::Result<Vector> {
-        let file = self.file.as_ref().ok_or(io::ErrorKind::NotFound)?;
-        Ok(floats(window.read(file, place.0, self.dimension * 4)?).collect())
-    }
-
-    /// The earliest time at which a version was superseded, among those that have yet to expire and one day will.
-    pub fn superseded_since(&self, retention: Retention) -> Option<u64> {
-        let expiring = self.drawers.values().filter(|versions| !is_held(versions, retention));
-        expiring.filter_map(|versions| kept(versions, retention).get(1)).map(|successor| successor.time).min()
+            file.try_clone().map(|file| new = Some(file))
+        })?;
+        Ok(Stamp::of(&new.ok_or(Overtaken)?.metadata()?))
     }
 }
 

@@ -1,4 +1,4 @@
-//! palacefs: a guard under MemPalace that keeps every memory's vector recoverable.
+//! palacefs: a guard under MemPalace that keeps every memory recoverable.
 //!
 //! The commands, their exit codes and their JSON are the interface. This library offers only [`main`].
 //! `docs/architecture.md` says how the modules work together.
@@ -10,6 +10,7 @@ mod chroma;
 mod cli;
 mod guard;
 mod heal;
+mod history;
 mod index;
 mod ledger;
 mod mempalace;

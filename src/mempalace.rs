@@ -1,5 +1,7 @@
 //! Where MemPalace keeps its palace, worked out by MemPalace's own rules.
 
+pub mod files;
+
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
@@ -98,11 +100,6 @@ pub fn is_own(palace: &Path, root: &Path, configured: impl FnOnce() -> Option<Pa
 /// [`palace`] without symlinks, if it can be worked out.
 pub fn configured() -> Option<PathBuf> {
     disk::real_path(&palace().ok()?).ok()
-}
-
-/// MemPalace keeps the knowledge graph of its own palace beside that palace, and any other's inside it.
-pub fn owns_graph(palace: &Path) -> bool {
-    is_own(palace, palace, configured)
 }
 
 fn palace_in(dir: &Path) -> anyhow::Result<PathBuf> {

@@ -4,7 +4,6 @@ pub mod crash;
 pub mod disk;
 pub mod file;
 pub mod holders;
-#[cfg(target_os = "linux")]
 pub mod locks;
 pub mod memory;
 pub mod mounts;

@@ -79,7 +79,7 @@ impl SnapshotStore {
 
     /// The palace that a key stands for, unless the key leads out of the root.
     pub fn palace_of(&self, key: &str) -> Option<PathBuf> {
-        (!key.is_empty() && manifest::stays_inside(key.as_ref())).then(|| self.root.join(key))
+        (!key.is_empty() && disk::stays_inside(key.as_ref())).then(|| self.root.join(key))
     }
 
     /// The way to a path below the root that leads under any mount.

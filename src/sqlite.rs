@@ -3,13 +3,14 @@
 
 pub mod copy;
 mod direct;
+pub mod raw;
 pub mod rebuild;
 mod unlocked;
 
 use derive_more::From;
-pub use direct::Direct;
+pub use direct::{Direct, field_hash, is_in_wal_mode};
 use serde::{Deserialize, Serialize};
-pub use unlocked::{Exclusive, UnlockedDb};
+pub use unlocked::{Exclusive, UnlockedDb, open_private};
 
 #[derive(Clone, Debug, PartialEq, From, Serialize, Deserialize)]
 pub enum Value {
@@ -44,6 +45,16 @@ impl Statement {
     pub fn new(sql: &'static str, params: impl Into<Vec<Value>>) -> Self {
         Self { sql: sql.to_owned(), params: params.into() }
     }
+
+    /// Every row of a table.
+    pub fn all_of(table: &str) -> Self {
+        Self { sql: format!("SELECT * FROM {}", quoted(table)), params: Vec::new() }
+    }
+}
+
+/// A name as SQL takes it for a name, whatever is in it.
+pub fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
 }
 
 pub type Row = Vec<Value>;
@@ -63,7 +74,9 @@ pub enum Mode {
 pub enum Error {
     #[error("the database is locked by another process; try again when it has finished")]
     Locked,
-    #[error("the database is corrupt ({0}); restore it from a snapshot or a backup")]
+    #[error(
+        "the database is corrupt ({0}); `palacefs heal` makes it again if the ledger has it; otherwise restore it from a snapshot or a backup"
+    )]
     Corrupt(String),
     #[error("the disk that holds the database is full")]
     Full,
@@ -76,6 +89,11 @@ pub enum Error {
 pub trait Database {
     /// The rows of each statement, in order.
     fn run(&mut self, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error>;
+
+    /// [`raw::overwrite`], with the names of two files beside the database.
+    fn overwrite(&mut self, _kept: &str, _new: &str) -> Result<(), Error> {
+        Err(Error::Failed("it cannot be written this way".into()))
+    }
 
     /// The rows of one statement.
     fn select(&mut self, mode: Mode, sql: &'static str, params: &[Value]) -> Result<Vec<Row>, Error> {

@@ -29,15 +29,23 @@ pub struct TooNew {
     pub known: u32,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("another process changed the palace's files meanwhile")]
+pub struct Overtaken;
+
 /// The subdirectories.
 #[derive(Clone, Copy, strum::IntoStaticStr, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum StateDir {
     // In a palace.
+    /// The ledger, where there is no data directory for it.
+    History,
     Intents,
+    /// That of format 1.
     Ledger,
     Replaced,
     Seals,
+    Setbacks,
     Spare,
     // At a mount's root.
     Alarms,
@@ -56,7 +64,6 @@ impl StateDir {
 
 #[derive(Clone, Debug)]
 pub struct State {
-    /// The palace or the root.
     home: PathBuf,
     dir: PathBuf,
     owner: Access,
@@ -77,6 +84,16 @@ impl State {
 
     pub fn path(&self, kind: StateDir) -> PathBuf {
         self.home.join(kind.path())
+    }
+
+    /// The palace or the root.
+    pub fn home(&self) -> &Path {
+        &self.home
+    }
+
+    /// The path of a file beside the subdirectories.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
     }
 
     /// Fails unless palacefs can write here. It follows no link in its own directory, since it removes things there, and

@@ -5,8 +5,21 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A module may import only those after it.
-const LAYERS: [&str; 12] =
-    ["cli", "mount", "guard", "heal", "snapshot", "index", "ledger", "mempalace", "chroma", "store", "sqlite", "os"];
+const LAYERS: [&str; 13] = [
+    "cli",
+    "mount",
+    "guard",
+    "history",
+    "heal",
+    "snapshot",
+    "index",
+    "ledger",
+    "mempalace",
+    "chroma",
+    "store",
+    "sqlite",
+    "os",
+];
 
 struct Source {
     path: PathBuf,

@@ -71,7 +71,7 @@ def test_a_database_overwritten_through_sqlite_is_not_taken_for_a_drop(rig):
     rig.unmount()
     shutil.rmtree(rig.root / ".palacefs/alarms", ignore_errors=True)
     outlast_the_grace(rig)
-    assert ledger in [path.read_bytes() for path in rig.palace.glob(".palacefs/ledger/*")]
+    assert ledger in [path.read_bytes() for path in rig.ledgers()]
 
 
 def test_gc_takes_a_recorded_change_or_deletion_for_proof(rig):
@@ -111,10 +111,10 @@ def test_an_alarm_holds_up_erasure_until_it_is_acknowledged(rig):
     rig.close_clients()
     rig.unmount()
     outlast_the_grace(rig)
-    assert len(os.listdir(rig.palace / ".palacefs/ledger")) == 1
+    assert len(rig.ledgers()) == 1
     rig.run("acknowledge")
     outlast_the_grace(rig)
-    assert os.listdir(rig.palace / ".palacefs/ledger") == []
+    assert rig.ledgers() == []
 
 
 def test_a_replaced_index_stays_while_it_is_the_only_copy_and_goes_when_it_is_not(rig):
@@ -214,7 +214,7 @@ def test_a_damaged_ledger_is_kept_until_the_grace_has_passed(rig):
     damage.poke(rig.ledger(), 9000, bytes(3000))
     damaged = rig.ledger().read_bytes()
     rig.run("heal")
-    (kept,) = rig.palace.glob(".palacefs/ledger/*.damaged-*")
+    (kept,) = rig.ledgers("damaged-*")
     assert kept.read_bytes() == damaged
     outlast_the_grace(rig)
     until(lambda: not kept.exists(), "its erasure")

@@ -116,21 +116,9 @@ def test_deleted_vectors_last_for_the_grace_period_and_are_then_erased(rig):
     rig.close_clients()
     rig.unmount()
     assert all(vector in rig.ledger().read_bytes() for vector in doomed)
-    ledgers = os.open(rig.ledger().parent, os.O_RDONLY)
-    assert len(os.listdir(ledgers)) == 2
+    assert len(rig.ledgers()) == 2
     rig.mount("--grace", "1s")
-    until(
-        lambda: (
-            [
-                os.stat(name, dir_fd=ledgers).st_size <= 1.3 * 200 * 384 * 4
-                for name in os.listdir(ledgers)
-                if "new" not in name
-            ]
-            == [True]
-        ),
-        "erasure",
-    )
-    os.close(ledgers)
+    until(lambda: len(rig.ledgers()) == 1 and rig.ledger().stat().st_size <= 1.3 * 200 * 384 * 4, "erasure")
     rig.unmount()
     assert not any(vector in rig.ledger().read_bytes() for vector in doomed)
     lose_index(rig)
@@ -192,7 +180,7 @@ def test_the_ledger_outlasts_a_spell_with_another_database(rig):
     rig.mount()
     shutil.copy(other / "chroma.sqlite3", database)
     rig.unmount()
-    assert list(rig.palace.glob(".palacefs/ledger/*.dropped-*"))
+    assert rig.ledgers("dropped-*")
     database.write_bytes(own)
     rig.mount().client().put(250, 350).close()
     rig.unmount()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rig import until
+from rig import Refused, until
 
 # Each leaves the database as Chroma has it between the two transactions of a write.
 DELETING = (
@@ -85,4 +85,54 @@ def test_an_older_database_put_back_is_not_taken_for_undone_changes(rig):
     shutil.copy(older, rig.palace)
     rig.close_clients()
     rig.live = then
+    rig.verdict()
+
+
+def test_it_is_made_again_after_the_guard_was_killed(rig):
+    earlier, later = CHANGES["written, then rewritten"]
+    writer = rig.seed().mount(crash_at="before-redo").client().put(7, 8, version=1)
+    with contextlib.suppress(Refused), reader_held_up(rig, earlier, False):
+        later(writer)
+        writer.put(300, 500)
+    assert rig.daemon.wait(60) == -9
+    rig.crash()
+    assert rig.sql("SELECT 1 FROM embedding_metadata WHERE string_value = 'memory 7 version 1'")
+    rig.run("heal")
+    rig.verdict()
+
+
+def test_it_is_made_again_however_much_was_rewritten_meanwhile(rig):
+    rig.options = {"dim": 384, "sync": 1000}
+    earlier, later = CHANGES["deleted, then added"]
+    writer = rig.mount("--no-heal").client().put(0, 2600, batch=1300)
+    with reader_held_up(rig, earlier, False):
+        later(writer)
+        writer.put(100, 2600, version=1, batch=1250).put(100, 2600, version=2, batch=1250)
+    rig.verdict()
+
+
+def test_raw_sql_that_deletes_a_drawer_which_had_come_back_is_not_taken_for_a_slow_reader(rig):
+    rig.seed().mount()
+    writer, _bystander = rig.client(), rig.client()
+    writer.delete(7, 8).put(7, 8, version=1).put(300, 500)
+    row = "(SELECT id FROM embeddings WHERE embedding_id = 'drawer_7')"
+    rig.sql(f"DELETE FROM embedding_fulltext_search WHERE rowid = {row}")
+    rig.sql(f"DELETE FROM embedding_metadata WHERE id = {row}")
+    rig.sql(f"DELETE FROM embeddings WHERE id = {row}")
+    del rig.live[7]
+    writer.put(500, 700)
+    rig.verdict()
+
+
+@pytest.mark.parametrize("wing", [2, 3], ids=["its own", "another"])
+def test_a_deletion_by_filter_counts_for_a_drawer_that_a_slow_reader_has_removed(rig, wing):
+    earlier, later = CHANGES["deleted, then added"]
+    rig.env["PALACEFS_PANIC_AT"] = "background-task"
+    writer = rig.seed().mount().client()
+    with reader_held_up(rig, earlier, False):
+        later(writer)
+        writer.put(300, 500)
+    assert not rig.sql("SELECT 1 FROM embeddings WHERE embedding_id = 'drawer_7'", mode="ro")
+    writer.call("send", how="delete", where={"wing": f"wing_{wing}"})
+    rig.live = {n: version for n, version in rig.live.items() if n % 5 != wing}
     rig.verdict()

@@ -32,6 +32,8 @@ pub struct Collection {
     pub id: CollectionId,
     pub name: String,
     pub dialect: Dialect,
+    /// Whether the database has a table for lists in metadata.
+    pub has_lists: bool,
     /// SQLite's count of changes to the schema when this was read. Chroma's own work leaves it alone.
     schema_version: i64,
     pub segment: SegmentId,
@@ -61,8 +63,8 @@ pub fn read(db: &mut dyn Database, mode: Mode) -> Result<Schema, sqlite::Error> 
         answers => answers?,
     };
     let version = version.first().and_then(|row| row[0].integer()).unwrap_or(0);
-    let collections = dialect(&migrations).and_then(|dialect| {
-        let collections: Option<_> = rows.iter().map(|row| collection(row, &settings, dialect, version)).collect();
+    let collections = metadb_migration(&migrations).and_then(|migration| {
+        let collections: Option<_> = rows.iter().map(|row| collection(row, &settings, migration, version)).collect();
         collections.ok_or_else(|| "a collection or segment has an id that is no UUID".into())
     });
     Ok(collections.map_or_else(Schema::Unknown, Schema::Known))
@@ -76,7 +78,7 @@ fn other_schema(db: &mut dyn Database, mode: Mode) -> Result<Option<Schema>, sql
         return Ok(Some(Schema::Unknown("the database has no migrations table, so it is not Chroma's".into())));
     }
     let migrations = if tables.is_empty() { Vec::new() } else { db.select(mode, MIGRATIONS, &[])? };
-    Ok(match dialect(&migrations) {
+    Ok(match metadb_migration(&migrations) {
         Err(reason) => Some(Schema::Unknown(reason)),
         // Chroma is still creating the database.
         Ok(_) => (!has("segments")).then(|| Schema::Known(Vec::new())),
@@ -84,21 +86,22 @@ fn other_schema(db: &mut dyn Database, mode: Mode) -> Result<Option<Schema>, sql
 }
 
 /// Or else the reason why the schema is unknown.
-fn dialect(migrations: &[Row]) -> Result<Dialect, String> {
-    let mut dialect = Dialect::Python;
+fn metadb_migration(migrations: &[Row]) -> Result<i64, String> {
+    let mut metadb = 0;
     for row in migrations {
         let (family, version) = (row[0].text().unwrap_or_default(), row[1].integer().unwrap_or(i64::MAX));
         if !KNOWN_MIGRATIONS.iter().any(|&(known, newest)| known == family && version <= newest) {
             return Err(format!("the database has migration {version} of {family:?}, which palacefs does not know"));
         }
         if family == "metadb" {
-            dialect = Dialect::at(version);
+            metadb = version;
         }
     }
-    Ok(dialect)
+    Ok(metadb)
 }
 
-fn collection(row: &Row, settings: &[Row], dialect: Dialect, schema_version: i64) -> Option<Collection> {
+fn collection(row: &Row, settings: &[Row], migration: i64, schema_version: i64) -> Option<Collection> {
+    let dialect = Dialect::at(migration);
     let dimension = row[2].integer().map(|number| number.clamp(0, u32::MAX.into()) as usize);
     let parameters = parameters(row, settings, dialect);
     let unknown = match parameters {
@@ -113,6 +116,7 @@ fn collection(row: &Row, settings: &[Row], dialect: Dialect, schema_version: i64
         id: CollectionId::parse(row[0].text()?)?,
         name: row[1].text().unwrap_or_default().to_owned(),
         dialect,
+        has_lists: migration >= Dialect::LISTS,
         schema_version,
         segment: SegmentId::parse(row[3].text()?)?,
         metadata_segment: SegmentId::parse(row[5].text()?)?,

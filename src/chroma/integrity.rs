@@ -31,7 +31,10 @@ const TABLES: [&str; 10] = [
 pub enum Damage {
     /// To something that can be made again from the tables.
     Derived(String),
+    /// To the tables, in a file that SQLite finds nothing wrong with.
     Tables(String),
+    /// To the tables, which only a copy of their rows can mend.
+    Corrupt(String),
 }
 
 /// SQLite's first complaint about a database of any kind. The first is about the file's pages if any are wrong, and
@@ -43,6 +46,14 @@ pub fn first_complaint(db: &mut dyn Database) -> Result<Option<String>, Error> {
         Err(Error::Failed(complaint)) if is_about_full_text(&complaint) => Ok(Some(complaint)),
         Err(error) => Err(error),
     }
+}
+
+/// SQLite's first complaint about the pages of any table or index. It takes a fraction of the time that [`inspect`] takes.
+pub fn broken_page(db: &mut dyn Database) -> Result<Option<String>, Error> {
+    let sql = "SELECT quick_check FROM sqlite_schema, pragma_quick_check(name)
+        WHERE type = 'table' AND rootpage > 0 AND quick_check != 'ok' LIMIT 1";
+    let rows = db.select(Mode::Read, sql, &[])?;
+    Ok(rows.first().and_then(|row| row[0].text()?.lines().find(|line| !line.starts_with("***"))).map(str::to_owned))
 }
 
 pub fn is_about_full_text(complaint: &str) -> bool {
@@ -61,7 +72,10 @@ pub fn confirmed<T>(mut look: impl FnMut() -> Result<Option<T>, Error>) -> Resul
 pub fn inspect(db: &mut dyn Database) -> Result<Option<Damage>, Error> {
     let damage = first_damage(db)?;
     let Some(Damage::Derived(what)) = &damage else { return Ok(damage) };
-    Ok(loss_in_tables(db, !what.starts_with("the full-text"))?.map(Damage::Tables).or(damage))
+    let index_disagrees = !what.starts_with("the full-text");
+    Ok(loss_in_tables(db, index_disagrees)?
+        .map(if index_disagrees { Damage::Corrupt } else { Damage::Tables })
+        .or(damage))
 }
 
 /// When a table and what follows from it disagree, either may be the one that is wrong. This looks for a second witness
@@ -110,12 +124,12 @@ fn first_damage(db: &mut dyn Database) -> Result<Option<Damage>, Error> {
             tables.iter().filter(is_hit).filter_map(|table| table[0].text()).find(|name| !name.starts_with(FULL_TEXT));
         let first = complaint.lines().find(|line| !line.starts_with("***")).unwrap_or(complaint);
         return Ok(Some(match hit {
-            Some(table) => Damage::Tables(format!("the table {table} is damaged ({first})")),
+            Some(table) => Damage::Corrupt(format!("the table {table} is damaged ({first})")),
             None => Damage::Derived(format!("one of SQLite's own indexes is damaged ({first})")),
         }));
     }
     if let Some(missing) = TABLES.into_iter().find(|name| named(name).is_none()) {
-        return Ok(Some(Damage::Tables(format!("the table {missing} is missing"))));
+        return Ok(Some(Damage::Corrupt(format!("the table {missing} is missing"))));
     }
     let migration = db.select(Mode::Inspect, "SELECT max(version) FROM migrations WHERE dir = 'metadb'", &[])?;
     if migration.first().and_then(|row| row[0].integer()).is_none_or(|version| version < Dialect::TRIGRAMS) {

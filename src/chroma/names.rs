@@ -15,6 +15,25 @@ pub const KNOWLEDGE_GRAPH: &str = "knowledge_graph.sqlite3";
 const QUARANTINE_MARKS: [&str; 2] = [".drift-", ".corrupt-"];
 const STAMP: &str = "%Y%m%d-%H%M%S";
 
+/// MemPalace's collection of drawers, and that of the closets which point to them.
+pub const DRAWERS: &str = "mempalace_drawers";
+pub const CLOSETS: &str = "mempalace_closets";
+
+/// Whether a collection is one that MemPalace's repair makes and drops as it works.
+pub fn is_temporary(collection: &str) -> bool {
+    collection.ends_with("__repair_tmp")
+}
+
+/// So many of what a collection holds, in words.
+pub fn counted(count: usize, collection: &str) -> String {
+    let plural = if count == 1 { "" } else { "s" };
+    match collection {
+        DRAWERS => format!("{count} drawer{plural}"),
+        CLOSETS => format!("{count} closet{plural}"),
+        other => format!("{count} drawer{plural} of {other}"),
+    }
+}
+
 pub fn is_palace(dir: &Path) -> bool {
     dir.join(DATABASE).is_file()
 }

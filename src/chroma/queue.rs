@@ -1,5 +1,7 @@
 //! What SQLite knows of a collection: its drawers, its queue rows and its watermarks, each read in one transaction.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
@@ -8,9 +10,23 @@ use super::catalogue::Collection;
 use super::index::Index;
 use super::vector::{Vector, floats};
 use super::watermark::{Watermark, decode_seq};
-use super::{DrawerId, SeqId, TextHash};
+use super::{CollectionId, DrawerId, SeqId, TextHash};
 use crate::sqlite::{Database, Error, Mode, Row, Statement, Value, query};
 
+/// Selects the rows that meet a condition, as [`decode_change`] needs them.
+macro_rules! changes {
+    ($condition:literal) => {
+        concat!(
+            r#"SELECT seq_id, id, operation, vector, encoding, created_at,
+            text_hash(CASE WHEN json_valid(metadata) THEN json_extract(metadata, '$."chroma:document"') END), is_torn(metadata),
+            metadata, unixepoch(created_at), substr(topic, -36) FROM embeddings_queue WHERE "#,
+            $condition,
+            " ORDER BY seq_id"
+        )
+    };
+}
+
+/// In the order of Chroma's codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RowKind {
     Add,
@@ -69,6 +85,10 @@ pub struct Change {
     pub id: DrawerId,
     pub operation: Operation,
     pub text: Option<TextHash>,
+    /// A JSON object: what it changes in the drawer's text, URI and metadata.
+    pub metadata: Arc<[u8]>,
+    /// When it was written, in seconds since 1970.
+    pub time: Option<u64>,
     /// Its metadata is no JSON object, so Chroma fails whenever it reads the row.
     pub torn: bool,
     /// The length of its vector, whether or not that is the collection's.
@@ -77,12 +97,21 @@ pub struct Change {
     pub digest: u64,
 }
 
+impl Change {
+    /// Whether Chroma can read it.
+    pub fn is_whole(&self) -> bool {
+        !self.torn && self.operation != Operation::Unreadable
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Drawer {
     pub id: DrawerId,
     /// Its last change, of any kind.
     pub seq: Option<SeqId>,
     pub text: Option<TextHash>,
+    /// [`super::fields::Fields::digest`], if it was asked for.
+    pub fields: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -101,9 +130,34 @@ pub struct Contents {
 }
 
 #[tracing::instrument(level = "debug", skip_all)]
-pub fn contents(db: &mut dyn Database, mode: Mode, collection: &Collection) -> Result<Contents, Error> {
-    let drawers = "SELECT e.embedding_id, e.seq_id, text_hash(m.string_value) FROM embeddings e NOT INDEXED
-        LEFT JOIN embedding_metadata m ON m.id = e.id AND m.key = 'chroma:document' WHERE e.segment_id = ?";
+pub fn contents(
+    db: &mut dyn Database,
+    mode: Mode,
+    collection: &Collection,
+    with_fields: bool,
+) -> Result<Contents, Error> {
+    macro_rules! digest {
+        ($table:literal, $in_list:literal) => {
+            concat!(
+                "(SELECT coalesce(sum(field_hash(key, ",
+                $in_list,
+                ", string_value, int_value, float_value, bool_value)), 0) FROM ",
+                $table,
+                " WHERE id = e.id)"
+            )
+        };
+    }
+    macro_rules! drawers {
+        ($($digest:expr),+) => {
+            concat!("SELECT e.embedding_id, e.seq_id, text_hash(m.string_value), ", $($digest),+, " FROM embeddings e NOT INDEXED
+                LEFT JOIN embedding_metadata m ON m.id = e.id AND m.key = 'chroma:document' WHERE e.segment_id = ?")
+        };
+    }
+    let drawers = match (with_fields, collection.has_lists) {
+        (false, _) => drawers!("NULL"),
+        (true, false) => drawers!(digest!("embedding_metadata", 0)),
+        (true, true) => drawers!(digest!("embedding_metadata", 0), " + ", digest!("embedding_metadata_array", 1)),
+    };
     let drawers = Statement::new(drawers, [collection.metadata_segment.into()]);
     let [marks, changes, drawers] =
         query(db, mode, [select_marks(collection), select_changes(collection, SeqId(0)), drawers])?;
@@ -111,6 +165,7 @@ pub fn contents(db: &mut dyn Database, mode: Mode, collection: &Collection) -> R
         id: row[0].text().unwrap_or_default().into(),
         seq: decode_seq(&row[1]),
         text: hash(&row[2]),
+        fields: row[3].integer(),
     };
     Ok(Contents {
         marks: decode_marks(&marks),
@@ -139,6 +194,75 @@ pub fn tail(db: &mut dyn Database, collection: &Collection, from: SeqId, count: 
         changes: changes.into_iter().map(|row| decode_change(&row, collection)).collect(),
         counted: number(&counted),
     })
+}
+
+/// What one look at the end of the whole queue saw.
+pub struct Latest {
+    rows: Vec<Row>,
+    pub top: SeqId,
+    watermarks: Vec<Row>,
+    /// The `collections` table, by which to tell that it has changed.
+    pub collections: Vec<Row>,
+}
+
+impl Latest {
+    pub fn changes(&self, collection: &Collection) -> impl Iterator<Item = Change> {
+        let topic = Value::from(collection.id);
+        self.rows.iter().filter(move |row| row[10] == topic).map(|row| decode_change(row, collection))
+    }
+
+    pub fn applied(&self, collection: &Collection) -> Option<SeqId> {
+        decode_seq(&self.watermarks.iter().find(|row| row[0] == collection.metadata_segment.into())?[1])
+    }
+
+    pub fn lists(&self, collection: CollectionId) -> bool {
+        self.collections.iter().any(|row| row.contains(&collection.into()))
+    }
+}
+
+/// Every collection's rows after `after`, and those with the numbers `asked`.
+pub fn latest(db: &mut dyn Database, after: SeqId, asked: &[SeqId]) -> Result<Latest, Error> {
+    let earlier: Vec<_> = asked.iter().filter(|seq| **seq <= after).collect();
+    let batch = [
+        Statement::new(changes!("seq_id IN (SELECT value FROM json_each(?))"), [json(&earlier)]),
+        Statement::new(changes!("seq_id > ?"), [after.into()]),
+        Statement::new("SELECT max(seq_id) FROM embeddings_queue", []),
+        Statement::new("SELECT segment_id, seq_id FROM max_seq_id", []),
+        Statement::all_of("collections"),
+    ];
+    let [mut rows, later, top, watermarks, collections] = query(db, Mode::Inspect, batch)?;
+    rows.extend(later);
+    Ok(Latest { rows, top: SeqId(number(&top)), watermarks, collections })
+}
+
+/// Up to `limit` of a collection's rows after a number, each with its own.
+pub fn page(
+    db: &mut dyn Database,
+    collection: &Collection,
+    after: i64,
+    limit: i64,
+) -> Result<Vec<(i64, Change)>, Error> {
+    let sql = concat!(changes!("seq_id > ? AND substr(topic, -36) = ?"), " LIMIT ?");
+    let rows = db.select(Mode::Inspect, sql, &[after.into(), collection.id.into(), limit.into()])?;
+    Ok(rows.iter().map(|row| (row[0].integer().unwrap_or(0), decode_change(row, collection))).collect())
+}
+
+/// The number of the collection's first row in the queue, and that of the last which the tables have taken in.
+pub fn reach(db: &mut dyn Database, collection: &Collection) -> Result<(SeqId, SeqId), Error> {
+    let first = "SELECT seq_id FROM embeddings_queue WHERE substr(topic, -36) = ? ORDER BY seq_id LIMIT 1";
+    let [first, marks] =
+        query(db, Mode::Read, [Statement::new(first, [collection.id.into()]), select_marks(collection)])?;
+    Ok((SeqId(number(&first)), decode_marks(&marks).metadata.usable().unwrap_or_default()))
+}
+
+/// The last row that the tables have taken in, by the metadata segment's watermark.
+pub fn applied(db: &mut dyn Database, collection: &Collection) -> Result<Option<SeqId>, Error> {
+    let rows = db.select(
+        Mode::Inspect,
+        "SELECT seq_id FROM max_seq_id WHERE segment_id = ?",
+        &[collection.metadata_segment.into()],
+    )?;
+    Ok(rows.first().and_then(|row| decode_seq(&row[0])))
 }
 
 /// The texts of these drawers. One with no text is left out.
@@ -217,10 +341,7 @@ fn decode_marks(rows: &[Row]) -> Marks {
 }
 
 fn select_changes(collection: &Collection, from: SeqId) -> Statement {
-    let sql = r#"SELECT seq_id, id, operation, vector, encoding, created_at,
-        text_hash(CASE WHEN json_valid(metadata) THEN json_extract(metadata, '$."chroma:document"') END), is_torn(metadata)
-        FROM embeddings_queue WHERE seq_id >= ? AND substr(topic, -36) = ? ORDER BY seq_id"#;
-    Statement::new(sql, [from.into(), collection.id.into()])
+    Statement::new(changes!("seq_id >= ? AND substr(topic, -36) = ?"), [from.into(), collection.id.into()])
 }
 
 fn decode_change(row: &Row, collection: &Collection) -> Change {
@@ -245,6 +366,8 @@ fn decode_change(row: &Row, collection: &Collection) -> Change {
         id: id.into(),
         operation,
         text: hash(&row[6]),
+        metadata: row[8].text().unwrap_or("{}").as_bytes().into(),
+        time: row[9].integer().and_then(|time| time.try_into().ok()),
         torn: row[7].integer() == Some(1),
         dimension: (!bytes.is_empty()).then_some(bytes.len() / 4),
         digest: digest.digest(),

@@ -1,81 +1,69 @@
-//! Queue rows as they bear on the `embeddings` table, and how to put copies of them at the end of the queue.
+//! Statements that give a drawer a state which it has lost, unless someone else has changed it meanwhile.
 
-use rustc_hash::FxHashMap;
-
+use super::SeqId;
 use super::catalogue::Collection;
-use super::queue::{RowKind, hash, json, seq};
-use super::{DrawerId, SeqId, TextHash};
-use crate::sqlite::{Database, Error, Mode, Row, Statement, Value, query};
+use super::fields::{Cell, Fields, TEXT};
+use super::queue::RowKind;
+use super::vector::to_bytes;
+use crate::sqlite::{Statement, Value};
 
-/// The [`bodies`] form of a delete.
-pub const DELETE: &str = r#"[3,"",null,"{}"]"#;
-
-/// A queue row without its vector and metadata.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Head {
-    pub seq: SeqId,
-    pub id: DrawerId,
-    /// `None` for a code that Chroma does not write.
-    pub row_kind: Option<RowKind>,
-    pub text: Option<TextHash>,
-    /// The length of its body.
-    pub size: usize,
-}
-
-/// A drawer's last change and its text, as the database has them.
-pub type Entry = (SeqId, Option<TextHash>);
-
-/// What one transaction saw.
-pub struct View {
-    pub heads: Vec<Head>,
-    pub entries: FxHashMap<DrawerId, Entry>,
-    /// Chroma has yet to apply the rows from here on.
-    pub waiting_from: SeqId,
-}
-
-/// The rows from `from` on, and those of `ids` that exist.
-pub fn view(db: &mut dyn Database, collection: &Collection, from: SeqId, ids: &[&DrawerId]) -> Result<View, Error> {
-    let heads = r#"SELECT id, seq_id,
-        text_hash(CASE WHEN json_valid(metadata) THEN json_extract(metadata, '$."chroma:document"') END),
-        operation, 2 * coalesce(length(vector), 0) + coalesce(octet_length(metadata), 0)
-        FROM embeddings_queue WHERE seq_id >= ? AND substr(topic, -36) = ? ORDER BY seq_id"#;
-    let entries = "SELECT e.embedding_id, e.seq_id, text_hash(m.string_value) FROM json_each(?) wanted
-        CROSS JOIN embeddings e ON e.segment_id = ? AND e.embedding_id = wanted.value
-        LEFT JOIN embedding_metadata m ON m.id = e.id AND m.key = 'chroma:document'";
-    let waiting = "SELECT seq_id FROM embeddings_queue WHERE substr(topic, -36) = ?
-        AND seq_id > coalesce((SELECT seq_id FROM max_seq_id WHERE segment_id = ?), 0) ORDER BY seq_id LIMIT 1";
-    let (topic, segment) = (Value::from(collection.id), Value::from(collection.metadata_segment));
-    let heads = Statement::new(heads, [from.into(), topic.clone()]);
-    let entries = Statement::new(entries, [json(ids), segment.clone()]);
-    let [heads, entries, waiting] = query(db, Mode::Read, [heads, entries, Statement::new(waiting, [topic, segment])])?;
-    let entry = |row: &Row| (DrawerId::from(row[0].text().unwrap_or_default()), (seq(&row[1]), hash(&row[2])));
-    let head = |row: &Row| {
-        let (id, (seq, text)) = entry(row);
-        Head { seq, id, row_kind: RowKind::decode(&row[3]), text, size: row[4].integer().unwrap_or(0) as usize }
+/// Puts rows for one drawer at the end of the queue, provided that the row `seen` is still there and the drawer has none
+/// after it. `state` is `None` for a deletion. `present` is what the tables have; a drawer that they lack is put there at
+/// once, so that a deletion by filter finds it. The first statement returns a row if it is done.
+pub fn resend(
+    collection: &Collection,
+    id: &str,
+    seen: SeqId,
+    state: Option<(&Fields, &[f32])>,
+    present: Option<&Fields>,
+) -> Vec<Statement> {
+    let choose = "INSERT INTO temp.resent SELECT topic FROM embeddings_queue last WHERE seq_id = ?1 AND substr(topic, -36) = ?2
+        AND NOT EXISTS (SELECT 1 FROM embeddings_queue q WHERE q.seq_id > ?1 AND q.topic = last.topic AND q.id = ?3) RETURNING 1";
+    let enqueue = |kind: RowKind, vector: Option<&[f32]>, metadata: String| {
+        let sql = "INSERT INTO embeddings_queue (topic, id, operation, vector, encoding, metadata)
+            SELECT topic, ?1, ?2, ?3, CASE WHEN ?3 IS NOT NULL THEN 'FLOAT32' END, ?4 FROM temp.resent";
+        let vector = vector.map_or(Value::Null, |vector| Value::Blob(to_bytes(vector)));
+        Statement::new(sql, [id.into(), Value::Integer(kind as i64), vector, metadata.into()])
     };
-    Ok(View {
-        heads: heads.iter().map(head).collect(),
-        entries: entries.iter().map(entry).collect(),
-        waiting_from: waiting.first().map_or(SeqId(u64::MAX), |row| seq(&row[0])),
-    })
+    let mut batch = vec![Statement::new(choose, [seen.into(), collection.id.into(), id.into()])];
+    // No row removes a text alone.
+    if state.is_none_or(|(fields, _)| {
+        fields.string(TEXT).is_none() && present.is_some_and(|now| now.string(TEXT).is_some())
+    }) {
+        batch.push(enqueue(RowKind::Delete, None, "{}".into()));
+    }
+    if let Some((fields, vector)) = state {
+        batch.push(enqueue(RowKind::Upsert, Some(vector), fields.as_change_of(present.unwrap_or(fields))));
+        batch.extend(present.is_none().then(|| insert(collection, id, fields)).into_iter().flatten());
+    }
+    batch.push(Statement::new("DELETE FROM temp.resent", []));
+    batch
 }
 
-/// All that [`resend`] needs of these rows, as one JSON text each.
-pub fn bodies(db: &mut dyn Database, seqs: &[SeqId]) -> Result<Vec<(SeqId, String)>, Error> {
-    let sql = "SELECT seq_id, json_array(operation, hex(vector), encoding, metadata) FROM embeddings_queue
-        WHERE seq_id IN (SELECT value FROM json_each(?))";
-    let rows = db.select(Mode::Read, sql, &[json(seqs)])?;
-    Ok(rows.iter().filter_map(|row| Some((seq(&row[0]), row[1].text()?.to_owned()))).collect())
+/// Comes before the first [`resend`] in a batch.
+pub fn begin() -> Statement {
+    Statement::new("CREATE TEMP TABLE resent (topic)", [])
 }
 
-/// Appends rows for a drawer, provided that `last` is still in the queue and the drawer has no row after it. The
-/// statement returns a row for each that it appended.
-pub fn resend(id: &str, bodies: &[&str], last: &Head) -> Statement {
-    let sql = "INSERT INTO embeddings_queue (topic, id, operation, vector, encoding, metadata)
-        SELECT last.topic, ?1, value ->> 0, unhex(nullif(value ->> 1, '')), value ->> 2, value ->> 3
-        FROM json_each(?2) body, embeddings_queue last WHERE last.seq_id = ?3 AND last.id = ?4 AND NOT EXISTS
-        (SELECT 1 FROM embeddings_queue q WHERE q.seq_id > ?3 AND q.topic = last.topic AND q.id = ?1)
-        ORDER BY body.key RETURNING seq_id";
-    let bodies = Value::Text(format!("[{}]", bodies.join(",")));
-    Statement::new(sql, [id.into(), bodies, last.seq.into(), Value::from(&*last.id)])
+fn insert(collection: &Collection, id: &str, fields: &Fields) -> Vec<Statement> {
+    let own = || vec![Value::from(collection.metadata_segment), id.into()];
+    let is_back =
+        "DELETE FROM temp.resent WHERE EXISTS (SELECT 1 FROM embeddings WHERE segment_id = ? AND embedding_id = ?)";
+    let drawer = "INSERT INTO embeddings (segment_id, embedding_id, seq_id)
+        SELECT ?, ?, (SELECT max(seq_id) FROM embeddings_queue) FROM temp.resent";
+    let scalar = "INSERT INTO embedding_metadata (id, key, string_value, int_value, float_value, bool_value)
+        SELECT id, ?3, ?4, ?5, ?6, ?7 FROM temp.resent, embeddings WHERE segment_id = ?1 AND embedding_id = ?2";
+    let item = "INSERT INTO embedding_metadata_array (id, key, string_value, int_value, float_value, bool_value)
+        SELECT id, ?3, ?4, ?5, ?6, ?7 FROM temp.resent, embeddings WHERE segment_id = ?1 AND embedding_id = ?2";
+    let full_text = "INSERT INTO embedding_fulltext_search (rowid, string_value)
+        SELECT id, ?3 FROM temp.resent, embeddings WHERE segment_id = ?1 AND embedding_id = ?2";
+    let cell = |Cell { key, in_list, columns }| {
+        Statement::new(if in_list { item } else { scalar }, [own(), vec![key.into()], columns.into()].concat())
+    };
+    let text = fields.string(TEXT).map(|text| Statement::new(full_text, [own(), vec![text.into()]].concat()));
+    [Statement::new(is_back, own()), Statement::new(drawer, own())]
+        .into_iter()
+        .chain(fields.cells().map(cell))
+        .chain(text)
+        .collect()
 }

@@ -6,10 +6,13 @@ use console::style;
 use serde_json::json;
 
 use super::output::{self, clean, say};
-use super::palace_client::{self, PalaceClient};
+use super::palace_client::{self, Daemons, PalaceClient};
 use super::{Exit, stores};
+use crate::chroma::integrity::Damage;
+use crate::guard::upkeep::Daemon;
 use crate::heal::report::{CollectionReport, PalaceReport, Status};
-use crate::heal::{RepairMode, database};
+use crate::heal::{RepairMode, database, rebuild};
+use crate::sqlite;
 
 /// Tell whether every drawer has its vector. Changes nothing.
 ///
@@ -56,9 +59,23 @@ impl Check {
     fn check(&self, mut palace_client: PalaceClient) -> PalaceReport {
         let mut report = palace_client.heal_palace(RepairMode::Inspect, &Default::default(), &|_| {});
         let damage = if self.quick { Ok(None) } else { database::inspect(&mut palace_client.database()) };
+        if let Some(fault) = corruption(&palace_client, &damage, false) {
+            (report.error, report.reasons, report.unmendable) = (None, vec![fault], Vec::new());
+            return report.conclude(None);
+        }
         damage.iter().flatten().for_each(|damage| report.note_damage(damage));
         report.conclude(damage.err().map(Into::into))
     }
+}
+
+/// [`rebuild::need`]. Without a ledger that can be read, the damage is reported as it is.
+pub fn corruption(
+    client: &PalaceClient,
+    found: &Result<Option<Damage>, sqlite::Error>,
+    is_past_mending: bool,
+) -> Option<String> {
+    let need = |home| rebuild::need(&home, &mut client.database(), &client.palace, found, is_past_mending);
+    Daemons.home(&client.palace).and_then(need).ok()?
 }
 
 pub fn exit(status: Status) -> Exit {
@@ -93,7 +110,12 @@ fn print(palace: &PalaceReport) {
     for collection in &palace.collections {
         let line = |text: &str| say(clean(format_args!("  {}: {text}", collection.name)));
         let (doubtful, lost) = (collection.doubtful.len(), collection.lost.len());
-        collection.error.iter().chain(&collection.reasons).for_each(|reason| line(reason));
+        collection
+            .error
+            .iter()
+            .chain(&collection.reasons)
+            .chain(&collection.ledger_damage)
+            .for_each(|reason| line(reason));
         if !collection.recoverable.is_empty() {
             line(&format!("`palacefs heal` would recover {}", sources(collection)));
         } else if collection.is_mendable() {

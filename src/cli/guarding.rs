@@ -2,6 +2,7 @@
 
 mod maintenance;
 mod mount;
+mod protection;
 mod run;
 mod service;
 mod settings;

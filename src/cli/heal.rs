@@ -13,14 +13,14 @@ use crate::chroma::integrity::Damage;
 use crate::guard::upkeep::Daemon;
 use crate::heal::evidence::Supplied;
 use crate::heal::report::{PalaceReport, Status};
-use crate::heal::{Event, RepairMode, database, embed};
+use crate::heal::{Event, Events, RepairMode, database, embed};
 use crate::sqlite::Mode;
 use crate::store::audit::Verdict;
 
-/// Recover lost vectors and mend the index, without re-embedding.
+/// Recover lost vectors and mend the index and the database, without re-embedding.
 ///
 /// Takes vectors from the queue, the ledger, the damaged index and quarantined directories, makes SQLite's own indexes and
-/// the full-text table again if they are damaged, and keeps what it replaces.
+/// the full-text table again if they are damaged, makes a corrupt database again from the ledger, and keeps what it replaces.
 /// Works mounted or not; unmounted, it refuses while another process has the palace open. It can be interrupted and run
 /// again.
 #[derive(clap::Args)]
@@ -74,19 +74,38 @@ impl Heal {
         if !self.json {
             say(style(clean(palace.display())).bold());
         }
-        let damage = if self.quick { Ok(None) } else { database::inspect(&mut palace_client.database()) };
-        let mended = match &damage {
+        let mut damage = if self.quick { Ok(None) } else { database::inspect(&mut palace_client.database()) };
+        let mut mended = match &damage {
             Ok(Some(damage @ Damage::Derived(_))) => self.mend_database(&palace_client, damage),
             _ => Ok(()),
         };
+        let fault = check::corruption(&palace_client, &damage, mended.is_err());
+        let mut gaps = Vec::new();
+        if let Some(fault) = &fault {
+            (damage, mended) =
+                (Ok(None), self.replace_database(&mut palace_client, fault, &events).map(|left| gaps = left));
+        }
         // Damaged tables do not say truly which drawers exist, so the index is not made to match them.
-        let only_look = self.dry_run || matches!(damage, Ok(Some(Damage::Tables(_))));
+        let only_look = self.dry_run
+            || matches!(damage, Ok(Some(Damage::Tables(_) | Damage::Corrupt(_))))
+            || (fault.is_some() && mended.is_err());
         let mut report = palace_client.heal_palace(
             if only_look { RepairMode::Inspect } else { RepairMode::Heal },
             &Supplied::default(),
             &events,
         );
+        if fault.is_some() && self.dry_run {
+            report = PalaceReport::new(palace);
+        }
         damage.iter().flatten().for_each(|damage| report.note_damage(damage));
+        report.reasons.extend(fault);
+        gaps.into_iter().for_each(|gap| report.note_damage(&Damage::Tables(gap)));
+        if !only_look && !palace_client.is_guarded() {
+            let recorded = palace_client.here(&events, |context| crate::heal::record_files(&context.home));
+            recorded.unwrap_or_else(|error| {
+                output::note(clean(format_args!("MemPalace's other files were not recorded: {error:#}")))
+            });
+        }
         let mut report = report.conclude(damage.map_err(Into::into).and(mended).err());
         if let Some(command) = self.embed_with.as_ref().filter(|_| !only_look && report.error.is_none()) {
             let supplied = embed_lost(command, &palace_client, &mut report)?;
@@ -103,15 +122,42 @@ impl Heal {
         Ok(report)
     }
 
+    fn tell(&self, line: String) {
+        if !self.json {
+            say(format_args!("  {}", clean(line)));
+        }
+    }
+
+    /// Returns what may be missing from the new one.
+    fn replace_database(
+        &self,
+        palace_client: &mut PalaceClient,
+        fault: &str,
+        events: Events<'_>,
+    ) -> anyhow::Result<Vec<String>> {
+        self.tell(format!("{fault}; plan: make the database again from the ledger"));
+        if self.dry_run {
+            return Ok(Vec::new());
+        }
+        let rebuilt = palace_client.replace_database(events)?;
+        Daemons.record(
+            &palace_client.palace,
+            "heal the database".into(),
+            Verdict::Healed,
+            format!("{fault}; {rebuilt}"),
+        );
+        self.tell(rebuilt.to_string());
+        Ok(rebuilt.gaps)
+    }
+
     fn mend_database(&self, palace_client: &PalaceClient, damage: &Damage) -> anyhow::Result<()> {
-        let tell = |line: String| (!self.json).then(|| say(format_args!("  {}", clean(line))));
-        tell(format!("{damage}; plan: make SQLite's indexes and the full-text table again"));
+        self.tell(format!("{damage}; plan: make SQLite's indexes and the full-text table again"));
         if !self.dry_run {
             let done =
                 format!("made them again; the damaged file is kept as {}", database::mend(&palace_client.database())?);
             let (palace, reason) = (&palace_client.palace, format!("{damage}; {done}"));
             Daemons.record(palace, "heal the database".into(), Verdict::Healed, reason);
-            tell(done);
+            self.tell(done);
         }
         Ok(())
     }

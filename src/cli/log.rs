@@ -36,6 +36,7 @@ impl Log {
         let root = root_of(self.dir.as_deref())?;
         // So that a loss of a moment ago is in the log.
         super::stores::alarms(&root);
+        super::past::tell_of_deletions(&root);
         let mut entries = read(&root, 0).with_context(|| format!("cannot read the log of {}", root.display()))?;
         let mut last = 0;
         loop {

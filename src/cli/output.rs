@@ -44,8 +44,11 @@ pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
         #[serde(flatten)]
         value: T,
     }
-    say(serde_json::to_string(&Versioned { format: JSON_FORMAT, value })?);
-    Ok(())
+    let mut out = std::io::BufWriter::new(std::io::stdout().lock());
+    match serde_json::to_writer(&mut out, &Versioned { format: JSON_FORMAT, value }) {
+        Err(error) if !error.is_io() => Err(error.into()),
+        _ => Ok(writeln!(out).and_then(|()| out.flush()).unwrap_or_default()),
+    }
 }
 
 /// The word that JSON has for a value of an enum.
@@ -59,6 +62,13 @@ pub fn size(bytes: u64) -> String {
 
 pub fn local_time(time: jiff::Timestamp) -> String {
     time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}
+
+/// Asks on standard error, and reads the answer from standard input.
+pub fn confirm(question: &str) -> std::io::Result<bool> {
+    let (mut answer, _) = (String::new(), write!(std::io::stderr(), "{question} [y/N] "));
+    std::io::stdin().read_line(&mut answer)?;
+    Ok(["y", "yes"].contains(&&*answer.trim().to_lowercase()))
 }
 
 pub fn status(status: Status) -> StyledObject<String> {
@@ -94,10 +104,12 @@ impl Meter {
         Self { what, shown: Mutex::default() }
     }
 
-    /// Shows a heal's progress, and passes over its other events.
+    /// Shows a heal's progress and notices.
     pub fn follow(&self, event: Event) {
-        if let Event::Progress { done, total } = event {
-            self.show(done, total);
+        match event {
+            Event::Progress { done, total } => self.show(done, total),
+            Event::Notice { action, reason, .. } => note(clean(format_args!("{action}: {reason}"))),
+            Event::Plan { .. } => {}
         }
     }
 

@@ -12,9 +12,11 @@ use crate::chroma::SegmentId;
 use crate::chroma::names::{self, DATABASE};
 use crate::guard::upkeep::Daemon;
 use crate::heal::evidence::Supplied;
+use crate::heal::rebuild::{self, Rebuilt};
 use crate::heal::report::PalaceReport;
 use crate::heal::{self, Events, PalaceContext, RepairMode, gc, quarantine};
 use crate::index::draft::WriterLock;
+use crate::ledger::{Home, Location};
 use crate::mempalace;
 use crate::mount::control::Client;
 use crate::mount::request::Request;
@@ -88,6 +90,17 @@ impl Daemon for Daemons {
         let request = Request::Record { palace: palace.to_string_lossy().into_owned(), action, verdict, reason };
         daemon_of(palace).map(|mut daemon| daemon.ask::<()>(&request, &|_| {}));
     }
+
+    fn level(&self, palace: &Path) {
+        daemon_of(palace).map(|mut daemon| daemon.ask::<()>(&Request::Level { palace: palace.into() }, &|_| {}));
+    }
+
+    fn home(&self, palace: &Path) -> anyhow::Result<Home> {
+        let Some(mount) = mounts::guarding(palace) else { return Home::find(palace, &Location::new(None)?) };
+        let mut daemon = Client::connect(&mount)?;
+        let location = daemon.ask(&Request::Location, &|_| {})?;
+        Home::find(palace, &Location { mount: Some((mount.point, daemon.covered()?.into())), ..location })
+    }
 }
 
 pub struct PalaceClient {
@@ -104,6 +117,15 @@ impl PalaceClient {
     }
 
     pub fn changing(palace: &Path) -> anyhow::Result<Self> {
+        let client = Self::beside_others(palace)?;
+        if client.daemon.is_none() {
+            holders::require_unused(palace, &names::databases(palace))?;
+        }
+        Ok(client)
+    }
+
+    /// For work that other programs may go on beside.
+    pub fn beside_others(palace: &Path) -> anyhow::Result<Self> {
         let shown = palace.display();
         let lock = File::open(palace).with_context(|| format!("cannot open {shown}"))?;
         let locked = lock.try_lock();
@@ -113,7 +135,6 @@ impl PalaceClient {
         if matches!(locked, Err(TryLockError::WouldBlock)) {
             return Err(Busy(format!("another palacefs command is working on {shown}; let it finish")).into());
         }
-        holders::require_unused(palace, &names::databases(palace))?;
         Ok(Self { _lock: Some(lock), ..Self::reading(palace) })
     }
 
@@ -128,7 +149,8 @@ impl PalaceClient {
         work: impl FnOnce(&mut PalaceContext<'_>) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
         let (dir, state, writer) = (&self.palace, State::of(&self.palace)?, &WriterLock::default());
-        work(&mut PalaceContext { dir, name: dir, db: &mut self.database(), state, writer, events })
+        let home = Home::of(dir, Some(&state), &Location::new(None)?)?;
+        work(&mut PalaceContext { dir, name: dir, db: &mut self.database(), state, home, writer, events })
     }
 
     /// Has the daemon do `request`, or else does the same `work` here.
@@ -151,6 +173,19 @@ impl PalaceClient {
         };
         let report = self.run(request, events, |context| Ok(heal::heal_palace(context, repair, supplied)));
         report.unwrap_or_else(|error| PalaceReport::new(&self.palace).conclude(Some(error)))
+    }
+
+    pub fn is_guarded(&self) -> bool {
+        self.daemon.is_some()
+    }
+
+    /// Gets all that the palace holds into its ledger.
+    pub fn level(&mut self, events: Events<'_>) -> anyhow::Result<()> {
+        self.run(|palace| Request::Level { palace }, events, heal::level)
+    }
+
+    pub fn replace_database(&mut self, events: Events<'_>) -> anyhow::Result<Rebuilt> {
+        self.run(|palace| Request::ReplaceDatabase { palace }, events, rebuild::replace_database)
     }
 
     pub fn collect(&mut self, dry_run: bool) -> anyhow::Result<Vec<gc::Disposal>> {

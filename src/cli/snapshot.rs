@@ -7,9 +7,10 @@ use serde_json::json;
 
 use super::output::{self, Meter, clean, say};
 use super::palace_client::{self, Daemons, PalaceClient};
-use super::{Exit, stores};
+use super::{Exit, past, stores};
 use crate::chroma::names::{self, DATABASE};
 use crate::guard::upkeep::{self, Daemon};
+use crate::mempalace::files::{Installation, Places};
 use crate::os::removal::Requested;
 use crate::snapshot::capture::{self, Request};
 use crate::snapshot::manifest::{Kind, Summary};
@@ -18,7 +19,7 @@ use crate::store::audit::Verdict;
 
 /// Take, list, verify, restore and delete snapshots of a palace.
 ///
-/// A snapshot holds the databases, the knowledge graph and the indexes as they were at one moment. Snapshots are kept
+/// A snapshot holds the databases, the indexes and MemPalace's other files as they were at one moment. Snapshots are kept
 /// beside the palace, and outlive it. A mount takes them by itself.
 #[derive(clap::Args)]
 #[command(after_help = "Exit codes: 0 done, 1 a snapshot is damaged or the palace is in use, 2 could not.")]
@@ -122,7 +123,8 @@ impl Snapshot {
         ensure!(names::is_any_palace(&palace), "there is no palace at {}: it holds no {DATABASE}", palace.display());
         let meter = Meter::new("storing megabytes");
         let progress = &|done, total| meter.show(done, total);
-        let request = Request { palace: &palace, name, kind: Kind::Manual, progress };
+        let places = &Places::of(&palace, &Installation::find());
+        let request = Request { palace: &palace, places, name, kind: Kind::Manual, progress };
         let taken = capture::create(&store, &stores::lock(&store)?, &request)?;
         let (drawers, added) = (taken.drawers.values().sum::<u64>(), output::size(taken.added_bytes));
         self.tell(
@@ -214,10 +216,12 @@ impl Snapshot {
             "{} is not a palace, and is not replaced; use --to with a new directory",
             palace.display()
         );
-        let _lock = palace.exists().then(|| PalaceClient::changing(&palace)).transpose()?;
+        past::try_to_level(&palace);
+        let client = palace.exists().then(|| PalaceClient::changing(&palace)).transpose()?;
         let meter = Meter::new("megabytes");
         let replaced = restore::restore(&store, &lock, &summary, &palace, &|done, total| meter.show(done, total))?;
-        upkeep::acknowledge(&store, &palace)?;
+        drop(client);
+        past::accept_restored(&store, &palace)?;
         let saved = replaced.as_ref().map_or_else(
             || "there was nothing to replace".into(),
             |replaced| format!("what it replaced is snapshot {}", replaced.name),
@@ -257,8 +261,8 @@ impl Snapshot {
     }
 }
 
-/// Accept that a palace has shrunk. Clears its alarms and unpins their snapshots. The missing drawers' vectors are erased
-/// after the grace period.
+/// Accept that a palace has shrunk. Clears its alarms and unpins their snapshots. The missing drawers are erased from the
+/// ledger after the grace period.
 #[derive(clap::Args)]
 pub struct Acknowledge {
     #[command(flatten)]

@@ -3,7 +3,7 @@
 use super::output::note;
 use super::palace_client::{self, Daemons};
 use crate::chroma::names;
-use crate::guard::upkeep;
+use crate::guard::upkeep::{self, Daemon};
 use crate::mempalace;
 use crate::mount::control::Client;
 use crate::os::mounts;
@@ -27,6 +27,26 @@ pub fn palace(path: Option<&Path>) -> anyhow::Result<PathBuf> {
         [] => path,
         _ => anyhow::bail!("{} holds several palaces; name one", path.display()),
     })
+}
+
+/// The same, or else the only palace at or below `path` that has a history. The settings that named it may be gone with it.
+pub fn palace_or_remembered(path: Option<&Path>) -> anyhow::Result<PathBuf> {
+    let named = palace(path)?;
+    let home = Daemons.home(&named)?;
+    if names::is_any_palace(&named) || home.about()?.is_some() {
+        return Ok(named);
+    }
+    let below = path.map(|path| palace_client::resolve(Some(path))).transpose()?;
+    let mut known = home.location().palaces();
+    known.retain(|palace| below.as_ref().is_none_or(|below| palace.starts_with(below)));
+    if known.len() > 1 {
+        known.retain(|palace| mempalace::is_own(palace, palace, || None) && !names::is_palace(palace));
+    }
+    match &known[..] {
+        [] => Ok(named),
+        [only] => Ok(only.clone()),
+        several => anyhow::bail!("several palaces have a history; name one of {several:?}"),
+    }
 }
 
 pub fn open(palace: &Path) -> anyhow::Result<SnapshotStore> {

@@ -1,23 +1,24 @@
 //! `palacefs uninstall`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
 use super::output::{clean, say};
-use super::palace_client::PalaceClient;
+use super::palace_client::{Daemons, PalaceClient};
 use super::{Exit, log, stores};
 use crate::chroma::names;
+use crate::guard::upkeep::Daemon;
 use crate::heal::report::Status;
 use crate::heal::{RepairMode, gc};
-use crate::os::removal::{Requested, remove_below};
+use crate::os::removal::{Requested, remove, remove_below};
 use crate::snapshot::alarm;
 use crate::store::{self, StateDir};
 
 /// Remove the service, unmount, and remove palacefs's own files, leaving a plain palace.
 ///
-/// A palace that is not healthy keeps its ledger, which may be the only copy of some vectors. Snapshots stay unless you
-/// say otherwise.
+/// A palace that is not healthy keeps all that palacefs has of it. Snapshots and the ledger, which has the only copy of
+/// deleted drawers, stay unless you say otherwise.
 #[derive(clap::Args)]
 #[command(after_help = "Exit codes: 0 done, 1 the palace is in use or not healthy, 2 could not.")]
 pub struct Uninstall {
@@ -26,6 +27,9 @@ pub struct Uninstall {
     /// Delete all snapshots too
     #[arg(long)]
     delete_snapshots: bool,
+    /// Delete the ledger too, and with it the history
+    #[arg(long)]
+    delete_history: bool,
 }
 
 impl Uninstall {
@@ -34,17 +38,16 @@ impl Uninstall {
         #[cfg(mount)]
         super::guarding::stop(&root)?;
         let mut exit = Exit::Done;
-        for palace in
-            names::find_palaces(&root).iter().filter(|palace| **palace != root && palace.join(store::DIR).exists())
+        for palace in names::find_palaces(&root)
+            .iter()
+            .filter(|palace| **palace != root && (palace.join(store::DIR).exists() || self.delete_history))
         {
             let mut palace_client = PalaceClient::changing(palace)?;
             if let Some(reason) = objection(&mut palace_client)? {
                 say(clean(format_args!("{}: {reason}, and then this again", palace.display())));
                 exit = Exit::Attention;
             } else {
-                remove_below(palace, store::DIR.as_ref(), &Requested)
-                    .with_context(|| format!("cannot tidy {}", palace.display()))?;
-                say(clean(format_args!("{} is a plain palace", palace.display())));
+                self.tidy(palace).with_context(|| format!("cannot tidy {}", palace.display()))?;
             }
         }
         if !root.join(store::DIR).exists() {
@@ -63,6 +66,25 @@ impl Uninstall {
             remove_below(&root, store::DIR.as_ref(), &Requested)?;
         }
         Ok(exit)
+    }
+
+    fn tidy(&self, palace: &Path) -> anyhow::Result<()> {
+        let home = Daemons.home(palace)?;
+        let has_history = home.dir().exists();
+        if has_history && self.delete_history {
+            remove(home.dir(), &Requested)?;
+        }
+        if self.delete_history || !has_history || !home.is_inside() {
+            remove_below(palace, store::DIR.as_ref(), &Requested)?;
+        }
+        say(clean(format_args!("{} is a plain palace", palace.display())));
+        if has_history && !self.delete_history {
+            let dir = home.shown().display();
+            say(clean(format_args!(
+                "its history, with the texts of deleted drawers, stays in {dir}; --delete-history removes it"
+            )));
+        }
+        Ok(())
     }
 }
 

@@ -46,6 +46,8 @@ bitflags::bitflags! {
         const FOLDING = 1 << 4;
         /// The database file has been replaced or overwritten since the last admission.
         const REPLACED = 1 << 5;
+        /// Something has been committed since the tables were last compared with the ledger.
+        const UNCOMPARED = 1 << 6;
     }
 }
 
@@ -56,6 +58,7 @@ pub enum Problem {
     Ledger(CollectionId),
     Persist(SegmentId),
     Callers,
+    OtherFiles,
     Background(&'static str),
 }
 
@@ -74,7 +77,7 @@ impl Problems {
         self.0.retain(|problem, _| match problem {
             Problem::Collection(id) | Problem::Ledger(id) => collections.iter().any(|live| live.id == *id),
             Problem::Persist(segment) => collections.iter().any(|live| live.segment == *segment),
-            Problem::Callers | Problem::Background(_) => true,
+            Problem::Callers | Problem::OtherFiles | Problem::Background(_) => true,
         });
     }
 

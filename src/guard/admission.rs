@@ -61,7 +61,7 @@ impl PalaceGuard {
     /// The work at mount.
     pub fn open(&self) {
         let work = || match (self.is_in_use(), self.is_pending()) {
-            (true, _) => Some(self.coordinator.admit(None, None)),
+            (true, _) => Some(self.coordinator.admit(None, None).inspect(|()| drop(self.record_files()))),
             (false, pending) => pending.then(|| self.coordinator.finish_renames()),
         };
         // A panic is reported by its hook, and must not leave the gates shut.
@@ -77,7 +77,7 @@ impl PalaceGuard {
     /// The work before an unmount, which leaves a palace that is whole without palacefs.
     pub fn settle(&self) -> anyhow::Result<()> {
         if self.is(Flags::ADMITTED) && self.is_in_use() && self.copy_ends() {
-            self.coordinator.admit(None, None).and_then(|()| self.coordinator.run(Task::Erase))
+            self.coordinator.level(true).and_then(|()| self.coordinator.run(Task::Erase))
         } else if self.is_pending() {
             self.coordinator.finish_renames()
         } else {
@@ -154,7 +154,7 @@ impl PalaceGuard {
         self.wait_for(caller, move |palace| {
             if purpose == DatabaseUse::Overwrite {
                 // A heal that is under way must not write into the middle of the copy.
-                palace.coordinator.undisturbed(|| {});
+                palace.coordinator.undisturbed(|| palace.save_rows(None));
             } else if palace.copy_ends()
                 && let Err(error) = palace.coordinator.admit(Some(caller.process), None)
             {

@@ -23,6 +23,8 @@ pub fn run(palace: &Palace, coordinator: &Coordinator, wait: bool) {
         let outcome = catch_unwind(work).unwrap_or_else(|_| Err(anyhow::anyhow!("it panicked")));
         let what = match task {
             Task::Capture => "copy the queue",
+            Task::Files => "record MemPalace's other files",
+            Task::Explain | Task::Compare => "compare the database with the ledger",
             Task::Fold => "fold the queue into the index",
             Task::Erase => "erase what has expired",
             // These serve speed alone.

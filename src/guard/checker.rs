@@ -1,16 +1,20 @@
 //! Keeps a palace's seals true: by a few small queries while the guard has seen every change, by a diagnosis otherwise.
 
+use std::time::{Duration, Instant};
+
 use rustc_hash::FxHashMap;
 
 use super::activity::{Flags, Problem};
 use super::publisher::Publisher;
-use super::redo::Redo;
+use super::rebuilder::Rebuilder;
+use super::schedule::Task;
 use super::seals::{Capture, Rows, Seals, can_record_again};
 use super::turn::Turn;
 use crate::chroma::catalogue::{self, Collection, Schema};
 use crate::chroma::queue::{self, Change};
 use crate::chroma::{CollectionId, SegmentId};
 use crate::heal::evidence::Supplied;
+use crate::heal::recording::{self, DatabaseFiles};
 use crate::heal::report::{CollectionReport, PalaceReport, Status};
 use crate::heal::seal::Seal;
 use crate::heal::{self, RepairMode};
@@ -23,7 +27,9 @@ use crate::store::audit::Verdict;
 pub struct Checker {
     pub seals: Seals,
     pub publisher: Publisher,
-    pub redo: Redo,
+    rebuilder: Rebuilder,
+    /// When the last comparison has been over for long enough, by how long it took.
+    next_comparison: Option<Instant>,
     collections: Vec<Collection>,
     /// Those that were seen to be dropped, and whose ledgers have not been set aside yet.
     dropped: Vec<CollectionId>,
@@ -61,7 +67,6 @@ impl Checker {
         let mut activity = turn.palace.activity();
         activity.segments.list(known.then_some(&collections));
         activity.problems.keep_only(&collections);
-        self.redo.keep_only(&collections);
         self.collections = collections;
         Ok(known)
     }
@@ -69,7 +74,7 @@ impl Checker {
     /// Sets aside the ledgers of the collections that are gone, and forgets them. Returns the others.
     pub fn retire_dropped(&mut self, turn: &Turn<'_>) -> std::io::Result<Vec<CollectionId>> {
         let live: Vec<_> = self.collections.iter().map(|collection| collection.id).collect();
-        crate::ledger::retirement::set_aside(&turn.context.state, &live, &self.dropped)?;
+        crate::ledger::retirement::set_aside(&turn.context.home, &live, &self.dropped)?;
         self.dropped.clear();
         Seal::keep_only(&turn.context.state, &live)?;
         self.seals.keep_only(&live);
@@ -80,10 +85,43 @@ impl Checker {
     /// Makes every collection whole, or only reports it under `--no-heal`. `loading` is about to be read by Chroma.
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn admit(&mut self, turn: &mut Turn<'_>, by: Option<Pid>, loading: Option<SegmentId>) -> anyhow::Result<()> {
+        let (palace, home) = (turn.palace, &turn.context.home);
+        let is_first = !palace.is(Flags::ADMITTED);
+        let is_unknown = palace.is(Flags::REPLACED)
+            || (is_first && DatabaseFiles::compared(home) != Some(DatabaseFiles::of(turn.context.dir)?));
+        if is_first || is_unknown {
+            palace.schedule.within(Task::Files, Duration::ZERO);
+            self.rebuilder.run(turn, is_unknown)?;
+        }
+        match self.admit_collections(turn, by, loading, is_unknown) {
+            Err(error) if !matches!(error.downcast_ref(), Some(Error::Corrupt(_))) => Err(error),
+            Ok(()) if !self.collections.is_empty() => Ok(()),
+            outcome => {
+                if self.rebuilder.run(turn, outcome.is_err())? {
+                    self.admit_collections(turn, by, loading, true)
+                } else {
+                    outcome
+                }
+            }
+        }
+    }
+
+    /// With `compare` each gets a diagnosis, whatever its seal says.
+    fn admit_collections(
+        &mut self,
+        turn: &mut Turn<'_>,
+        by: Option<Pid>,
+        loading: Option<SegmentId>,
+        compare: bool,
+    ) -> anyhow::Result<()> {
         let palace = turn.palace;
         turn.finish_renames()?;
         self.read_catalogue(turn)?;
         palace.set(Flags::ADMITTED, true);
+        if compare {
+            self.collections.iter().for_each(|collection| palace.activity().segments.tamper(collection.segment));
+        }
+        self.record_catalogue(turn);
         let repair = if palace.root.options.heal { RepairMode::Heal } else { RepairMode::Record };
         let mut outcome = Ok(());
         for collection in self.collections.clone() {
@@ -91,7 +129,7 @@ impl Checker {
             if loading != Some(collection.segment) && palace.activity().foreign.is_open(collection.segment) {
                 continue;
             }
-            self.redo.run(turn, &collection, false);
+            turn.redo(&collection);
             if let Err(error) = self.ensure(turn, &collection, by, repair, Rows::Uncaptured) {
                 let reason = format!("{error:#}");
                 if !matches!(error.downcast_ref(), Some(Error::Locked)) {
@@ -106,6 +144,51 @@ impl Checker {
         }
         palace.set(Flags::REPLACED, false);
         outcome
+    }
+
+    /// A failure leaves the work that needs no ledger to go on.
+    fn record_catalogue(&mut self, turn: &mut Turn<'_>) {
+        let outcome = recording::begin(&mut turn.context);
+        if !self.collections.is_empty() {
+            DatabaseFiles::of(turn.context.dir).into_iter().for_each(|files| files.note_identity(&turn.context.home));
+        }
+        let failure = outcome.err().filter(|error| error.downcast_ref::<Error>().is_none());
+        let problem = failure.map(|error| format!("the ledger cannot be written: {error:#}"));
+        turn.palace.activity().problems.report(Problem::Background("record the catalogue"), problem);
+    }
+
+    /// Finds what has changed in the tables with no queue row.
+    pub fn compare(&mut self, turn: &mut Turn<'_>) -> anyhow::Result<()> {
+        let (palace, began) = (turn.palace, turn.palace.root.host.now());
+        palace.activity().clients.forget_unexplained();
+        palace.set(Flags::UNCOMPARED, false);
+        let mut compare = || {
+            self.read_catalogue(turn)?;
+            self.record_catalogue(turn);
+            let mut written = self.collections.clone().into_iter().filter(|collection| collection.dimension.is_some());
+            written.try_for_each(|collection| {
+                self.review(turn, &collection, palace.has_sessions() && palace.is_as_sealed())
+            })
+        };
+        let outcome = compare().inspect_err(|_| palace.set(Flags::UNCOMPARED, true));
+        let ended = palace.root.host.now();
+        self.next_comparison = Some(ended + 4 * (ended - began));
+        outcome
+    }
+
+    /// How long until comparisons would take no more than a fifth of the time.
+    pub fn comparison_delay(&self, turn: &Turn<'_>) -> Duration {
+        self.next_comparison.map_or(Duration::ZERO, |next| next.saturating_duration_since(turn.palace.root.host.now()))
+    }
+
+    /// A diagnosis that nobody is waiting for. Unless it is `urgent` it mends nothing: the files may be in the middle of
+    /// being copied or removed, and the next load sees to them.
+    fn review(&mut self, turn: &mut Turn<'_>, collection: &Collection, urgent: bool) -> anyhow::Result<()> {
+        let (palace, segment) = (turn.palace, collection.segment);
+        let may_heal = urgent && palace.root.options.heal && !palace.activity().foreign.is_open(segment);
+        let taken = palace.activity().unreviewed.take(segment);
+        let healed = self.heal(turn, collection, None, if may_heal { RepairMode::Heal } else { RepairMode::Record });
+        healed.inspect_err(|_| palace.activity().unreviewed.put_back(segment, taken)).map(drop)
     }
 
     /// A seal that is true now, with the rows asked for. `None` for a collection that is empty or unknown.
@@ -146,27 +229,29 @@ impl Checker {
     pub fn capture_all(&mut self, turn: &mut Turn<'_>) -> anyhow::Result<()> {
         let (palace, before) = (turn.palace, self.collections.clone());
         self.read_catalogue(turn)?;
+        self.record_catalogue(turn);
         if before.iter().any(|old| self.collections.iter().all(|live| live.id != old.id)) {
             palace.schedule.erase_by(0);
         }
         for collection in self.collections.clone() {
-            self.redo.run(turn, &collection, false);
+            turn.redo(&collection);
             let segment = collection.segment;
             let mut is_due = palace.activity().unreviewed.segments().contains(&segment);
+            let mut is_behind = !palace.activity().segments.is_unknown(segment);
             if let Some(seal) = self.seals.get(turn, &collection) {
                 let (index, can_record) = (seal.index, can_record_again(turn, &collection, &seal));
                 let copied = self.seals.capture(turn, &collection, seal, Rows::Uncaptured)?;
                 // If SQL has done harm, a running Chroma passes no gate, and would drop its next writes, so it cannot
                 // wait. Changed index files can: they may be in the middle of being copied or removed.
+                is_behind = matches!(copied, Capture::Missed);
                 let is_urgent = !matches!(copied, Capture::Level(..))
                     && palace.activity().loads.sessions().any(|session| session.segment == segment);
                 is_due |= (can_record || is_urgent) && palace.fingerprint(segment)? == index;
             }
             if is_due && collection.dimension.is_some() {
-                let may_heal = palace.root.options.heal && !palace.activity().foreign.is_open(segment);
-                let taken = palace.activity().unreviewed.take(segment);
-                self.heal(turn, &collection, None, if may_heal { RepairMode::Heal } else { RepairMode::Record })
-                    .inspect_err(|_| palace.activity().unreviewed.put_back(segment, taken))?;
+                self.review(turn, &collection, true)?;
+            } else if is_behind && collection.dimension.is_some() {
+                self.review(turn, &collection, false)?;
             }
         }
         let unreviewed = &mut palace.activity().unreviewed;
@@ -212,7 +297,9 @@ impl Checker {
         repair: RepairMode,
     ) -> anyhow::Result<Option<Seal>> {
         let (palace, segment) = (turn.palace, collection.segment);
-        self.redo.run(turn, collection, false);
+        if !recording::follow(&mut turn.context, collection).unwrap_or(false) {
+            palace.save_rows(Some(collection.id));
+        }
         self.seals.write_back(turn, collection.id);
         self.publisher.forget(segment);
         let tampered = palace.activity().segments.unseal(segment);

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::host::Caller;
 use crate::os::file::{OpenFlags, OpenMode};
@@ -33,6 +33,8 @@ struct User {
     /// How many commits there had been when it came, and how many of those since were its own.
     arrival: u64,
     commits: u64,
+    /// It is palacefs, or has loaded an index as Chroma does, so what it changes is in the queue.
+    uses_queue: bool,
 }
 
 #[derive(Default)]
@@ -44,12 +46,14 @@ pub struct Clients {
     readers: u32,
     commits: u64,
     last_use: Option<Instant>,
+    /// Those that have committed, and may have changed the tables with no queue row.
+    unexplained: FxHashSet<Pid>,
 }
 
 impl Clients {
     pub fn open(&mut self, process: Pid, purpose: DatabaseUse, now: Instant) {
         self.last_use = Some(now);
-        let newcomer = User { handles: 0, arrival: self.commits, commits: 0 };
+        let newcomer = User { handles: 0, arrival: self.commits, commits: 0, uses_queue: false };
         *match purpose {
             DatabaseUse::Read => &mut self.readers,
             DatabaseUse::ReadWrite => &mut self.users.entry(process).or_insert(newcomer).handles,
@@ -69,9 +73,35 @@ impl Clients {
         false
     }
 
-    pub fn commit(&mut self, process: Pid, now: Instant) {
+    /// Returns whether the queue explains what it has changed.
+    pub fn commit(&mut self, process: Pid, now: Instant) -> bool {
         (self.commits, self.last_use) = (self.commits + 1, Some(now));
         self.users.entry(process).and_modify(|user| user.commits += 1);
+        let is_explained = self.uses_queue(process);
+        self.unexplained.extend((!is_explained).then_some(process));
+        is_explained
+    }
+
+    pub fn uses_queue(&self, process: Pid) -> bool {
+        self.users.get(&process).is_some_and(|user| user.uses_queue)
+    }
+
+    pub fn explain(&mut self, process: Pid) {
+        self.users.entry(process).and_modify(|user| user.uses_queue = true);
+        self.unexplained.remove(&process);
+    }
+
+    pub fn has_unexplained(&self) -> bool {
+        !self.unexplained.is_empty()
+    }
+
+    pub fn forget_unexplained(&mut self) {
+        self.unexplained.clear();
+    }
+
+    /// Whether a process has the database open, and is not known for a Chroma or for one that commits.
+    pub fn is_silent(&self, process: Pid) -> bool {
+        self.users.get(&process).is_some_and(|user| user.commits == 0 && !user.uses_queue)
     }
 
     pub fn commits(&self) -> u64 {

@@ -18,10 +18,14 @@ use super::status::Progress;
 use super::turn::{Turn, WorkerDb};
 use super::uncommitted;
 use crate::chroma::SegmentId;
-use crate::chroma::names::Part;
+use crate::chroma::catalogue::Collection;
+use crate::chroma::names::{self, Part};
 use crate::heal::evidence::Supplied;
+use crate::heal::rebuild::{self, Rebuilt};
+use crate::heal::recording::DatabaseFiles;
 use crate::heal::report::PalaceReport;
 use crate::heal::{Event, Events, PalaceContext, RepairMode, gc, quarantine};
+use crate::ledger::Home;
 use crate::os::processes::Pid;
 use crate::sqlite::Error;
 use crate::store::State;
@@ -77,10 +81,14 @@ impl Coordinator {
             if let Event::Progress { done, total } = event {
                 *self.progress.lock() = Some(Progress { done, total });
             }
+            if let Event::Notice { action, verdict, reason } = &event {
+                palace.log(None, action, *verdict, reason);
+            }
             events(event);
         };
         let (dir, name, state, writer) = (palace.dir(), &palace.path(), State::of(palace.dir())?, &palace.writer);
-        let context = PalaceContext { dir, name, db: &mut { db }, state, writer, events };
+        let home = Home::of(name, Some(&state), &palace.root.location())?;
+        let context = PalaceContext { dir, name, db: &mut { db }, state, home, writer, events };
         let outcome = work(&mut Turn { palace, context, db }, parts);
         *self.progress.lock() = None;
         palace.schedule.set(Task::Rest, Some(REST_AFTER));
@@ -172,7 +180,23 @@ impl Coordinator {
                     return Ok(());
                 }
                 turn.finish_renames()?;
-                if palace.is_in_use() { parts.checker.capture_all(turn) } else { Ok(()) }
+                let captured = if palace.is_in_use() { parts.checker.capture_all(turn) } else { Ok(()) };
+                match captured.as_ref().map_err(|error| error.downcast_ref()) {
+                    Err(Some(Error::Corrupt(_))) => parts.checker.admit(turn, None, None),
+                    Err(Some(Error::Locked)) | Ok(()) => captured,
+                    Err(_) => captured.inspect_err(|_| palace.save_rows(None)),
+                }
+            }),
+            Task::Files => palace.record_files(),
+            Task::Explain if !palace.activity().clients.has_unexplained() => Ok(()),
+            Task::Explain | Task::Compare if !palace.is(Flags::UNCOMPARED) || !self.may_compare() => Ok(()),
+            Task::Explain | Task::Compare => self.take_turn(timeout, &|_| {}, |turn, parts| {
+                let delay = parts.checker.comparison_delay(turn);
+                if !delay.is_zero() {
+                    palace.schedule.within(task, delay);
+                    return Ok(());
+                }
+                parts.checker.compare(turn).inspect_err(|_| palace.schedule.within(Task::Compare, COMMAND))
             }),
             Task::Fold if !palace.root.options.heal || !palace.is_in_use() || !palace.is_as_sealed() => Ok(()),
             Task::Fold => self.take_turn(FOLD, &|_| {}, |turn, parts| parts.folder.run(turn, &mut parts.checker)),
@@ -187,6 +211,43 @@ impl Coordinator {
                 Ok(())
             }
         }
+    }
+
+    /// A database that has been replaced gets its comparison at the next admission.
+    fn may_compare(&self) -> bool {
+        self.palace.is_in_use() && !self.palace.is(Flags::REPLACED) && names::is_palace(self.palace.dir())
+    }
+
+    /// Gets all that the palace holds into the ledger. Unless it is `thorough`, a Chroma is taken to use only its queue.
+    pub fn level(&self, thorough: bool) -> anyhow::Result<()> {
+        let palace = &self.palace;
+        anyhow::ensure!(palace.is_in_use(), "it is not in use, so the mount keeps no history of it");
+        let files = DatabaseFiles::of(palace.dir())?;
+        let admitted = self.admit(None, None);
+        palace.record_files().and(admitted)?;
+        self.take_turn(COMMAND, &|_| {}, |turn, parts| {
+            let is_suspect = palace.activity().clients.has_unexplained();
+            if palace.is(Flags::UNCOMPARED) && (thorough || is_suspect) {
+                parts.checker.compare(turn)?;
+            }
+            let is_recorded = |one| parts.checker.seals.get(turn, one).is_none_or(|seal| !seal.unrecorded);
+            anyhow::ensure!(parts.checker.collections().iter().all(is_recorded), "the disk is too full for the ledger");
+            let is_tampered =
+                |one: &Collection| palace.activity().segments.is_tampered(one.segment) && one.dimension.is_some();
+            let collections = parts.checker.collections();
+            if thorough && !collections.is_empty() && !collections.iter().any(is_tampered) {
+                files.note_compared(&turn.context.home);
+            }
+            Ok(())
+        })
+    }
+
+    /// `heal`, for a database that is corrupt.
+    pub fn replace_database(&self, events: Events<'_>) -> anyhow::Result<Rebuilt> {
+        self.palace.save_rows(None);
+        let rebuilt = self.take_turn(COMMAND, events, |turn, _| rebuild::replace_database(&mut turn.context));
+        self.palace.database_replaced();
+        rebuilt
     }
 
     /// `check` and `heal`.

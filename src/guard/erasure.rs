@@ -1,5 +1,5 @@
-//! Erases what has outlived the grace period: superseded and deleted vectors, the ledgers of dropped collections, and
-//! the indexes that heals replaced. While a shrink alarm stands, nothing goes.
+//! Erases what has outlived the grace period: superseded and deleted versions, the ledgers of dropped collections,
+//! and the indexes that heals replaced. While a shrink alarm stands, nothing goes.
 
 use rustc_hash::FxHashSet;
 
@@ -10,12 +10,12 @@ use crate::chroma::catalogue::Collection;
 use crate::chroma::{CollectionId, names};
 use crate::heal::apply;
 use crate::heal::inventory::Inventory;
-use crate::ledger::{Ledger, Retention, retirement};
+use crate::ledger::{Ledger, Retention, catalogues, files, retirement};
 use crate::os::disk;
 use crate::os::removal::Requested;
 use crate::snapshot::SnapshotStore;
 use crate::snapshot::alarm::{self, ReviewMode};
-use crate::store::StateDir;
+use crate::store::{Overtaken, StateDir};
 
 /// Replaced indexes of one segment that are kept within the grace period.
 const REPLACED_KEPT: usize = 3;
@@ -44,15 +44,21 @@ impl Eraser {
         let is_whole = |collection: &&Collection| {
             checker.seals.get(turn, collection).is_some_and(|seal| seal.lost == 0 && !seal.unhealed && !seal.unrecorded)
         };
-        let whole: Vec<_> = collections.iter().filter(is_whole).map(|collection| collection.id).collect();
+        let mut whole: Vec<_> = collections.iter().filter(is_whole).map(|collection| collection.id).collect();
+        whole.extend([catalogues::ID, files::ID]);
         // Each returns since when the oldest thing that it left has been waiting.
         let mut waiting = vec![
-            retirement::erase(&turn.context.state, &live, &whole, retention)?,
+            retirement::erase(&turn.context.home, &live, &whole, retention)?,
             self.erase_replaced(turn, &collections, &whole, retention)?,
         ];
         for collection in &collections {
             waiting.push(compact(turn, &mut checker.seals, collection, retention)?);
         }
+        let home = &turn.context.home;
+        waiting.extend([
+            catalogues::erase(home, retention, &retirement::collections(home)?)?,
+            files::erase(home, retention)?,
+        ]);
         palace.schedule.erase_at(waiting.into_iter().flatten().min().map(|since| palace.erasure_time(since)));
         Ok(())
     }
@@ -99,7 +105,7 @@ fn compact(
     collection: &Collection,
     retention: Retention,
 ) -> anyhow::Result<Option<u64>> {
-    let ledger = Ledger::of(&turn.context.state, collection);
+    let ledger = Ledger::of(&turn.context.home, collection);
     let (stamp, is_known) = (ledger.stamp()?, !turn.palace.activity().segments.is_unknown(collection.segment));
     // Only a ledger that is level with the database knows what is superseded.
     let seal = seals.get(turn, collection).filter(|seal| is_known && seal.ledger == stamp && !seal.unrecorded);
@@ -108,15 +114,16 @@ fn compact(
         return Ok(seal.superseded_since);
     }
     let history = ledger.read()?;
-    if history.damaged > 0 {
+    if !history.damaged.is_empty() {
         // Rot changes no stamp. The next admission rebuilds the ledger.
         (seal.ledger, seal.superseded_since) = (None, None);
     } else {
         let oldest = history.superseded_since(Retention { cutoff: 0, ..retention });
         if oldest.is_some_and(|since| since <= retention.cutoff) {
-            ledger.compact(&history, retention)?;
+            anyhow::ensure!(history.stamp == stamp, Overtaken);
+            seal.ledger = Some(ledger.compact(&history, retention, |_| true)?);
         }
-        (seal.ledger, seal.superseded_since) = (ledger.stamp()?, history.superseded_since(retention));
+        seal.superseded_since = history.superseded_since(retention);
     }
     seals.set(turn, collection, &seal);
     Ok(seal.superseded_since)

@@ -28,6 +28,8 @@ pub trait Host: Send + Sync {
 pub trait Worker: Send {
     /// As [`crate::sqlite::Database::run`].
     fn run(&self, timeout: Duration, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error>;
+    /// As [`crate::sqlite::Database::overwrite`].
+    fn overwrite(&self, timeout: Duration, kept: &str, new: &str) -> Result<(), Error>;
     /// Whether another client is in a write transaction.
     fn is_being_written(&self, timeout: Duration) -> Result<bool, Error>;
     /// Returns once everything that was written to these scratch files has reached the guard.

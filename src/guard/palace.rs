@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -12,28 +13,42 @@ use super::activity::{Activity, Flags, Problem};
 use super::clients::DatabaseUse;
 use super::host::Caller;
 use super::loads::Loads;
+use super::recent_rows::RecentRows;
 use super::root::Root;
 use super::schedule::{Schedule, Task};
 use super::stage::Session;
-use crate::chroma::SegmentId;
 use crate::chroma::index::{Files, Fingerprint};
+use crate::chroma::names::DATABASE;
+use crate::chroma::{CollectionId, SegmentId};
 use crate::heal::intent;
+use crate::heal::redo::Setback;
 use crate::index::draft::WriterLock;
+use crate::ledger::{Home, files};
 use crate::mempalace;
+use crate::mempalace::files::Places;
 use crate::os::disk::{self, Access};
-use crate::os::processes::Pid;
+use crate::os::processes::{Pid, Process};
 use crate::store::State;
 use crate::store::audit::Verdict;
 
-/// Persists copy the queue in time for Chroma's own purge. Copying it this soon after a commit as well saves the rows
-/// from SQL that deletes them.
-pub const CAPTURE_DELAY: Duration = Duration::from_secs(1);
+/// The ledger gets a change this long after it was made, with those that have come meanwhile.
+pub const CAPTURE_DELAY: Duration = Duration::from_millis(750);
+/// A Chroma's process can run SQL of its own too. That is looked for this long after a commit.
+const COMPARE_DELAY: Duration = Duration::from_secs(3600);
+/// Other files that the front end does not hear of are looked at this long after a commit.
+const FILES_DELAY: Duration = Duration::from_secs(20);
 
 pub struct Palace {
     pub(super) root: Arc<Root>,
     pub(super) writer: WriterLock,
     pub(super) schedule: Schedule,
     activity: Mutex<Activity>,
+    pub(super) recent_rows: Mutex<RecentRows>,
+    /// The database has been written to since it was last synced.
+    unsynced: AtomicBool,
+    /// How often MemPalace's other files have changed, and how many of those changes the ledger has.
+    file_changes: AtomicU64,
+    saved_file_changes: AtomicU64,
     _handle: File,
     dir: PathBuf,
 }
@@ -42,7 +57,19 @@ impl Palace {
     pub(super) fn new(root: Arc<Root>, handle: File, schedule: Schedule) -> Self {
         let (dir, mut activity) = (disk::path_of(&handle), Activity::new(Loads::new(root.host.clone())));
         activity.flags.set(Flags::RENAMING, State::of(&dir).is_ok_and(|state| intent::any(&state).unwrap_or(false)));
-        Self { root, writer: WriterLock::default(), schedule, activity: Mutex::new(activity), _handle: handle, dir }
+        let (writer, recent_rows, unsynced, file_changes, saved_file_changes) = Default::default();
+        Self {
+            root,
+            writer,
+            schedule,
+            activity: Mutex::new(activity),
+            recent_rows,
+            unsynced,
+            file_changes,
+            saved_file_changes,
+            _handle: handle,
+            dir,
+        }
     }
 
     /// The way to its files under the mount.
@@ -53,6 +80,10 @@ impl Palace {
     /// The way to it through the mount, which has the same names as the directory that it covers.
     pub fn path(&self) -> PathBuf {
         fs::read_link(&self.dir).unwrap_or_default()
+    }
+
+    pub fn home(&self) -> anyhow::Result<Home> {
+        Home::of(&self.path(), Some(&State::of(&self.dir)?), &self.root.location())
     }
 
     pub(super) fn activity(&self) -> MutexGuard<'_, Activity> {
@@ -140,6 +171,7 @@ impl Palace {
         if is_user && !in_use {
             activity.flags.set(Flags::LOADED, true);
         }
+        activity.clients.explain(caller.process);
         is_user
     }
 
@@ -151,10 +183,68 @@ impl Palace {
     /// A client is about to sync the database or its write-ahead log, which makes a commit final.
     pub fn committed(&self, process: Pid) {
         let mut activity = self.activity();
-        activity.clients.commit(process, self.root.host.now());
+        let is_explained = activity.clients.commit(process, self.root.host.now());
         let delay = if activity.unreviewed.is_empty() { CAPTURE_DELAY } else { Duration::ZERO };
+        activity.flags.set(Flags::UNCOMPARED, true);
         drop(activity);
+        self.unsynced.store(false, Ordering::Relaxed);
         self.schedule_capture(delay);
+        if self.is(Flags::ADMITTED) {
+            self.schedule.within(Task::Files, FILES_DELAY);
+            self.schedule.within(Task::Compare, COMPARE_DELAY);
+            if !is_explained {
+                self.schedule.within(Task::Explain, CAPTURE_DELAY);
+            }
+        }
+    }
+
+    /// A client has written to the database or its write-ahead log.
+    pub fn written(&self) {
+        self.unsynced.store(true, Ordering::Relaxed);
+    }
+
+    /// Takes note of what a commit has done to the queue. Its writer is waiting for the sync of the log, or of the database.
+    pub fn see_commit(&self, process: Pid, in_log: bool) {
+        let database = self.dir.join(DATABASE);
+        // In WAL mode a sync of the database is no commit, and keeps no writer waiting.
+        if self.is_in_use() && (in_log || !disk::with_suffix(&database, "-wal").exists()) {
+            // Any other program means what it does.
+            let is_chroma = self.activity().clients.uses_queue(process);
+            let note = |setback: Setback| if is_chroma { Ok(setback.note(&State::of(&self.dir)?)?) } else { Ok(()) };
+            let seen = self.recent_rows.lock().look(&database, &|| self.home(), &note);
+            seen.unwrap_or_else(|error| tracing::debug!("a commit was not seen: {error:#}"));
+        }
+    }
+
+    /// Gives the ledger the rows that it lacks, of one collection or of all, without SQLite.
+    pub fn save_rows(&self, only: Option<CollectionId>) {
+        let saved = self.recent_rows.lock().save(only, &|| self.home());
+        saved.unwrap_or_else(|error| self.log(None, "copy the latest changes", Verdict::Failed, format!("{error:#}")));
+    }
+
+    pub fn has_user(&self, caller: Caller) -> bool {
+        self.activity().clients.includes(caller)
+    }
+
+    pub(super) fn note_other_file(&self, removed: bool) {
+        if self.is(Flags::ADMITTED) {
+            self.file_changes.fetch_add(u64::from(!removed), Ordering::Relaxed);
+            self.schedule.within(Task::Files, CAPTURE_DELAY);
+        }
+    }
+
+    pub(super) fn has_unsaved_files(&self) -> bool {
+        self.saved_file_changes.load(Ordering::Relaxed) < self.file_changes.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn record_files(&self) -> anyhow::Result<()> {
+        let (home, changes) = (self.home()?, self.file_changes.load(Ordering::Relaxed));
+        if self.is_in_use() && home.is_linked() {
+            let problems = files::record(&home, &Places::of(home.palace(), &self.root.options.installation))?;
+            self.activity().problems.report(Problem::OtherFiles, (!problems.is_empty()).then(|| problems.join("; ")));
+        }
+        self.saved_file_changes.fetch_max(changes, Ordering::Relaxed);
+        Ok(())
     }
 
     pub(super) fn schedule_capture(&self, delay: Duration) {
@@ -196,13 +286,16 @@ impl OpenHandle {
         if caller.is_worker {
             return None;
         }
-        let mut activity = palace.activity();
+        let (is_own, mut activity) = (Process::of(caller.process).is_palacefs(), palace.activity());
         if !caller.is_identified() {
             let problem = "some of its users cannot be identified, as those in another pid namespace cannot. \
                 Their writes to an index are not serialised; the ledger still gets their vectors, and the index is healed before the next load";
             activity.problems.report(Problem::Callers, Some(problem.into()));
         }
         activity.clients.open(caller.process, purpose, palace.root.host.now());
+        if is_own {
+            activity.clients.explain(caller.process);
+        }
         if purpose == DatabaseUse::Overwrite {
             activity.flags.set(Flags::REPLACED, true);
         }
@@ -213,6 +306,13 @@ impl OpenHandle {
 impl Drop for OpenHandle {
     fn drop(&mut self) {
         let Self { palace, process, purpose } = self;
+        // SQLite syncs what it writes. A program that has not may have written anything.
+        if palace.unsynced.load(Ordering::Relaxed)
+            && *purpose == DatabaseUse::ReadWrite
+            && palace.activity().clients.is_silent(*process)
+        {
+            palace.database_replaced();
+        }
         if palace.activity().clients.close(*process, *purpose, palace.root.host.now()) {
             palace.schedule_capture(Duration::ZERO);
         } else if *purpose == DatabaseUse::Overwrite {

@@ -22,9 +22,10 @@ use crate::chroma::queue::{self, Change, Replayed};
 use crate::chroma::{Flaw, vector};
 use crate::heal::seal::Seal;
 use crate::heal::{RepairMode, apply};
-use crate::index::draft::{Draft, Overtaken};
+use crate::index::draft::Draft;
 use crate::ledger::Ledger;
 use crate::os::crash;
+use crate::store::Overtaken;
 
 /// What a process wrote in one persist.
 pub struct Persist {
@@ -93,7 +94,7 @@ impl Persist {
         }
         let collection = checker.owner(segment).context("the database no longer lists its collection")?;
         let (seal, rows, live) = self.current_base(turn, checker, &collection)?;
-        checker.redo.run(turn, &collection, true);
+        turn.redo(&collection);
         let (base, dimension) = (live.index.as_ref(), collection.geometry().dimension);
         let changes = queue::replay(&rows, seal.covered, base);
         let covered = rows.last().map_or(seal.covered, |last| last.seq.max(seal.covered));
@@ -172,7 +173,7 @@ impl Persist {
             }
         }
         if !sole.is_empty() {
-            let (history, space) = (Ledger::of(&turn.context.state, collection).read()?, collection.parameters.space);
+            let (history, space) = (Ledger::of(&turn.context.home, collection).read()?, collection.parameters.space);
             sole.retain(|(id, stored)| {
                 let mut places = history.versions(id).iter().filter_map(|version| version.content.place());
                 !places.any(|place| history.vector(place).is_ok_and(|vector| space.holds(stored, &vector)))

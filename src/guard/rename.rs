@@ -206,9 +206,9 @@ fn condition(palace: &Palace, segment: SegmentId, collection: Option<&Collection
 
 /// An index that merely lacks vectors is not counted: it loads, and a quarantine would lose the rest of them.
 fn contradicts_database(palace: &Palace, collection: &Collection) -> bool {
-    let Ok(state) = State::of(palace.dir()) else { return false };
+    let (Ok(state), Ok(home)) = (State::of(palace.dir()), palace.home()) else { return false };
     let (dir, db) = (palace.dir(), &mut unlocked_db(palace));
-    let mut context = PalaceContext { dir, name: dir, db, state, writer: &palace.writer, events: &|_| {} };
+    let mut context = PalaceContext { dir, name: dir, db, state, home, writer: &palace.writer, events: &|_| {} };
     // The index may be ahead of a transaction that has only just ended.
     palace.activity().unreviewed.is_empty()
         && Diagnosis::make(&mut context, collection, Mode::Inspect, &Default::default()).is_ok_and(|diagnosis| {

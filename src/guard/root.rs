@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 
 use super::host::Host;
 use crate::heal::Event;
+use crate::ledger::Location;
+use crate::mempalace::files::Installation;
 use crate::os::disk;
 use crate::os::processes::Pid;
 use crate::store::audit::{Audit, Entry, Verdict};
@@ -17,11 +19,14 @@ use crate::store::audit::{Audit, Entry, Verdict};
 pub struct Options {
     /// Whether damage is mended at mount and at admission, or only reported.
     pub heal: bool,
-    /// How long superseded and deleted vectors are kept.
+    /// How far back the ledger reaches.
     pub grace: Duration,
     /// The palace that MemPalace is set to use, or that the user named.
     pub configured: Option<PathBuf>,
+    pub location: Location,
+    pub installation: Installation,
     pub events: Box<dyn Fn(Event) + Send + Sync>,
+    pub on_alarm: Box<dyn Fn(&Entry) + Send + Sync>,
 }
 
 pub struct Root {
@@ -39,6 +44,10 @@ impl Root {
         fs::read_link(disk::path_of(&self.dir)).unwrap_or_default()
     }
 
+    pub fn location(&self) -> Location {
+        Location { mount: Some((self.path(), self.dir.clone())), ..self.options.location.clone() }
+    }
+
     /// Tells the front end that some palace has been written to, moved or removed.
     pub fn note_change(&self) {
         let _ = self.changes.try_send(());
@@ -47,6 +56,9 @@ impl Root {
     pub fn log(&self, palace: String, by: Option<Pid>, action: String, verdict: Verdict, reason: String) {
         tracing::info!(?palace, ?action, ?verdict, ?reason, pid = by.map(|pid| pid.0));
         let entry = Entry::new(palace, by, action, verdict, reason);
-        self.audit.lock().record(entry);
+        let entry = self.audit.lock().record(entry);
+        if verdict == Verdict::Alarm {
+            (self.options.on_alarm)(&entry);
+        }
     }
 }

@@ -18,6 +18,12 @@ pub enum Task {
     Level,
     /// Copy the queue into the ledger.
     Capture,
+    /// Record MemPalace's other files.
+    Files,
+    /// Compare the tables with the ledger, if a program that is no Chroma has committed.
+    Explain,
+    /// Compare them whoever has.
+    Compare,
     Fold,
     /// Let go of the worker and of the indexes in memory.
     Rest,

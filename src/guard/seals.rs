@@ -14,6 +14,7 @@ use crate::heal::seal::Seal;
 use crate::index::draft::RESERVE;
 use crate::ledger::{Anchor, Ledger, Record};
 use crate::os::disk;
+use crate::store::Overtaken;
 
 /// A queue this long is folded. It is twice Chroma's default threshold; a shorter one is replayed in a moment.
 pub const LONG_QUEUE: u64 = 2000;
@@ -58,12 +59,15 @@ impl Seals {
         self.0.insert(collection.id, seal.clone());
         let (palace, name) = (turn.palace, &collection.name);
         let fault = seal.fault.as_ref().map(|fault| format!("{name}: {fault}; see `palacefs check`"));
-        let unrecorded = || format!("{name}: the disk is too full for the ledger, so new vectors have no second copy");
+        let unrecorded = || format!("{name}: the disk is too full for the ledger, so new changes have no second copy");
         let mut activity = palace.activity();
         activity.segments.seal(collection.segment, Some(seal.clone()));
         activity.problems.report(Problem::Collection(collection.id), fault);
         activity.problems.report(Problem::Ledger(collection.id), seal.unrecorded.then(unrecorded));
         drop(activity);
+        if !seal.unrecorded {
+            palace.recent_rows.lock().secured(collection, seal.anchor);
+        }
         if seal.backlog >= LONG_QUEUE {
             palace.schedule.set(Task::Fold, Some(IDLE));
         }
@@ -94,7 +98,7 @@ impl Seals {
         mut seal: Seal,
         rows: Rows,
     ) -> anyhow::Result<Capture> {
-        if Ledger::of(&turn.context.state, collection).stamp()? != seal.ledger {
+        if Ledger::of(&turn.context.home, collection).stamp()? != seal.ledger {
             return Ok(Capture::Missed);
         }
         let cursor = seal.anchor.map(|anchor| anchor.seq).unwrap_or_default();
@@ -103,12 +107,15 @@ impl Seals {
         let fresh = &tail.changes[tail.changes.partition_point(|change| change.seq <= cursor)..];
         let is_level = continues(&seal, &tail);
         let anchored = seal.anchor.map_or(is_level, |anchor| tail.changes.iter().any(|row| Anchor::of(row) == anchor));
-        if !anchored || fresh.iter().any(|row| row.torn || row.operation == Operation::Unreadable) {
+        if !anchored || !fresh.iter().all(Change::is_whole) {
             return Ok(Capture::Missed);
         }
         if let Some(last) = fresh.last() {
             (seal.anchor, seal.backlog) = (Some(Anchor::of(last)), seal.backlog + fresh.len() as u64);
-            append(turn, collection, &mut seal, fresh)?;
+            match append(turn, collection, &mut seal, fresh) {
+                Err(error) if error.is::<Overtaken>() => return Ok(Capture::Missed),
+                outcome => outcome?,
+            }
         }
         if is_level {
             seal.applied = tail.marks.metadata.usable().unwrap_or(seal.applied);
@@ -122,23 +129,27 @@ impl Seals {
 pub fn can_record_again(turn: &Turn<'_>, collection: &Collection, seal: &Seal) -> bool {
     let size = || turn.palace.files(collection.segment).map_or(0, |files| files.len(Part::Data));
     let needed = || size() + 2 * seal.backlog * collection.geometry().offset(1) + 4 * RESERVE;
-    seal.unrecorded && disk::free_space(turn.context.dir).is_ok_and(|free| free > needed())
+    seal.unrecorded && free_space(turn).is_ok_and(|free| free > needed())
+}
+
+/// On the ledger's disk.
+fn free_space(turn: &Turn<'_>) -> std::io::Result<u64> {
+    let dir = turn.context.home.dir();
+    disk::free_space(dir.ancestors().find(|dir| dir.exists()).unwrap_or(dir))
 }
 
 /// On a disk that is nearly full, the room that the index needs for the waiting rows comes before the ledger's.
 fn append(turn: &Turn<'_>, collection: &Collection, seal: &mut Seal, rows: &[Change]) -> anyhow::Result<()> {
     let needed = (seal.backlog + rows.len() as u64) * collection.geometry().offset(1) + 2 * RESERVE;
-    seal.unrecorded |= disk::free_space(turn.context.dir)? < needed;
+    seal.unrecorded |= free_space(turn)? < needed;
     if seal.unrecorded {
         return Ok(());
     }
-    let ledger = Ledger::of(&turn.context.state, collection);
-    let records = rows.iter().map(Record::from).chain(seal.anchor.map(Record::anchor));
-    match ledger.append(seal.ledger.map_or(0, |stamp| stamp.len), records.map(Ok)).map_err(anyhow::Error::from) {
-        Err(error) if disk::is_full(&error) => seal.unrecorded = true,
-        outcome => outcome?,
+    let ledger = Ledger::of(&turn.context.home, collection);
+    match ledger.append(seal.ledger, seal.ledger.map_or(0, |stamp| stamp.len), Record::of_rows(rows)) {
+        Err(error) if disk::is_full(&error) => (seal.unrecorded, seal.ledger) = (true, ledger.stamp()?),
+        stamp => seal.ledger = Some(stamp?),
     }
-    seal.ledger = ledger.stamp()?;
     if rows.iter().any(|change| !matches!(change.operation, Operation::Add(_))) {
         seal.superseded_since.get_or_insert_with(|| turn.palace.root.host.time());
     }

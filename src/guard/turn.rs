@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::activity::Flags;
 use super::host::Worker;
 use super::palace::Palace;
-use crate::heal::{PalaceContext, intent, quarantine};
+use crate::chroma::catalogue::Collection;
+use crate::heal::{PalaceContext, intent, quarantine, redo};
 use crate::sqlite::{Database, Error, Mode, Row, Statement};
 
 /// What each of the coordinator's parts is given to work with.
@@ -23,6 +24,13 @@ impl Turn<'_> {
             self.palace.set(Flags::RENAMING, intent::any(&self.context.state)?);
         }
         Ok(())
+    }
+
+    /// Nothing here may fail a persist. What is not redone now is redone after the next commit.
+    pub fn redo(&mut self, collection: &Collection) {
+        if let Err(error) = redo::run(&mut self.context, collection) {
+            tracing::debug!("undone changes were not looked for: {error:#}");
+        }
     }
 }
 
@@ -47,5 +55,9 @@ impl Database for WorkerDb<'_> {
     fn run(&mut self, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
         self.require_committed()?;
         self.worker.run(self.timeout, mode, batch)
+    }
+
+    fn overwrite(&mut self, kept: &str, new: &str) -> Result<(), Error> {
+        self.worker.overwrite(self.timeout, kept, new)
     }
 }

@@ -84,7 +84,8 @@ pub fn commit(
 fn record_committed(turn: &Turn<'_>, checker: &Checker, segment: SegmentId) -> anyhow::Result<()> {
     let db = &mut Committed(turn.db.worker);
     let collection = owner(checker, db, segment)?;
-    let context = &mut PalaceContext { db, state: turn.context.state.clone(), ..turn.context };
+    let context =
+        &mut PalaceContext { db, state: turn.context.state.clone(), home: turn.context.home.clone(), ..turn.context };
     heal::heal_collection(context, &collection, RepairMode::Record, &Default::default())?;
     let mut activity = turn.palace.activity();
     activity.unreviewed.take(segment);

@@ -1,4 +1,4 @@
-//! Shrink alarms and automatic snapshots. This work runs outside the daemon, as a client of the palace.
+//! Alarms and automatic snapshots. This work runs outside the daemon, as a client of the palace.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -6,7 +6,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::chroma::names;
+use crate::history::Past;
+use crate::history::bursts::{self, Burst};
+use crate::ledger::Home;
 use crate::os::disk;
+use crate::os::processes::shell_word;
 use crate::snapshot::SnapshotStore;
 use crate::snapshot::alarm::{self, Alarm, ReviewMode};
 use crate::snapshot::schedule::SnapshotPolicy;
@@ -22,6 +26,10 @@ pub trait Daemon {
     fn is_gated(&self, palace: &Path) -> bool;
     /// Writes to the audit log.
     fn record(&self, palace: &Path, action: String, verdict: Verdict, reason: String);
+    /// Has the ledger take in the latest changes, if it can.
+    fn level(&self, palace: &Path);
+    /// The palace's ledger.
+    fn home(&self, palace: &Path) -> anyhow::Result<Home>;
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -48,6 +56,13 @@ pub fn run(
     for palace in known.iter().chain(in_use.iter().filter(|palace| !known.contains(palace))) {
         review(store, palace, daemon)?;
     }
+    for palace in in_use {
+        let wait = tell_of_deletions(palace, daemon).unwrap_or_else(|error| {
+            tracing::debug!("cannot look for deletions: {error:#}");
+            Some(RETRY)
+        });
+        outcome.wait = outcome.wait.into_iter().chain(wait).min();
+    }
     for palace in in_use.iter().filter(|palace| names::is_any_palace(palace) && !policy.every.is_zero()) {
         let taken = policy.take_if_due(store, palace, || review(store, palace, daemon).map(drop));
         let wait = taken.unwrap_or_else(|error| {
@@ -63,10 +78,44 @@ pub fn run(
     Ok(outcome)
 }
 
+/// Logs each deletion that looks like an accident, once. Returns when to look again, if need be.
+pub fn tell_of_deletions(palace: &Path, daemon: &impl Daemon) -> anyhow::Result<Option<Duration>> {
+    let Some((past, mut db)) = Past::find(&daemon.home(palace)?)?.zip(database(palace)?) else { return Ok(None) };
+    let tell = |burst: &Burst| {
+        let reason = format!("deleted {}; `{}` brings them back", burst.subject, burst.undo(&past.home));
+        daemon.record(palace, "delete drawers".into(), Verdict::Alarm, reason);
+    };
+    Ok(bursts::review(&past, &mut db, tell)?.map(Duration::from_secs))
+}
+
+/// The command that brings a shrunken palace's drawers back from the ledger, if that has them.
+fn recommend(store: &SnapshotStore, palace: &Path, daemon: &impl Daemon) -> anyhow::Result<Option<String>> {
+    let Some(past) = Past::find(&daemon.home(palace)?)? else { return Ok(None) };
+    if !names::is_palace(palace) {
+        return Ok(Some(format!("palacefs restore {}", shell_word(&palace.to_string_lossy()))));
+    }
+    let all = bursts::since(&past, alarm::acknowledged(store, palace)?)?;
+    Ok(all.iter().max_by_key(|burst| burst.drawers).map(|burst| burst.undo(&past.home)))
+}
+
 /// Counts a palace's drawers, and returns the alarms that stand. Under a mount, what is new is remembered and logged.
 pub fn review(store: &SnapshotStore, palace: &Path, daemon: &impl Daemon) -> anyhow::Result<Vec<Alarm>> {
     let mut db = database(palace)?;
-    let mut look = |mode| alarm::review(store, palace, db.as_mut().map(|db| db as _), mode);
+    let mut look = |mode| {
+        let mut review = alarm::review(store, palace, db.as_mut().map(|db| db as _), mode)?;
+        if !review.standing.is_empty() {
+            if mode == ReviewMode::Remember && !review.raised.is_empty() {
+                daemon.level(palace);
+            }
+            let recommended = recommend(store, palace, daemon).unwrap_or_default();
+            review
+                .standing
+                .iter_mut()
+                .chain(&mut review.raised)
+                .for_each(|alarm| alarm.recommended.clone_from(&recommended));
+        }
+        anyhow::Ok(review)
+    };
     // `status` is how one watches a long heal, so it must not wait for one.
     if daemon.is_gated(palace) {
         return Ok(look(ReviewMode::Recall)?.standing);

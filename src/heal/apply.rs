@@ -9,24 +9,24 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use super::PalaceContext;
 use super::diagnosis::Diagnosis;
-use super::evidence::{Finding, Source};
+use super::evidence::Source;
 use super::plan::Step;
 use super::seal::Seal;
+use super::{PalaceContext, recording};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Files, Fingerprint, Health};
 use crate::chroma::names::{self, Part};
 use crate::chroma::pickle::IdMap;
 use crate::chroma::{SegmentId, SeqId, queue, watermark};
-use crate::index::draft::{Draft, Overtaken};
+use crate::index::draft::Draft;
 use crate::index::generation::{self, Edits, Generation};
-use crate::ledger::{Content, Ledger, Record, Retention};
+use crate::ledger::{Ledger, Retention};
 use crate::os::crash;
 use crate::os::disk::{self, Access, Durability};
 use crate::os::removal::{Scratch, remove};
 use crate::sqlite::Mode;
-use crate::store::{State, StateDir, now};
+use crate::store::{Overtaken, State, StateDir, now};
 
 /// Does `steps`, and seals the collection with the steps that are `left` and with the `fault` that remains.
 pub fn apply(
@@ -37,8 +37,8 @@ pub fn apply(
     fault: Option<String>,
 ) -> anyhow::Result<Seal> {
     let collection = &diagnosis.collection;
-    let ledger = Ledger::of(&context.state, collection);
-    ledger.revive()?;
+    let ledger = Ledger::of(&context.home, collection);
+    let mut stamp = diagnosis.evidence.ledger.stamp;
     let previous = Seal::load(&context.state, collection.id);
     let mut superseded_since = diagnosis.evidence.ledger.superseded_since(Retention::KEEP_ALL);
     let (mut index, mut covered) = (diagnosis.fingerprint, diagnosis.watermark().unwrap_or_default());
@@ -47,10 +47,7 @@ pub fn apply(
             match step {
                 Step::Record { .. } | Step::RewriteLedger => {
                     let history = &diagnosis.evidence.ledger;
-                    match step {
-                        Step::RewriteLedger => ledger.rebuild(history, facts(diagnosis))?,
-                        _ => ledger.append(history.end, facts(diagnosis))?,
-                    }
+                    stamp = Some(ledger.extend(history, recording::facts(context.db, diagnosis))?);
                     superseded_since = superseded_since.or((history.all().next().is_some()).then(now));
                 }
                 Step::ReplaceIndex(_) => index = replace_index(context, diagnosis)?,
@@ -71,7 +68,7 @@ pub fn apply(
         generation: previous.map_or(1, |seal| seal.generation + u64::from(!seal.index.same_graph(&index))),
         covered,
         applied: diagnosis.numbering.applied,
-        ledger: ledger.stamp()?,
+        ledger: stamp,
         anchor: diagnosis.anchor,
         backlog: diagnosis.rows.iter().filter(|seq| **seq > covered && !diagnosis.torn.contains(seq)).count() as u64,
         superseded_since,
@@ -103,28 +100,6 @@ pub fn edit_database(context: &mut PalaceContext<'_>, collection: &Collection, s
     context.db.run(Mode::Write, &steps.iter().filter_map(statement).collect::<Vec<_>>())?;
     crash::point("database-mended");
     Ok(())
-}
-
-/// The records that bring the ledger level with the database.
-fn facts(diagnosis: &Diagnosis) -> impl Iterator<Item = io::Result<Record>> {
-    let evidence = &diagnosis.evidence;
-    let changed = diagnosis.cases.iter().filter(|case| !case.recorded).map(|case| {
-        let (id, seq, text) = (&case.drawer.id, case.drawer.seq, case.drawer.text);
-        let last = evidence.ledger.current(id).map(|last| last.content);
-        Ok(match &case.finding {
-            None => Record::hole(id, seq, text),
-            Some(Finding { source: Source::Ledger(place), .. }) if last == Some(Content::Vector(*place)) => {
-                Record::touch(id, seq, text)
-            }
-            Some(Finding { source, doubtful }) => {
-                Record::put(id, seq, text, evidence.vector(id, source)?).doubted(*doubtful)
-            }
-        })
-    });
-    let vanished = diagnosis.has_mass_departure();
-    let departed =
-        diagnosis.departed.iter().map(move |id| Record::delete(id, diagnosis.numbering.head).vanished(vanished));
-    changed.chain(departed.chain(diagnosis.anchor.map(Record::anchor)).map(Ok))
 }
 
 /// The draft is made where replaced directories are kept, so the swap that publishes it also keeps the old one.

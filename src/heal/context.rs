@@ -4,14 +4,28 @@ use std::path::{Path, PathBuf};
 
 use crate::chroma::SegmentId;
 use crate::index::draft::WriterLock;
+use crate::ledger::Home;
 use crate::sqlite::Database;
 use crate::store::State;
+use crate::store::audit::Verdict;
 
 /// What a heal tells its caller while it works.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Event {
-    Plan { collection: String, steps: Vec<String> },
-    Progress { done: usize, total: usize },
+    Plan {
+        collection: String,
+        steps: Vec<String>,
+    },
+    Progress {
+        done: usize,
+        total: usize,
+    },
+    /// Something that the user should know, and the log should have.
+    Notice {
+        action: String,
+        verdict: Verdict,
+        reason: String,
+    },
 }
 
 pub type Events<'a> = &'a (dyn Fn(Event) + Sync);
@@ -24,6 +38,7 @@ pub struct PalaceContext<'a> {
     pub name: &'a Path,
     pub db: &'a mut dyn Database,
     pub state: State,
+    pub home: Home,
     pub writer: &'a WriterLock,
     pub events: Events<'a>,
 }

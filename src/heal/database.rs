@@ -15,7 +15,7 @@ use crate::os::removal::{Scratch, remove};
 use crate::sqlite::rebuild::{Locked, rebuild};
 use crate::sqlite::{self, Database, Direct, Mode, UnlockedDb};
 
-const DRAFT: &str = ".palacefs-rebuilding";
+pub(super) const DRAFT: &str = ".palacefs-rebuilding";
 
 /// What a few small queries show to be wrong. A heal mends none of it.
 pub fn defects(db: &mut dyn Database, mode: Mode, palace: &Path) -> anyhow::Result<Vec<String>> {
@@ -46,12 +46,17 @@ pub fn inspect(db: &mut dyn Database) -> Result<Option<Damage>, sqlite::Error> {
     }
 }
 
+/// A new name, beside the database, under which to keep it.
+pub(super) fn name_for_damaged() -> String {
+    format!("{DATABASE}.damaged-{}-{:04x}", names::stamp(jiff::Timestamp::now()), fastrand::u16(..))
+}
+
 /// Makes SQLite's indexes and the full-text table again. Returns the name under which the damaged file is kept.
 pub fn mend(database: &Direct) -> anyhow::Result<String> {
     let palace = database.path.parent().context("the database has no directory")?;
     let access = Access::of(&database.path.metadata()?);
     let mut live = Locked::open(database)?;
-    let name = format!("{DATABASE}.damaged-{}-{:04x}", names::stamp(jiff::Timestamp::now()), fastrand::u16(..));
+    let name = name_for_damaged();
     let (kept, draft) = (palace.join(&name), palace.join(DRAFT));
     let prepare = || {
         access.create(&kept)?;

@@ -15,11 +15,11 @@ use crate::chroma::index::{Files, Fingerprint, Health, Index};
 use crate::chroma::queue::{self, Contents, Marks, Operation};
 use crate::chroma::salvage::Salvage;
 use crate::chroma::{DrawerId, Flaw, SeqId, texts_agree, vector};
-use crate::index::draft::Overtaken;
-use crate::ledger::{Anchor, Content, History, Ledger};
+use crate::ledger::{Anchor, Content, History, Ledger, Reader};
 use crate::os::window::Window;
 use crate::snapshot::alarm::has_shrunk;
 use crate::sqlite::Mode;
+use crate::store::Overtaken;
 
 /// What a new Chroma process would hold for a drawer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +39,8 @@ pub struct Case {
     pub indexed: bool,
     /// The ledger's last version of it is this one.
     pub recorded: bool,
+    /// It has its fields too, as far as they were compared.
+    pub described: bool,
     /// It has no finding, and what the index holds for it may still be its vector. Nothing is gained by removing that.
     pub stays: bool,
 }
@@ -83,7 +85,7 @@ impl Diagnosis {
         let files = Files::open_readable(&dir)?;
         let fingerprint = files.fingerprint()?;
         let judged = collection.dimension.filter(|_| collection.unknown.is_none());
-        let ledger = judged.map(|dimension| Ledger::new(&context.state, collection.id, dimension));
+        let ledger = judged.map(|_| Ledger::of(&context.home, collection));
         let (contents, health, ledger) = thread::scope(|scope| {
             let unreadable = |error: std::io::Error| Health::Flawed(Flaw::Damaged(error.to_string()));
             let validate =
@@ -94,7 +96,11 @@ impl Diagnosis {
                 move || validate(files)
             })?;
             let ledger = thread::Builder::new().spawn_scoped(scope, read)?;
-            anyhow::Ok((queue::contents(context.db, mode, collection)?, joined(health), joined(ledger)?))
+            anyhow::Ok((
+                queue::contents(context.db, mode, collection, mode != Mode::Inspect)?,
+                joined(health),
+                joined(ledger)?,
+            ))
         })?;
         let header = files.header().ok().and_then(Result::ok).filter(|header| header.count > 0);
         let on_disk = [header.map(|header| header.geometry.dimension), ledger.stated_dimension];
@@ -165,15 +171,16 @@ impl Diagnosis {
         self.unreadable =
             contents.changes.iter().filter(|row| row.seq > from && row.operation == Operation::Unreadable).count();
 
-        let case = |windows: &mut [Window; 2], (drawer, finding): (ExpectedDrawer, Option<Finding>)| {
+        let readers = || (self.evidence.ledger.reader(), Window::default());
+        let case = |windows: &mut (Reader<'_>, Window), (drawer, finding): (ExpectedDrawer, Option<Finding>)| {
             let replayed = replayed.get(&drawer.id).map(Option::as_ref);
             // The metadata ignores a second add of a drawer, but an index that lacks the drawer takes its vector.
             let second_add =
                 || replayed.flatten().map(|vector| Finding { source: Source::Queue(vector.clone()), doubtful: true });
             self.examine(windows, drawer, finding.or_else(second_add), replayed)
         };
-        self.cases =
-            expected.into_par_iter().zip(findings).map_init(Default::default, case).collect::<std::io::Result<_>>()?;
+        let cases = expected.into_par_iter().zip(findings).map_init(readers, case).collect::<std::io::Result<_>>()?;
+        self.cases = cases;
         self.find_leftovers(&replayed);
         Ok(())
     }
@@ -199,7 +206,7 @@ impl Diagnosis {
 
     fn examine(
         &self,
-        [on_ledger, on_index]: &mut [Window; 2],
+        (on_ledger, on_index): &mut (Reader<'_>, Window),
         drawer: ExpectedDrawer,
         finding: Option<Finding>,
         replayed: Option<Option<&vector::Vector>>,
@@ -209,7 +216,7 @@ impl Diagnosis {
         let source = finding.as_ref().map(|finding| &finding.source);
         let from_files = matches!(source, Some(Source::Index)) && replayed.is_none();
         let right = match source.filter(|_| !from_files) {
-            Some(Source::Ledger(place)) => Some(evidence.ledger.vector_through(on_ledger, *place)?),
+            Some(Source::Ledger(place)) => Some(on_ledger.vector(*place)?),
             source => source.map(|source| evidence.vector(&drawer.id, source)).transpose()?,
         };
         let indexed = match (slot, &right) {
@@ -242,10 +249,16 @@ impl Diagnosis {
             (Some(Content::Vector(place)), _, Some(right)) => vector::same(&evidence.ledger.vector(place)?, right),
             _ => false,
         };
+        let is_compared = drawer.fields.is_some() || !drawer.waiting.is_empty();
+        let described = !is_compared
+            || (recorded
+                && on_ledger
+                    .fields(evidence.ledger.versions(&drawer.id))?
+                    .is_some_and(|fields| drawer.fields.is_none_or(|digest| digest == fields.digest())));
         let unexplained = slot.filter(|_| finding.is_none() && replayed.is_none());
         let held = unexplained.map(|(index, slot)| index.stored_through(on_index, slot)).transpose()?;
         let stays = held.is_some_and(|held| held.values.iter().all(|value| value.is_finite()));
-        Ok(Case { drawer, finding, served, indexed, recorded, stays })
+        Ok(Case { drawer, finding, served, indexed, recorded, described, stays })
     }
 
     pub fn index(&self) -> Option<&Index> {

@@ -1,5 +1,7 @@
 //! The drawers that a collection must have a vector for: those in SQLite, as the waiting queue rows will leave them.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use super::numbering::Numbering;
@@ -15,11 +17,18 @@ pub struct ExpectedDrawer {
     pub text: Option<TextHash>,
     /// Its vector, if the row that gave it is still in the queue.
     pub queued: Option<Vector>,
+    /// The digest of its fields in the tables, if that was asked for and no waiting row changes them.
+    pub fields: Option<i64>,
+    /// Its last change in the tables, unless a waiting row makes it anew.
+    pub in_tables: Option<SeqId>,
+    /// What the waiting rows change in its fields.
+    pub waiting: Vec<Arc<[u8]>>,
 }
 
 impl ExpectedDrawer {
-    fn stored(Drawer { id, seq, text }: &Drawer) -> Self {
-        Self { id: id.clone(), seq: seq.unwrap_or_default(), text: *text, queued: None }
+    fn stored(Drawer { id, seq, text, fields }: &Drawer) -> Self {
+        let (seq, text) = (seq.unwrap_or_default(), *text);
+        Self { id: id.clone(), seq, text, fields: *fields, in_tables: Some(seq), ..Self::default() }
     }
 
     fn take_vector(&mut self, operation: &Operation) {
@@ -59,6 +68,8 @@ pub fn drawers(
             _ => {
                 let drawer = drawers.entry(id).or_default();
                 (drawer.id, drawer.seq, drawer.text) = (change.id.clone(), change.seq, change.text.or(drawer.text));
+                drawer.fields = None;
+                drawer.waiting.push(change.metadata.clone());
                 drawer.take_vector(&change.operation);
             }
         }

@@ -82,7 +82,7 @@ fn judge(
 pub fn last_copies(context: &mut PalaceContext<'_>, acknowledged: u64) -> anyhow::Result<Option<String>> {
     let collections = catalogue::read(context.db, Mode::Inspect)?.known()?;
     let live: Vec<_> = collections.iter().map(|collection| collection.id).collect();
-    if let Some(absent) = retirement::unexplained(&context.state, &live, acknowledged)?.first() {
+    if let Some(absent) = retirement::unexplained(&context.home, &live, acknowledged)?.first() {
         return Ok(Some(format!("its ledger has the collection {absent}, which the database lacks")));
     }
     let dir = context.state.path(StateDir::Replaced);

@@ -16,7 +16,6 @@ use crate::chroma::salvage::Salvage;
 use crate::chroma::{DrawerId, SegmentId};
 use crate::ledger::Content;
 use crate::os::removal::Proof;
-use crate::os::window::Window;
 use crate::sqlite::Mode;
 
 /// Each vector in a directory has another copy, or is that of a drawer which has since got a new one or was deleted.
@@ -66,8 +65,8 @@ impl Inventory {
             settled.remove(&case.drawer.id);
         }
         places.sort_unstable();
-        let mut window = Window::default();
-        let recorded = places.into_iter().map(|place| evidence.ledger.vector_through(&mut window, place));
+        let mut reader = evidence.ledger.reader();
+        let recorded = places.into_iter().map(|place| reader.vector(place));
         let others =
             served().filter(|(case, _)| !case.recorded).map(|(case, source)| evidence.vector(&case.drawer.id, source));
         let vectors =

@@ -54,11 +54,14 @@ pub fn numbering(diagnosis: &Diagnosis) -> Vec<Step> {
 
 fn ledger(diagnosis: &Diagnosis) -> Vec<Step> {
     let ledger = &diagnosis.evidence.ledger;
-    if ledger.damaged > 0 {
+    if !ledger.damaged.is_empty() {
         return vec![Step::RewriteLedger];
     }
-    let drawers = diagnosis.cases.iter().filter(|case| !case.recorded).count() + diagnosis.departed.len();
-    Vec::from_iter((drawers > 0 || ledger.anchor != diagnosis.anchor).then_some(Step::Record { drawers }))
+    let drawers =
+        diagnosis.cases.iter().filter(|case| !case.recorded || !case.described).count() + diagnosis.departed.len();
+    Vec::from_iter(
+        (drawers > 0 || !ledger.has_base || ledger.anchor != diagnosis.anchor).then_some(Step::Record { drawers }),
+    )
 }
 
 fn index(diagnosis: &Diagnosis) -> Vec<Step> {

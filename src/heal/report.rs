@@ -52,6 +52,9 @@ pub struct CollectionReport {
     /// Those of the reasons that a heal leaves, other than lost vectors.
     #[serde(default)]
     pub unmendable: Vec<String>,
+    /// The parts of its ledger that cannot be read.
+    #[serde(default)]
+    pub ledger_damage: Vec<String>,
     pub drawers: usize,
     /// Drawers for which Chroma would hold the right vector: `in_index` plus `in_queue`.
     pub with_vector: usize,
@@ -204,7 +207,7 @@ fn faults(diagnosis: &Diagnosis, steps: &[Step], wrong: usize) -> Vec<String> {
     note(diagnosis.unreadable > 0, format!("{} queue rows cannot be read", diagnosis.unreadable));
     let torn = diagnosis.torn.iter().filter(|row| diagnosis.is_applied(**row)).count();
     note(torn > 0, format!("{torn} queue rows are torn"));
-    note(diagnosis.evidence.ledger.damaged > 0, "palacefs's own ledger is damaged".into());
+    note(!diagnosis.evidence.ledger.damaged.is_empty(), "palacefs's own ledger is damaged".into());
     faults
 }
 
@@ -249,7 +252,7 @@ impl PalaceReport {
     pub fn note_damage(&mut self, damage: &Damage) {
         self.status = Status::Damaged;
         self.reasons.push(damage.to_string());
-        self.unmendable.extend(matches!(damage, Damage::Tables(_)).then(|| damage.to_string()));
+        self.unmendable.extend((!matches!(damage, Damage::Derived(_))).then(|| damage.to_string()));
     }
 
     /// Looks in the palace and in its segments.

@@ -23,16 +23,13 @@ use crate::os::crash;
 use crate::os::disk::{self, Access, Stamp, if_found};
 use crate::os::file::{FileAt, Stat};
 use crate::os::removal::{Scratch, remove};
+use crate::store::Overtaken;
 
 /// What must stay free after [`Draft::publish_in_place`], for the transaction that follows a persist.
 pub const RESERVE: u64 = 256 << 10;
 
 /// Held for the moment in which a segment's name passes to other files, and never while waiting for SQLite.
 pub type WriterLock = FairMutex<()>;
-
-#[derive(Debug, thiserror::Error)]
-#[error("the segment changed while its next generation was being written")]
-pub struct Overtaken;
 
 /// The records in which a spare's data file differs from the live one. It holds while both are as they were.
 pub struct Lag {

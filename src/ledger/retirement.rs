@@ -5,17 +5,17 @@
 
 use std::io;
 
-use super::{DAMAGED, DROPPED};
+use super::{DAMAGED, DROPPED, Home, catalogues, files};
 use crate::chroma::CollectionId;
 use crate::os::disk;
-use crate::store::{State, StateDir};
+use crate::os::removal::remove_below;
 
 /// Ends the name of a ledger whose collection was seen to be dropped.
 const SEEN: &str = ".seen";
 
 /// A ledger file, by its name.
-struct Name<'a> {
-    collection: CollectionId,
+pub(super) struct Name<'a> {
+    pub collection: CollectionId,
     /// When it was set aside.
     since: Option<u64>,
     rest: &'a str,
@@ -23,11 +23,20 @@ struct Name<'a> {
 
 impl<'a> Name<'a> {
     /// `None` for a name that palacefs does not give.
-    fn parse(name: &'a str) -> Option<Self> {
+    pub fn parse(name: &'a str) -> Option<Self> {
         let (collection, rest) = (CollectionId::parse(name.get(..36)?)?, &name[36..]);
         let time = [DROPPED, DAMAGED].iter().find_map(|mark| rest.strip_prefix(mark));
         let since = time.and_then(|time| time.trim_end_matches(SEEN).parse().ok());
         (since.is_some() || matches!(rest, ".log" | ".log.new")).then_some(Self { collection, since, rest })
+    }
+
+    pub fn is_draft(&self) -> bool {
+        self.rest == ".log.new"
+    }
+
+    /// Whether it is the file of a collection, and that is not among `live`.
+    fn is_gone(&self, live: &[CollectionId]) -> bool {
+        ![catalogues::ID, files::ID].contains(&self.collection) && !live.contains(&self.collection)
     }
 
     fn is_unexplained(&self, acknowledged: u64) -> bool {
@@ -36,11 +45,30 @@ impl<'a> Name<'a> {
     }
 }
 
+fn all(home: &Home) -> io::Result<Vec<(&std::path::Path, String)>> {
+    let mut all = Vec::new();
+    for dir in home.dirs() {
+        all.extend(disk::names(dir)?.into_iter().map(|name| (dir, name)));
+    }
+    Ok(all)
+}
+
+/// The collections that have a file, whatever has become of them.
+pub fn collections(home: &Home) -> io::Result<Vec<CollectionId>> {
+    Ok(all(home)?.iter().filter_map(|(_, name)| Some(Name::parse(name)?.collection)).collect())
+}
+
+/// The files that were kept when they were found damaged.
+pub fn damaged(home: &Home) -> io::Result<Vec<(CollectionId, String)>> {
+    let of = |name: &str| Name::parse(name).filter(|name| name.rest.starts_with(DAMAGED)).map(|name| name.collection);
+    Ok(disk::names(home.dir())?.into_iter().filter_map(|name| Some((of(&name)?, name))).collect())
+}
+
 /// The collections that have a ledger, are not among `live`, and are not known to have been dropped on purpose.
-pub fn unexplained(state: &State, live: &[CollectionId], acknowledged: u64) -> io::Result<Vec<CollectionId>> {
-    let (dir, mut found) = (state.path(StateDir::Ledger), Vec::new());
-    for text in disk::names(&dir)? {
-        let Some(mut name) = Name::parse(&text).filter(|name| !live.contains(&name.collection)) else { continue };
+pub fn unexplained(home: &Home, live: &[CollectionId], acknowledged: u64) -> io::Result<Vec<CollectionId>> {
+    let mut found = Vec::new();
+    for (dir, text) in all(home)? {
+        let Some(mut name) = Name::parse(&text).filter(|name| name.is_gone(live)) else { continue };
         // One that no mount has set aside yet goes by its last change.
         let changed = dir.join(&text).symlink_metadata()?.modified()?.duration_since(std::time::UNIX_EPOCH);
         name.since = name.since.or(changed.ok().map(|time| time.as_secs()));
@@ -50,16 +78,15 @@ pub fn unexplained(state: &State, live: &[CollectionId], acknowledged: u64) -> i
 }
 
 /// Sets aside the ledgers of the collections that are not `live`. Those in `dropped` were seen to go.
-pub fn set_aside(state: &State, live: &[CollectionId], dropped: &[CollectionId]) -> io::Result<()> {
-    let dir = state.path(StateDir::Ledger);
-    for text in disk::names(&dir)? {
-        let Some(name) = Name::parse(&text).filter(|name| !live.contains(&name.collection)) else { continue };
+pub fn set_aside(home: &Home, live: &[CollectionId], dropped: &[CollectionId]) -> io::Result<()> {
+    let dir = home.dir();
+    for text in disk::names(dir)? {
+        let Some(name) = Name::parse(&text).filter(|name| name.is_gone(live)) else { continue };
         if name.rest == ".log" {
             let (id, seen) = (name.collection, if dropped.contains(&name.collection) { SEEN } else { "" });
-            state.enter(StateDir::Ledger)?;
             std::fs::rename(dir.join(&text), dir.join(format!("{id}{DROPPED}{}{seen}", crate::store::now())))?;
         } else if name.since.is_none() {
-            state.remove(StateDir::Ledger, &text, &crate::os::removal::Scratch)?;
+            remove_below(home.dir(), text.as_ref(), &crate::os::removal::Scratch)?;
         }
     }
     Ok(())
@@ -68,7 +95,7 @@ pub fn set_aside(state: &State, live: &[CollectionId], dropped: &[CollectionId])
 /// Erases the files that have been set aside for long enough, and returns since when the oldest other one has waited.
 /// A damaged ledger stays until its collection is among the `whole`, and a dropped one while it is `live` again.
 pub fn erase(
-    state: &State,
+    home: &Home,
     live: &[CollectionId],
     whole: &[CollectionId],
     retention: super::Retention,
@@ -77,14 +104,14 @@ pub fn erase(
     impl crate::os::removal::Proof for Expired {}
 
     let mut waiting = Vec::new();
-    for text in disk::names(&state.path(StateDir::Ledger))? {
+    for text in disk::names(home.dir())? {
         let Some((since, name)) = Name::parse(&text).and_then(|name| Some((name.since?, name))) else { continue };
         let is_spare = match name.rest.starts_with(DAMAGED) {
             true => whole.contains(&name.collection) || since <= retention.acknowledged,
             false => !live.contains(&name.collection) && !name.is_unexplained(retention.acknowledged),
         };
         if is_spare && since <= retention.cutoff {
-            state.remove(StateDir::Ledger, &text, &Expired)?;
+            remove_below(home.dir(), text.as_ref(), &Expired)?;
         } else if is_spare {
             waiting.push(since);
         }

@@ -1,6 +1,8 @@
 //! The life of a mount: from the checks before it, through serving, to an unmount that leaves nothing pending.
 
+pub mod alarm_command;
 pub mod background;
+mod outside;
 pub mod preflight;
 pub mod scheduler;
 mod server;
@@ -95,6 +97,7 @@ pub fn serve(
     // The gates are shut, so systemd need not wait for a long heal.
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     in_parallel(&palaces, |palace| palace.open());
+    outside::watch(mount.clone());
     ready();
     let scheduler = scheduler::Scheduler::start(mount.clone(), schedule);
     let unmount = |mount| scheduler.without(|| unmount(mount));

@@ -31,7 +31,8 @@ use self::private::LookupRetry;
 use crate::chroma::SegmentId;
 use crate::chroma::names::{DATABASE, Part};
 use crate::guard::PalaceGuard;
-use crate::mount::host::Mount;
+use crate::mempalace::files::bears_on_data;
+use crate::mount::host::{self, Mount};
 use crate::store;
 
 /// What a client's own `.palacefs` has after its name on disk.
@@ -83,6 +84,22 @@ impl Passthrough {
         if let Some(palace) = dir.and_then(|dir| self.mount.guard.known(&dir)) {
             palace.database_replaced();
         }
+    }
+
+    /// Whether the ledger may lack something that a change to this name would destroy.
+    fn is_at_risk(&self, link: &Link) -> bool {
+        opening::is_database(link) || (bears_on_data(&link.1) && self.mount.guard.has_unsaved_files())
+    }
+
+    /// Gets that into the ledger, before the file is removed, renamed or cut short. It waits for no client.
+    fn save_before_loss(&self, thread: u32, link: &Link) {
+        if !opening::is_database(link) {
+            return self.mount.guard.save_other_files();
+        }
+        let (caller, palace) = (host::caller(thread), self.palace(link.0));
+        // SQLite removes its log as its last user leaves, once the database has all that was in it.
+        let palace = palace.filter(|palace| !caller.is_worker && (link.1 == DATABASE || !palace.has_user(caller)));
+        palace.inspect(|palace| palace.save_rows(None));
     }
 
     fn guarded(&self, link: &Link) -> Option<Guarded> {

@@ -30,6 +30,16 @@ pub enum Request {
         palace: OsString,
         dry_run: bool,
     },
+    /// Gets all that the palace holds into its ledger.
+    Level {
+        palace: OsString,
+    },
+    /// Makes a corrupt database again from the ledger.
+    ReplaceDatabase {
+        palace: OsString,
+    },
+    /// Where the daemon keeps ledgers.
+    Location,
     /// An entry for the audit log.
     Record {
         palace: String,

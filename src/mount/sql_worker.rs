@@ -17,7 +17,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use child::{Frame, HEARTBEAT, Request};
 use parking_lot::Mutex;
@@ -35,6 +35,8 @@ pub const COMMAND: &str = "helper";
 /// A second name for a segment's data file, for the SQL worker alone. The kernel drops a file's cache with its last name, and
 /// each session takes the real one for its scratch file.
 pub const CACHED_DATA: &str = ".palacefs-cached";
+/// For syncing a whole database, in which the SQL worker shows no sign of life.
+const OVERWRITE_TIME: Duration = Duration::from_secs(600);
 static PROCESSES: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
 
 pub fn is_worker(process: Pid) -> bool {
@@ -139,6 +141,17 @@ impl Worker for SqlWorker {
     fn preload(&self, timeout: Duration, segment: SegmentId, part: Range<u64>) -> Result<(), Error> {
         let data = |palace: &Path| palace.join(segment.to_string()).join(CACHED_DATA).into();
         self.ask(timeout, |palace| Ok(Request::Preload(data(palace), part.clone()))).map(drop)
+    }
+
+    fn overwrite(&self, timeout: Duration, kept: &str, new: &str) -> Result<(), Error> {
+        self.require_attached()?;
+        let paths = |palace: &Path| [DATABASE, kept, new].map(|name| palace.join(name).into());
+        let began = Instant::now();
+        match self.ask(timeout + OVERWRITE_TIME, |palace| Ok(Request::Overwrite(paths(palace), timeout))) {
+            // It may have been cut off in the middle.
+            Err(Error::Locked) if began.elapsed() > OVERWRITE_TIME => Err(Error::TimeUp),
+            outcome => outcome.map(drop),
+        }
     }
 
     fn rest(&self) {

@@ -158,6 +158,11 @@ pub fn real_path(path: &Path) -> io::Result<PathBuf> {
     Err(io::Error::from_raw_os_error(libc::ELOOP))
 }
 
+/// Whether a relative path has nothing but names in it.
+pub fn stays_inside(path: &Path) -> bool {
+    path.components().all(|part| matches!(part, std::path::Component::Normal(_)))
+}
+
 pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(suffix);
@@ -182,6 +187,15 @@ pub struct Access {
 impl Access {
     pub fn of(meta: &Metadata) -> Self {
         Self { uid: meta.uid(), gid: meta.gid(), mode: meta.mode() & 0o7777 }
+    }
+
+    /// This process's user, with no access for anyone else.
+    pub fn own() -> Self {
+        Self { uid: nix::unistd::geteuid().as_raw(), gid: nix::unistd::getegid().as_raw(), mode: 0o600 }
+    }
+
+    pub fn owns(self, meta: &Metadata) -> bool {
+        meta.uid() == self.uid
     }
 
     pub fn with_mode(self, mode: u32) -> Self {
@@ -221,6 +235,12 @@ impl Access {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// The same, and for those above it that are missing.
+    pub fn ensure_dirs(self, path: &Path) -> io::Result<()> {
+        let missing: Vec<_> = path.ancestors().take_while(|dir| !dir.is_dir()).collect();
+        missing.into_iter().rev().try_for_each(|dir| self.ensure_dir(dir))
     }
 
     /// Gives `path` these bytes in one step.

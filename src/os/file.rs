@@ -101,6 +101,10 @@ pub fn create_private_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
+pub fn is_writable(dir: &Path) -> bool {
+    nix::unistd::access(dir, nix::unistd::AccessFlags::W_OK | nix::unistd::AccessFlags::X_OK).is_ok()
+}
+
 /// The reverse of [`OsStr::as_encoded_bytes`].
 pub fn name_from_bytes(bytes: &[u8]) -> &OsStr {
     OsStr::from_bytes(bytes)

@@ -29,13 +29,19 @@ pub fn lock_database(path: &Path) -> io::Result<Option<File>> {
         }
         file => (file?, libc::F_WRLCK),
     };
-    match fcntl(&file, FcntlArg::F_OFD_SETLK(&lock(kind, &ALL))) {
+    let all = lock(kind, &ALL);
+    let request = cfg_select! {
+        target_os = "linux" => FcntlArg::F_OFD_SETLK(&all),
+        _ => FcntlArg::F_SETLK(&all),
+    };
+    match fcntl(&file, request) {
         Err(Errno::EAGAIN | Errno::EACCES) => Ok(None),
         outcome => Ok(outcome.map(|_| Some(file))?),
     }
 }
 
 /// Whether some process is in a write transaction. Looking takes no lock, so it cannot make a writer fail.
+#[cfg(target_os = "linux")]
 pub fn is_being_written(database: &Path) -> io::Result<bool> {
     for (suffix, bytes) in &WRITER {
         let Some(file) = if_found(File::open(with_suffix(database, suffix)))? else { continue };

@@ -99,6 +99,11 @@ pub fn exec(command: &mut std::process::Command) -> std::io::Error {
     std::os::unix::process::CommandExt::exec(command)
 }
 
+/// A word as a POSIX shell must be given it.
+pub fn shell_word(word: &str) -> std::borrow::Cow<'_, str> {
+    shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default()
+}
+
 pub fn home_of(user: &str) -> Option<PathBuf> {
     Some(nix::unistd::User::from_name(user).ok()??.dir)
 }

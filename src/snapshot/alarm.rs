@@ -13,18 +13,17 @@ use serde::{Deserialize, Serialize};
 use super::SnapshotStore;
 use super::manifest::{DrawerCounts, Ids, Summary};
 use crate::chroma::catalogue::{self, Schema};
-use crate::chroma::{DrawerId, queue};
+use crate::chroma::{DrawerId, names, queue};
 use crate::os::disk::Durability;
+use crate::os::processes::shell_word as quote;
 use crate::sqlite::{Database, Mode};
 use crate::store::{StateDir, read_all, read_json};
 
 /// Losing fewer than this is tidying up, whatever the share.
-const LEAST_LOSS: u64 = 10;
+pub const LEAST_LOSS: u64 = 10;
 const SAMPLE: u64 = 200;
 /// A longer id is left out of the sample, which is stored in each snapshot's manifest.
 const LONGEST_SAMPLED_ID: usize = 4096;
-/// MemPalace's repair makes and drops a collection of this name as it works.
-const TEMPORARY: &str = "__repair_tmp";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Alarm {
@@ -34,14 +33,17 @@ pub struct Alarm {
     pub now: u64,
     /// The name of the pinned snapshot from before, if there is one.
     pub snapshot: Option<String>,
-    /// The command that undoes the loss.
+    /// The command that undoes the loss by that snapshot, and with it all that came later.
     pub undo: Option<String>,
+    /// The command that brings the drawers back from the ledger, and keeps what came later.
+    #[serde(default)]
+    pub recommended: Option<String>,
 }
 
 impl std::fmt::Display for Alarm {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} in {} shrank from {} to {} drawers; ", self.collection, self.palace, self.before, self.now)?;
-        match &self.undo {
+        match self.recommended.as_ref().or(self.undo.as_ref()) {
             Some(undo) => write!(f, "`{undo}` undoes that")?,
             None => f.write_str("there is no snapshot from before")?,
         }
@@ -102,11 +104,6 @@ pub fn has_shrunk(before: u64, now: u64) -> bool {
     before.saturating_sub(now) >= LEAST_LOSS.max(before.div_ceil(3))
 }
 
-/// A word as a POSIX shell must be given it.
-fn quote(word: &str) -> std::borrow::Cow<'_, str> {
-    shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default()
-}
-
 /// A palace's collections by name.
 #[derive(Default)]
 pub struct Count {
@@ -126,7 +123,7 @@ impl Count {
 pub fn count(db: &mut dyn Database, mode: Mode, with_samples: bool) -> anyhow::Result<Count> {
     let mut count = Count::default();
     let collections = catalogue::read(db, mode)?.known()?;
-    for collection in collections.iter().filter(|collection| !collection.name.ends_with(TEMPORARY)) {
+    for collection in collections.iter().filter(|collection| !names::is_temporary(&collection.name)) {
         let drawers = queue::count(db, mode, collection)?;
         *count.drawers.entry(collection.name.clone()).or_default() += drawers;
         count.ids.insert(collection.name.clone(), collection.id);
@@ -239,7 +236,8 @@ pub fn review(
                 format!("palacefs snapshot restore {} {}", quote(name), quote(&palace))
             });
             let (snapshot, now) = (pinned.map(|pinned| pinned.name.clone()), now.unwrap_or(0));
-            let alarm = Alarm { palace, collection: name.clone(), before: peak, now, snapshot, undo };
+            let alarm =
+                Alarm { palace, collection: name.clone(), before: peak, now, snapshot, undo, recommended: None };
             review.raised.extend((!was_raised).then(|| alarm.clone()));
             review.standing.push(alarm);
         }

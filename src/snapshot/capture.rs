@@ -18,10 +18,10 @@ use super::blocks::{self, Blocks};
 use super::manifest::{Block, Content, Entry, Kind, Manifest, Name, Summary};
 use super::{SnapshotStore, StoreLock, alarm, soundness};
 use crate::chroma::index::{Files, Fingerprint, Health};
-use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
+use crate::chroma::names::{self, DATABASE, Part};
 use crate::chroma::{Flaw, SegmentId};
 use crate::index::Progress;
-use crate::mempalace::owns_graph;
+use crate::mempalace::files::{OtherFile, Place, Places};
 use crate::os::crash;
 use crate::os::disk::{self, Durability, if_found, with_suffix};
 use crate::os::file::{FileAt, Stat};
@@ -33,6 +33,7 @@ const ATTEMPTS: u32 = 20;
 
 pub struct Request<'a> {
     pub palace: &'a Path,
+    pub places: &'a Places,
     pub name: Option<&'a str>,
     pub kind: Kind,
     /// Told how many of how many megabytes have been stored.
@@ -42,7 +43,8 @@ pub struct Request<'a> {
 /// A file, directory or symlink to be stored.
 struct Item {
     path: PathBuf,
-    beside: bool,
+    /// For one of MemPalace's files outside the palace: its place, and its signature.
+    outside: Option<(Place, String)>,
     meta: Metadata,
     /// Where it is found under the mount.
     real: PathBuf,
@@ -52,10 +54,17 @@ struct Item {
 
 impl Item {
     fn frozen(path: PathBuf, meta: Metadata, frozen: Option<Arc<File>>) -> Self {
-        Self { path, beside: false, meta, real: PathBuf::new(), frozen }
+        Self { path, outside: None, meta, real: PathBuf::new(), frozen }
     }
+
+    fn place(&self) -> Place {
+        self.outside.as_ref().map_or(Place::Palace, |(place, _)| *place)
+    }
+
     fn is_database(&self) -> bool {
-        names::is_database(&self.path) && self.meta.is_file() && self.path.components().count() == 1
+        names::is_database(&self.path)
+            && self.meta.is_file()
+            && (self.outside.is_some() || self.path.components().count() == 1)
     }
 
     fn segment(&self) -> Option<SegmentId> {
@@ -70,29 +79,31 @@ fn walk(dir: &Path, path: PathBuf, items: &mut Vec<Item>) -> io::Result<()> {
     let mut names =
         children.into_iter().flatten().map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     names.sort();
-    items.push(Item { path: path.clone(), beside: false, meta, real, frozen: None });
+    items.push(Item { path: path.clone(), outside: None, meta, real, frozen: None });
     names.into_iter().filter(|name| name != DIR).try_for_each(|name| walk(dir, path.join(name), items))
 }
 
-fn survey(dir: &Path, owns_graph: bool) -> io::Result<Vec<Item>> {
+/// What is in the palace at `dir`, and MemPalace's files in the other `places`.
+fn survey(store: &SnapshotStore, dir: &Path, places: &Places) -> io::Result<Vec<Item>> {
     let mut items = Vec::new();
     walk(dir, PathBuf::new(), &mut items)?;
-    let inside = items.len();
-    for suffix in ["", "-wal"].iter().filter(|_| owns_graph) {
-        walk(&dir.join(".."), format!("{KNOWLEDGE_GRAPH}{suffix}").into(), &mut items)?;
+    for file in places.reached(|dir| store.uncover(dir)).files(false)? {
+        let (signature, OtherFile { address, path, meta }) = (file.signature(), file);
+        let outside = Some((address.place, signature));
+        items.push(Item { path: address.name, outside, meta, real: path, frozen: None });
     }
-    items[inside..].iter_mut().for_each(|item| item.beside = true);
     Ok(items)
 }
 
-/// Changes whenever a file of the palace at `dir` is written.
-pub fn signature(dir: &Path, owns_graph: bool) -> io::Result<String> {
+/// Changes whenever a file of the palace at `dir` is written, or one in the other `places`.
+pub fn signature(store: &SnapshotStore, dir: &Path, places: &Places) -> io::Result<String> {
     let mut sum = blake3::Hasher::new();
     let counts =
         |item: &&Item| item.meta.is_file() && item.meta.len() > 0 && !item.path.to_string_lossy().ends_with("-shm");
-    for Item { path, meta, .. } in survey(dir, owns_graph)?.iter().filter(counts) {
-        let (seconds, nanoseconds) = meta.modified_at();
-        sum.update(format!("{path:?} {} {} {seconds} {nanoseconds}\n", meta.inode(), meta.len()).as_bytes());
+    for Item { path, meta, outside, .. } in survey(store, dir, places)?.iter().filter(counts) {
+        sum.update(
+            format!("{path:?} {} {} {:?} {outside:?}\n", meta.inode(), meta.len(), meta.modified_at()).as_bytes(),
+        );
     }
     Ok(sum.finalize().to_hex()[..32].to_owned())
 }
@@ -116,7 +127,7 @@ fn capture(store: &SnapshotStore, request: &Request<'_>) -> anyhow::Result<Summa
         );
     }
     let dir = store.uncover(request.palace);
-    let signature = signature(&dir, owns_graph(request.palace))?;
+    let signature = signature(store, &dir, request.places)?;
     store.clear_scratch()?;
     let scratch = store.state.enter(StateDir::Scratch)?;
     let PalaceCopy { time, items, databases } = freeze(store, request, &dir, &scratch)?;
@@ -168,18 +179,18 @@ fn capture(store: &SnapshotStore, request: &Request<'_>) -> anyhow::Result<Summa
 }
 
 fn freeze(store: &SnapshotStore, request: &Request<'_>, dir: &Path, scratch: &Path) -> anyhow::Result<PalaceCopy> {
-    let mut items = survey(dir, owns_graph(request.palace))?;
-    ensure!(!items.is_empty(), "it does not exist");
+    let mut items = survey(store, dir, request.places)?;
+    ensure!(items.first().is_some_and(|item| item.outside.is_none()), "it does not exist");
     let mut databases: Vec<_> = items.extract_if(.., |item| item.is_database()).collect();
     // Chroma's first, since it is the one that holds writers up.
     databases.sort_by_key(|item| item.path != Path::new(DATABASE));
     let mut copies = Vec::new();
     for (n, item) in databases.iter().enumerate() {
         // Through the mount, where the locks are.
-        let home = if item.beside { request.palace.parent().unwrap_or(request.palace) } else { request.palace };
+        let home = request.places.dir(item.place()).unwrap_or(request.palace);
         copies.push(LiveCopy::begin(&home.join(&item.path), &scratch.join(n.to_string()))?);
         items.retain(|other| {
-            other.beside != item.beside || SIDECARS.iter().all(|end| other.path != with_suffix(&item.path, end))
+            other.place() != item.place() || SIDECARS.iter().all(|end| other.path != with_suffix(&item.path, end))
         });
     }
     let mut attempt = 0;
@@ -199,13 +210,16 @@ fn freeze(store: &SnapshotStore, request: &Request<'_>, dir: &Path, scratch: &Pa
         for suffix in ["", SIDECARS[0], SIDECARS[1]] {
             if let Some(file) = if_found(File::open(with_suffix(&copy.to, suffix)))? {
                 let copy = Item::frozen(with_suffix(&item.path, suffix), item.meta.clone(), Some(file.into()));
-                items.push(Item { beside: item.beside, ..copy });
+                items.push(Item { outside: item.outside.clone(), ..copy });
             }
         }
     }
     let in_index = |item: &Item| {
         let segment = item.path.parent().and_then(Path::to_str).and_then(SegmentId::parse);
-        segment.is_some() && item.meta.is_file() && item.path.file_name().and_then(Part::named).is_some()
+        segment.is_some()
+            && item.outside.is_none()
+            && item.meta.is_file()
+            && item.path.file_name().and_then(Part::named).is_some()
     };
     items.retain(|item| !in_index(item));
     for (segment, files) in indexes {
@@ -320,10 +334,17 @@ fn store_items(
         } else if item.meta.is_symlink() {
             Content::Symlink(Name::of(&fs::read_link(&item.real)?))
         } else if item.meta.is_file() {
-            let open = || if_found(disk::options().open(&item.real)).map(|file| file.map(Arc::new));
+            // One of those outside may be a link to the user's own copy.
+            let open = || {
+                if_found(if item.outside.is_some() { File::open(&item.real) } else { disk::options().open(&item.real) })
+                    .map(|file| file.map(Arc::new))
+            };
             let Some(file) = item.frozen.clone().map_or_else(open, |file| Ok(Some(file)))? else { continue };
-            let earlier = previous
-                .and_then(|all| all.entries.iter().find(|entry| entry.path == path && entry.beside == item.beside));
+            let earlier = previous.and_then(|all| {
+                all.entries
+                    .iter()
+                    .find(|entry| entry.path == path && entry.place.unwrap_or(Place::Palace) == item.place())
+            });
             let stored = store_file(blocks, &file, earlier.map_or(&[], Entry::blocks));
             let (content, bytes) = stored.with_context(|| format!("cannot store {}", item.path.display()))?;
             added += bytes;
@@ -332,7 +353,15 @@ fn store_items(
             continue;
         };
         let modified = item.meta.modified()?.try_into().unwrap_or_default();
-        entries.push(Entry { path, beside: item.beside, mode: item.meta.permission_bits(), modified, content });
+        let place = item.outside.as_ref().map(|(place, _)| *place);
+        entries.push(Entry {
+            path,
+            beside: place.is_some(),
+            place,
+            mode: item.meta.permission_bits(),
+            modified,
+            content,
+        });
         done += weight(item);
         progress(done, total);
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read};
-use std::path::{Component, Path};
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use super::blocks::Hash;
 use crate::chroma::{CollectionId, DrawerId};
-use crate::os::disk;
+use crate::mempalace::files::{Address, Place};
+use crate::os::disk::{self, stays_inside};
 use crate::store::TooNew;
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const MAX_LEN: u64 = 256 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,14 +100,23 @@ pub enum Content {
 pub struct Entry {
     /// Below the palace, which itself is the empty path. A directory comes before what is in it.
     pub path: Name,
-    /// It lies in the palace's parent instead, as MemPalace's default knowledge graph does.
+    /// It is one of MemPalace's files outside the palace, and `path` is below its `place` instead.
     pub beside: bool,
+    /// Format 1 has none, and only the palace's parent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub place: Option<Place>,
     pub mode: u32,
     pub modified: Timestamp,
     pub content: Content,
 }
 
 impl Entry {
+    /// Where it belongs, if that is outside the palace.
+    pub fn outside(&self) -> Option<Address> {
+        self.beside
+            .then(|| Address { place: self.place.unwrap_or(Place::Beside), name: self.path.as_path().to_owned() })
+    }
+
     pub fn blocks(&self) -> &[Block] {
         if let Content::File { blocks, .. } = &self.content { blocks } else { &[] }
     }
@@ -160,7 +170,9 @@ impl Manifest {
             let (path, is_dir) = (entry.path.as_path(), matches!(entry.content, Content::Directory));
             let has_place = match path.parent() {
                 None => is_dir && !entry.beside,
-                Some(parent) => dirs.contains(&(entry.beside, parent)) || (entry.beside && parent == Path::new("")),
+                Some(parent) => {
+                    dirs.contains(&(entry.beside, parent)) || (entry.beside && entry.place != Some(Place::Palace))
+                }
             };
             ensure!(has_place && stays_inside(path), "its manifest names a file outside the palace");
             ensure!(!dirs.contains(&(entry.beside, path)), "its manifest names {} twice", path.display());
@@ -182,11 +194,6 @@ impl Manifest {
         let lines = format!("{summary}\n{}\n", serde_json::to_string(self)?);
         Ok(format!("{lines}{}\n", checksum(&lines)))
     }
-}
-
-/// Whether a relative path has nothing but names in it.
-pub fn stays_inside(path: &Path) -> bool {
-    path.components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 fn checksum(text: &str) -> String {

@@ -3,26 +3,24 @@
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
 use super::capture::{self, Request};
 use super::manifest::{Entry, Kind, Summary};
-use super::unpack::unpack;
+use super::unpack::{unpack, write};
 use super::{SnapshotStore, StoreLock};
 use crate::chroma::names::{self, Directory, KNOWLEDGE_GRAPH};
 use crate::index::Progress;
+use crate::mempalace::files::{self, Address, Installation, Place, Places};
 use crate::os::crash;
 use crate::os::disk::{self, Access, if_found, with_suffix};
 use crate::os::holders;
 use crate::os::processes::Busy;
 use crate::os::removal::{Scratch, remove};
-use crate::sqlite::copy::SIDECARS;
-use crate::sqlite::{Database, Direct, Mode, Statement};
-use crate::store::DIR;
+use crate::store::{DIR, StateDir};
 
-/// A directory beside `target` that is removed with all in it. Whatever a killed command left there is in a snapshot.
+/// A directory beside `target` that is removed with all in it. Whatever a killed command left there is in a snapshot or the ledger.
 struct ScratchDir(PathBuf);
 
 impl ScratchDir {
@@ -40,11 +38,37 @@ impl ScratchDir {
 
 impl Drop for ScratchDir {
     fn drop(&mut self) {
-        let _ = remove(&self.0, &Scratch).and_then(|()| remove(&with_suffix(&self.0, ".graph"), &Scratch));
+        let _ = remove(&self.0, &Scratch);
     }
 }
 
-/// Writes a snapshot as a plain palace at `target`, which is new or empty. The knowledge graph goes inside it.
+/// Where one of MemPalace's files from outside the palace goes in a palace that stands by itself. The knowledge graph
+/// goes where MemPalace looks for it under `--palace`.
+pub fn exported_name(Address { place, name }: &Address, has_own_graph: bool) -> PathBuf {
+    match name.to_str().filter(|name| name.starts_with(KNOWLEDGE_GRAPH)) {
+        Some(graph) if has_own_graph => format!("parent-{graph}").into(),
+        Some(graph) => graph.into(),
+        None => Path::new("other_files").join(place.to_string()).join(name),
+    }
+}
+
+/// Has `fill` make a palace, and gives it the name `target`, which is new or an empty directory.
+pub fn write_new<T>(target: &Path, fill: impl FnOnce(&Path) -> anyhow::Result<T>) -> anyhow::Result<T> {
+    require_free(target)?;
+    let work = ScratchDir::beside(target)?;
+    let made = fill(&work.0)?;
+    fs::rename(&work.0, target)?;
+    Ok(disk::sync_parent(target).map(|()| made)?)
+}
+
+pub fn require_free(target: &Path) -> anyhow::Result<()> {
+    let is_free = if_found(target.symlink_metadata())?.is_none()
+        || fs::read_dir(target).is_ok_and(|mut entries| entries.next().is_none());
+    ensure!(is_free, "{} exists and is not empty; name a new directory", target.display());
+    Ok(())
+}
+
+/// Writes a snapshot as a plain palace at `target`.
 pub fn export(
     store: &SnapshotStore,
     _: &StoreLock,
@@ -53,21 +77,16 @@ pub fn export(
     progress: Progress<'_>,
 ) -> anyhow::Result<()> {
     let manifest = store.load(summary)?;
-    let is_free = if_found(target.symlink_metadata())?.is_none()
-        || fs::read_dir(target).is_ok_and(|mut entries| entries.next().is_none());
-    ensure!(is_free, "{} exists and is not empty; name a new directory", target.display());
-    let work = ScratchDir::beside(target)?;
     let has_own_graph =
         manifest.entries.iter().any(|entry| !entry.beside && entry.path.as_path() == Path::new(KNOWLEDGE_GRAPH));
-    let place = |entry: &Entry| {
-        let path = entry.path.as_path();
-        let name =
-            if entry.beside && has_own_graph { format!("parent-{}", path.display()).into() } else { path.to_owned() };
-        (!path.starts_with(DIR)).then(|| work.0.join(name))
-    };
-    unpack(store, &manifest, &work.0, &place, progress)?;
-    fs::rename(&work.0, target)?;
-    Ok(disk::sync_parent(target)?)
+    write_new(target, |dir| {
+        let inside = |entry: &Entry| {
+            (!entry.beside && !entry.path.as_path().starts_with(DIR)).then(|| dir.join(entry.path.as_path()))
+        };
+        unpack(store, &manifest, dir, &inside, progress)?;
+        let mut outside = manifest.entries.iter().filter_map(|entry| Some((entry, entry.outside()?)));
+        outside.try_for_each(|(entry, address)| put(store, entry, &dir.join(exported_name(&address, has_own_graph))))
+    })
 }
 
 /// Puts a snapshot in the place of `palace`. Returns the snapshot of what it replaced, if there was anything.
@@ -78,38 +97,66 @@ pub fn restore(
     palace: &Path,
     progress: Progress<'_>,
 ) -> anyhow::Result<Option<Summary>> {
-    let manifest = store.load(summary)?;
-    let (graph, owns_graph) = (palace.with_file_name(KNOWLEDGE_GRAPH), crate::mempalace::owns_graph(palace));
-    let with_graph = owns_graph && manifest.entries.iter().any(|entry| entry.beside);
-    let require_unused = |dir: &Path| {
-        holders::require_unused(dir, &names::databases(dir))?;
-        if with_graph { holders::require_unused(&graph, std::slice::from_ref(&graph)) } else { Ok(()) }
+    let (manifest, places) = (store.load(summary)?, Places::of(palace, &Installation::find()));
+    let target = |entry: &Entry| {
+        places.path(&entry.outside().filter(|address| files::is_data(&address.name.to_string_lossy()))?)
     };
+    let (entries, outside): (Vec<_>, Vec<_>) =
+        manifest.entries.iter().filter_map(|entry| Some((entry, target(entry)?))).unzip();
+    let fill = |draft: &Path| {
+        unpack(store, &manifest, draft, &|entry| (!entry.beside).then(|| draft.join(entry.path.as_path())), progress)?;
+        // So that a damaged block is found before anything is replaced.
+        Ok(entries.iter().try_for_each(|entry| write(store, entry, io::sink()))?)
+    };
+    let replaced = replace(store, lock, &places, &outside, progress, fill)?;
+    for (entry, path) in entries.iter().zip(&outside) {
+        put(store, entry, path).context("the palace is restored, but not all of MemPalace's other files are")?;
+    }
+    Ok(replaced)
+}
+
+fn put(store: &SnapshotStore, entry: &Entry, path: &Path) -> anyhow::Result<()> {
+    files::put(path, entry.mode, |file| write(store, entry, file))
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Fails if a program has one of these files open that is a database.
+pub fn require_closed(files: &[PathBuf]) -> anyhow::Result<()> {
+    let mut databases = files.iter().filter(|file| names::is_database(file) && file.exists());
+    databases.try_for_each(|database| holders::require_unused(database, std::slice::from_ref(database)))
+}
+
+/// Has `fill` make a palace, and swaps that in for the one among `places`. The caller then replaces the files `outside`.
+/// Returns the snapshot of what there was, if there was anything.
+pub fn replace(
+    store: &SnapshotStore,
+    lock: &StoreLock,
+    places: &Places,
+    outside: &[PathBuf],
+    progress: Progress<'_>,
+    fill: impl FnOnce(&Path) -> anyhow::Result<()>,
+) -> anyhow::Result<Option<Summary>> {
+    let palace = places.dir(Place::Palace).context("there is no palace")?;
+    let require_unused =
+        |dir: &Path| holders::require_unused(dir, &names::databases(dir)).and_then(|()| require_closed(outside));
     require_unused(palace)?;
 
     let work = ScratchDir::beside(palace)?;
     // Written under the mount, which is faster; the kernel has never heard of these names.
     let (draft, old) = (store.uncover(&work.0), store.uncover(palace));
-    let place = |entry: &Entry| match entry.beside {
-        true => {
-            (with_graph && entry.path.as_path() == Path::new(KNOWLEDGE_GRAPH)).then(|| with_suffix(&draft, ".graph"))
-        }
-        false => Some(draft.join(entry.path.as_path())),
-    };
-    unpack(store, &manifest, &draft, &place, progress)?;
+    fill(&draft)?;
     crash::point("restore-unpacked");
 
     let existed = if_found(old.symlink_metadata())?.is_some();
     if !existed {
         Access::of(&draft.metadata()?).ensure_dir(palace)?;
     }
-    let has_graph = graph.try_exists()?;
-    let request = Request { palace, name: None, kind: Kind::PreRestore, progress };
-    let replaced =
-        (existed || (with_graph && has_graph)).then(|| capture::create(store, lock, &request)).transpose()?;
+    let has_outside = outside.iter().map(|file| file.try_exists()).collect::<io::Result<Vec<_>>>()?.contains(&true);
+    let request = Request { palace, places, name: None, kind: Kind::PreRestore, progress };
+    let replaced = (existed || has_outside).then(|| capture::create(store, lock, &request)).transpose()?;
     let before = replaced
         .as_ref()
-        .map_or_else(|| capture::signature(&old, owns_graph), |replaced| Ok(replaced.signature.clone()))?;
+        .map_or_else(|| capture::signature(store, &old, places), |replaced| Ok(replaced.signature.clone()))?;
     keep_leftovers(&old, &draft)?;
     crash::point("restore-saved");
 
@@ -121,7 +168,7 @@ pub fn restore(
     })?;
     // Whoever came since the snapshot above has written, or is about to write, to what is now set aside.
     let undisturbed = require_unused(&work.0).and_then(|()| {
-        let unchanged = capture::signature(&draft, owns_graph)? == before;
+        let unchanged = capture::signature(store, &draft, places)? == before;
         ensure!(
             unchanged,
             Busy(format!("{} was written to during the restore; stop its writers and try again", palace.display()))
@@ -141,14 +188,10 @@ pub fn restore(
     undisturbed?;
     disk::sync_parent(palace)?;
     crash::point("restore-swapped");
-    if with_graph {
-        replace_database(&with_suffix(&work.0, ".graph"), &graph)
-            .context("the palace is restored, but its knowledge graph is not")?;
-    }
     Ok(replaced)
 }
 
-/// Backups parked since the snapshot stay in the palace, as further links to the same files.
+/// Backups parked since the snapshot stay in the palace, as further links to the same files. So does a ledger that is there.
 fn keep_leftovers(old: &Path, new: &Path) -> io::Result<()> {
     fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
         let meta = from.symlink_metadata()?;
@@ -167,17 +210,11 @@ fn keep_leftovers(old: &Path, new: &Path) -> io::Result<()> {
             link_tree(&old.join(name), &new.join(name))?;
         }
     }
-    disk::sync_dir(new)
-}
-
-/// A log left beside the old file would be played into the new one, so it is folded into the old one first.
-fn replace_database(new: &Path, old: &Path) -> io::Result<()> {
-    if with_suffix(old, "-wal").try_exists()? || with_suffix(old, "-journal").try_exists()? {
-        // SQLite recovers at the first transaction, and checkpoints when the last connection closes.
-        let _ = Direct::new(old.to_owned(), Duration::from_secs(1)).run(Mode::Write, &[] as &[Statement]);
+    let ledger = StateDir::History.path();
+    if if_found(old.join(&ledger).symlink_metadata())?.is_some() {
+        Access::of(&old.join(DIR).metadata()?).ensure_dir(&new.join(DIR))?;
+        remove(&new.join(&ledger), &Scratch)?;
+        link_tree(&old.join(&ledger), &new.join(&ledger))?;
     }
-    // The snapshot taken before the restore has what they held.
-    SIDECARS.iter().try_for_each(|suffix| remove(&with_suffix(old, suffix), &Scratch))?;
-    fs::rename(new, old)?;
-    disk::sync_parent(old)
+    disk::sync_dir(new)
 }

@@ -9,6 +9,7 @@ use super::capture::{self, Request};
 use super::manifest::Kind;
 use super::{SnapshotStore, alarm, retention};
 use crate::chroma::names;
+use crate::mempalace::files::{Installation, Places};
 use crate::os::disk;
 use crate::sqlite::{Direct, Mode};
 
@@ -33,9 +34,10 @@ impl SnapshotPolicy {
         review: impl FnOnce() -> anyhow::Result<()>,
     ) -> anyhow::Result<Option<Duration>> {
         let (key, dir) = (store.key(palace), store.uncover(palace));
+        let places = &Places::of(palace, &Installation::find());
         let lock = store.lock(|| {})?;
         if let Some(last) = store.list_of(palace)?.pop() {
-            if last.signature == capture::signature(&dir, crate::mempalace::owns_graph(palace))? {
+            if last.signature == capture::signature(store, &dir, places)? {
                 return Ok(None);
             }
             // After the clock was set back, the last snapshot lies in the future.
@@ -53,7 +55,11 @@ impl SnapshotPolicy {
             disk::free_space(&dir)? >= 2 * size + RESERVE,
             "the disk has too little room, and the palace needs it more"
         );
-        capture::create(store, &lock, &Request { palace, name: None, kind: Kind::Automatic, progress: &|_, _| {} })?;
+        capture::create(
+            store,
+            &lock,
+            &Request { palace, places, name: None, kind: Kind::Automatic, progress: &|_, _| {} },
+        )?;
         review()?;
         retention::prune(store, &lock, &key, self.keep, self.budget.unwrap_or((3 * size).max(1 << 30)))?;
         Ok(None)

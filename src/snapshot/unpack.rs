@@ -1,6 +1,7 @@
 //! Writing a snapshot's files out again.
 
 use std::fs::{self, File};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -47,4 +48,15 @@ pub fn unpack(
     }
     let mut dirs = entries.iter().filter(|(entry, _)| matches!(entry.content, Content::Directory));
     Ok(dirs.try_for_each(|(_, path)| File::open(path)?.sync_all())?)
+}
+
+/// Writes one file from its start to its end.
+pub fn write(store: &SnapshotStore, entry: &Entry, mut out: impl Write) -> io::Result<()> {
+    let Content::File { len, blocks } = &entry.content else { return Ok(()) };
+    let (stored, mut at) = (store.blocks(), 0);
+    for block in blocks {
+        at += io::copy(&mut io::repeat(0).take((block.number * blocks::SIZE as u64).saturating_sub(at)), &mut out)?;
+        at += io::copy(&mut &stored.read(&block.hash)?[..], &mut out)?;
+    }
+    io::copy(&mut io::repeat(0).take(len.saturating_sub(at)), &mut out).map(drop)
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 use rusqlite::backup::{Backup, StepResult};
-use rusqlite::{Connection, ErrorCode, OpenFlags};
+use rusqlite::{Connection, ErrorCode};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::direct::is_in_wal_mode;
@@ -101,8 +101,7 @@ impl LiveCopy {
                 self.sums.clear();
                 self.target.set_len(0)?;
                 let backup = || {
-                    let mut target = super::unlocked::open_unlocked(&self.to, "", OpenFlags::SQLITE_OPEN_READ_WRITE)?;
-                    target.execute_batch("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")?;
+                    let mut target = super::unlocked::open_private(&self.to)?;
                     Backup::new(&db, &mut target)?.step(-1)
                 };
                 Ok(backup().map_err(Error::from)? == StepResult::Done)

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rusqlite::functions::FunctionFlags;
 use rusqlite::types::{Assign, ValueRef};
 use rusqlite::{Connection, ErrorCode, OpenFlags, ToSql, ffi};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{Database, Error, Mode, Row, Statement, Value};
 use crate::os::disk::{Stamp, with_suffix};
@@ -47,6 +47,10 @@ impl Database for Direct {
             },
         }
     }
+
+    fn overwrite(&mut self, kept: &str, new: &str) -> Result<(), Error> {
+        super::raw::overwrite(&self.path, &self.path.with_file_name(kept), &self.path.with_file_name(new), self.timeout)
+    }
 }
 
 impl Direct {
@@ -54,9 +58,19 @@ impl Direct {
         Self { path, timeout, deadline: None }
     }
 
+    /// Runs `work` as one write transaction, which is committed only if it succeeds.
+    pub fn write<T>(&self, work: impl FnOnce(&Connection) -> anyhow::Result<T>) -> anyhow::Result<T> {
+        let db = self.connect(&self.path, Mode::Write).map_err(Error::from)?;
+        db.execute_batch("BEGIN IMMEDIATE").map_err(Error::from)?;
+        let outcome = work(&db)?;
+        db.execute_batch("COMMIT").map_err(Error::from)?;
+        Ok(outcome)
+    }
+
     fn limit(&self, db: &mut Connection) -> rusqlite::Result<()> {
         db.progress_handler(10_000, self.deadline.map(|deadline| move || Instant::now() > deadline))
     }
+
     pub(super) fn connect(&self, path: &Path, mode: Mode) -> rusqlite::Result<Connection> {
         let access =
             if mode == Mode::Inspect { OpenFlags::SQLITE_OPEN_READ_ONLY } else { OpenFlags::SQLITE_OPEN_READ_WRITE };
@@ -112,7 +126,7 @@ impl Direct {
     }
 }
 
-pub(super) fn is_in_wal_mode(database: &fs::File) -> std::io::Result<bool> {
+pub fn is_in_wal_mode(database: &fs::File) -> std::io::Result<bool> {
     let mut write_version = [0];
     database.read_at(&mut write_version, 18).map(|_| write_version == [2])
 }
@@ -130,6 +144,10 @@ pub(super) fn transact(db: &Connection, mode: Mode, batch: &[Statement]) -> rusq
     // Lets a statement compare texts without carrying them out of SQLite.
     db.create_scalar_function("text_hash", 1, FunctionFlags::SQLITE_DETERMINISTIC, |call| {
         Ok(call.get_raw(0).as_bytes().ok().map(|text| xxh3_64(text).cast_signed()))
+    })?;
+    db.create_scalar_function("field_hash", 6, FunctionFlags::SQLITE_DETERMINISTIC, |call| {
+        let (key, in_list) = (call.get_raw(0).as_bytes().unwrap_or_default(), call.get::<bool>(1)?);
+        Ok(hash_columns(key, in_list, (2..6).map(|column| call.get_raw(column))))
     })?;
     db.create_scalar_function("is_torn", 1, FunctionFlags::SQLITE_DETERMINISTIC, |call| {
         Ok(match call.get_raw(0) {
@@ -150,6 +168,26 @@ pub(super) fn transact(db: &Connection, mode: Mode, batch: &[Statement]) -> rusq
     }
     db.execute_batch("COMMIT")?;
     Ok(answers)
+}
+
+/// The SQL function of this name: a hash of a key and of the first of its columns that is not null. Sums of it do not
+/// overflow, and a real number's last bits, which depend on who parsed it, do not count.
+pub fn field_hash(key: &str, in_list: bool, columns: &[Value]) -> i64 {
+    hash_columns(key.as_bytes(), in_list, columns.iter().map(ValueRef::from))
+}
+
+fn hash_columns<'a>(key: &[u8], in_list: bool, columns: impl Iterator<Item = ValueRef<'a>>) -> i64 {
+    let Some((column, value)) = (0..).zip(columns).find(|(_, value)| *value != ValueRef::Null) else { return 0 };
+    let seed = xxh3_64_with_seed(key, 2 * column + u64::from(in_list));
+    let hash = match value {
+        ValueRef::Text(text) => xxh3_64_with_seed(String::from_utf8_lossy(text).as_bytes(), seed),
+        ValueRef::Integer(number) => xxh3_64_with_seed(&number.to_le_bytes(), seed),
+        ValueRef::Real(number) => {
+            xxh3_64_with_seed(&((number + 0.0).to_bits().wrapping_add(0x555) >> 12).to_le_bytes(), seed)
+        }
+        ValueRef::Null | ValueRef::Blob(_) => 0,
+    };
+    (hash >> 24).cast_signed()
 }
 
 /// Python's JSON has words for numbers that are not finite, which SQLite's and serde's lack.
@@ -183,6 +221,18 @@ impl From<ValueRef<'_>> for Value {
             ValueRef::Real(number) => Self::Real(number.to_bits()),
             ValueRef::Text(text) => Self::Text(String::from_utf8_lossy(text).into_owned()),
             ValueRef::Blob(bytes) => Self::Blob(bytes.to_vec()),
+        }
+    }
+}
+
+impl<'a> From<&'a Value> for ValueRef<'a> {
+    fn from(value: &'a Value) -> Self {
+        match value {
+            Value::Null => Self::Null,
+            Value::Integer(number) => Self::Integer(*number),
+            Value::Real(bits) => Self::Real(f64::from_bits(*bits)),
+            Value::Text(text) => Self::Text(text.as_bytes()),
+            Value::Blob(bytes) => Self::Blob(bytes),
         }
     }
 }

@@ -51,6 +51,13 @@ impl Database for Exclusive {
     }
 }
 
+/// For filling a file that nobody else knows of. Nothing is journalled or synced.
+pub fn open_private(path: &Path) -> rusqlite::Result<Connection> {
+    let db = open_unlocked(path, "", OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    db.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+        .map(|()| db)
+}
+
 /// Opens a database by the very path given, and never locks it.
 pub(super) fn open_unlocked(path: &Path, query: &str, access: OpenFlags) -> rusqlite::Result<Connection> {
     static REGISTERED: Once = Once::new();

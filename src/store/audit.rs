@@ -109,7 +109,7 @@ impl Audit {
     }
 
     /// Numbers the entry, and stores it if it can.
-    pub fn record(&mut self, mut entry: Entry) {
+    pub fn record(&mut self, mut entry: Entry) -> Entry {
         entry.number = self.recent.back().map_or(0, |last| last.number) + 1;
         for text in [&mut entry.action, &mut entry.reason] {
             text.truncate(text.floor_char_boundary(TEXT_LIMIT));
@@ -118,8 +118,9 @@ impl Audit {
             tracing::warn!("cannot write to the audit log: {error}");
         }
         *self.counts.entry(entry.verdict).or_default() += 1;
-        self.recent.push_back(entry);
+        self.recent.push_back(entry.clone());
         self.recent.drain(..self.recent.len().saturating_sub(ENTRIES_IN_MEMORY));
+        entry
     }
 
     fn store(&self, entry: &Entry) -> io::Result<()> {

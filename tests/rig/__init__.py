@@ -174,8 +174,22 @@ class Rig:
         query = "SELECT seq_id FROM max_seq_id JOIN segments ON id = segment_id WHERE scope = ?"
         return next(iter(self.sql(query, scope, mode=mode)), [None])[0]
 
+    def ledger_dir(self):
+        """It is named by a hash of the palace's path, and says whose it is."""
+        base = Path(self.env.get("PALACEFS_LEDGER_DIR", self.home / ".local/share/palacefs"))
+        (path,) = (
+            about.parent
+            for about in base.glob("*/ledger.json")
+            if json.loads(about.read_text())["palace"] == str(self.palace)
+        )
+        return path
+
+    def ledgers(self, pattern="*"):
+        """The ledger's files for collections."""
+        return [path for path in self.ledger_dir().glob(f"*-*-*-*-*.{pattern}") if not path.name.startswith("0000" * 2)]
+
     def ledger(self):
-        (path,) = (self.palace / ".palacefs/ledger").glob("*.log")
+        (path,) = self.ledgers("log")
         return path
 
     def audit(self, live=None, stack="new", **options):

@@ -81,6 +81,21 @@ class Client:
         pairs = ((int(name.split("_")[1]), vector, metadata["version"]) for name, vector, metadata in found)
         return [n for n, vector, v in pairs if np.corrcoef(vector, self.vector(n, v))[0, 1] > 0.9999]
 
+    def send(self, how, **arguments):
+        getattr(self.col, how)(**arguments)
+
+    def dump(self, palace):
+        db, found = chromadb.PersistentClient(palace, chromadb.Settings(anonymized_telemetry=False)), {}
+        for listed in db.list_collections():
+            collection = db.get_collection(listed if isinstance(listed, str) else listed.name)
+            got = collection.get(include=["documents", "uris", "metadatas", "embeddings"])
+            # repr tells 1 from 1.0 and from True.
+            typed = [{key: repr(value) for key, value in (metadata or {}).items()} for metadata in got["metadatas"]]
+            vectors = [[round(float(x), 3) for x in vector] for vector in got["embeddings"]]
+            drawers = zip(got["documents"], got["uris"], typed, vectors, strict=True)
+            found[collection.name] = [collection.metadata, dict(zip(got["ids"], drawers, strict=True))]
+        return found
+
     def modify(self, **changes):
         self.col.modify(**changes)
 

@@ -16,6 +16,7 @@ def move_to(rig, disk):
     rig.root = disk / "root"
     rig.palace = rig.root / "palace"
     rig.root.mkdir()
+    rig.env["PALACEFS_LEDGER_DIR"] = str(disk / "ledgers")
 
 
 class SmallDisk:

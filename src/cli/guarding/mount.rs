@@ -10,8 +10,9 @@ use crate::cli::Exit;
 use crate::cli::output::{Meter, clean, note, say};
 use crate::guard::Options;
 use crate::mempalace;
+use crate::mempalace::files::Installation;
 use crate::mount::control::{self, Client, DaemonStatus};
-use crate::mount::daemon::{self, background, preflight, supervisor};
+use crate::mount::daemon::{self, alarm_command, background, preflight, supervisor};
 use crate::mount::request::Request;
 use crate::os::{disk, file, mounts};
 
@@ -175,7 +176,9 @@ impl Mount {
         preflight::require_mountable(&root)?;
         let meter = Meter::new("building the index");
         let (settings, events) = (&self.settings, Box::new(move |event| meter.follow(event)));
-        let options = Options { heal: !settings.no_heal, grace: settings.grace(), configured: palace, events };
+        let (heal, grace, location) = (!settings.no_heal, settings.grace(), settings.location()?);
+        let (installation, on_alarm) = (Installation::find(), alarm_command::runner(settings.on_alarm.clone()));
+        let options = Options { heal, grace, configured: palace, location, installation, events, on_alarm };
         let mount = daemon::Mount::new(covered, options, settings.effective())?;
         daemon::serve(&root, mount.into(), settings.allow_other, settings.snapshots.given(), after, || {
             self.tell(mounted);

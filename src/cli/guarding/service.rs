@@ -59,13 +59,17 @@ fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<Exit> {
         Placement::Unguarded { root, palace, .. } => (root, palace),
     };
     mount::create_root(&root)?;
-    // The service has none of this shell's variables, so it is told the palace outright.
+    // The service has none of this shell's variables, so it is told the palace and the directories outright.
     let mut words = vec![std::ffi::OsString::from("/usr/bin/env")];
     words.extend(
         palace
             .filter(|palace| palace.starts_with(&root))
             .map(|palace| [OsStr::new("MEMPALACE_PALACE_PATH="), palace.as_ref()].into_iter().collect()),
     );
+    for name in ["XDG_DATA_HOME", "XDG_CONFIG_HOME", "MEMPALACE_CONFIG_DIR"] {
+        words
+            .extend(std::env::var_os(name).map(|value| [name.as_ref(), OsStr::new("="), &value].into_iter().collect()));
+    }
     let binary = std::env::current_exe()?;
     ensure!(
         !binary.as_os_str().as_encoded_bytes().contains(&b'='),

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
+use crate::ledger::Location;
+use crate::mempalace;
+use crate::os::disk;
 use crate::snapshot::schedule::SnapshotPolicy;
 
 #[derive(Clone, clap::Args)]
@@ -14,9 +17,15 @@ pub struct Settings {
     /// Report damage instead of healing it, at mount and when a process opens the palace
     #[arg(long)]
     pub no_heal: bool,
-    /// How long deleted and superseded vectors stay recoverable before they are erased [default: 7days]
+    /// How far back the history reaches: deleted and overwritten drawers are erased after this long [default: 30days]
     #[arg(long, value_name = "DURATION", env = "PALACEFS_GRACE")]
     grace: Option<humantime::Duration>,
+    /// Keep the ledger in this directory, and move it there [default: palacefs in your data directory]
+    #[arg(long, value_name = "DIR", env = Location::VARIABLE, value_parser = absolute)]
+    pub ledger_dir: Option<String>,
+    /// Run this shell command for each alarm, with the log's entry as JSON on its standard input
+    #[arg(long, value_name = "COMMAND", env = "PALACEFS_ON_ALARM")]
+    pub on_alarm: Option<String>,
     #[command(flatten)]
     pub snapshots: SnapshotFlags,
 }
@@ -34,16 +43,32 @@ pub struct SnapshotFlags {
     snapshot_budget: Option<ByteSize>,
 }
 
+/// The daemon has another working directory. An empty value chooses none.
+fn absolute(dir: &str) -> anyhow::Result<String> {
+    let real = (!dir.is_empty()).then(|| disk::real_path(&mempalace::expand(dir.as_ref()))).transpose()?;
+    real.unwrap_or_default().into_os_string().into_string().map_err(|_| anyhow::anyhow!("its path is not UTF-8"))
+}
+
 impl Settings {
+    pub fn location(&self) -> std::io::Result<Location> {
+        Location::new(self.ledger_dir.as_deref().filter(|dir| !dir.is_empty()).map(AsRef::as_ref))
+    }
+
     pub fn grace(&self) -> Duration {
-        self.grace.map_or(Duration::from_secs(7 * 24 * 3600), Into::into)
+        self.grace.map_or(Duration::from_secs(30 * 24 * 3600), Into::into)
     }
 
     /// The flags that were given, on the command line or in the environment.
     pub fn given(&self) -> Vec<String> {
         let switches = [(self.allow_other, "--allow-other"), (self.no_heal, "--no-heal")];
         let switches = switches.into_iter().filter(|(on, _)| *on).map(|(_, flag)| flag.to_owned());
-        switches.chain(self.grace.map(|grace| format!("--grace={grace}"))).chain(self.snapshots.given()).collect()
+        let values = [
+            ("grace", &self.grace.map(|grace| grace.to_string())),
+            ("ledger-dir", &self.ledger_dir),
+            ("on-alarm", &self.on_alarm),
+        ];
+        let values = values.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value.as_ref()?)));
+        switches.chain(values).chain(self.snapshots.given()).collect()
     }
 
     /// Those flags, and the defaults of the others.
@@ -51,7 +76,7 @@ impl Settings {
         let SnapshotPolicy { every, keep, .. } = self.snapshots.policy();
         let snapshots =
             SnapshotFlags { snapshot_every: Some(every.into()), snapshot_keep: Some(keep), ..self.snapshots };
-        Self { grace: Some(self.grace().into()), snapshots, ..*self }.given()
+        Self { grace: Some(self.grace().into()), snapshots, ..self.clone() }.given()
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use console::style;
 use serde::Serialize;
 
+use super::protection::{self, Protection};
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::names;
 use crate::cli::output::{self, clean, say};
@@ -27,7 +28,7 @@ use crate::store::audit::{self, Counts};
 /// How long it reads each database, and so the longest that it holds up a writer.
 const LOOK: Duration = Duration::from_secs(1);
 
-/// Show whether the palace is guarded, who is using it, and how often the guard has stepped in.
+/// Show whether your memories are safe, where their copies are, who is using the palace, and how often the guard has stepped in.
 #[derive(clap::Args)]
 #[command(
     after_help = "Exit codes: 0 mounted or not, 1 a shrink alarm stands, the daemon has died or something is not protected, 2 could not tell."
@@ -53,6 +54,8 @@ struct Report {
     palaces: Vec<PalaceStatus>,
     interventions: Counts,
     alarms: Vec<Alarm>,
+    /// For each palace that is, or has been, protected.
+    protection: Vec<Protection>,
 }
 
 impl Status {
@@ -68,6 +71,7 @@ impl Status {
         for &verdict in <audit::Verdict as strum::VariantArray>::VARIANTS {
             report.interventions.entry(verdict).or_default();
         }
+        report.protection = protection::of_all(&root, &report.palaces, report.mounted, report.dead);
         if self.json {
             output::json(&report)?;
         } else {
@@ -150,6 +154,8 @@ fn print(report: &Report) {
         None => style("not mounted".into()).yellow(),
     };
     say(format_args!("{}: {state}", style(clean(&report.root)).bold()));
+    report.protection.iter().for_each(|protection| protection.print(report.protection.len() > 1));
+    stores::print(&report.alarms);
     report.problems.iter().for_each(|problem| say(format_args!("  {}", style(clean(problem)).red())));
     for palace in &report.palaces {
         let state = match &palace.rebuilding {
@@ -173,5 +179,4 @@ fn print(report: &Report) {
     let counts: Vec<_> =
         report.interventions.iter().map(|(verdict, count)| format!("{count} {}", output::word(verdict))).collect();
     say(format_args!("interventions: {}", counts.join(", ")));
-    stores::print(&report.alarms);
 }

@@ -14,6 +14,7 @@ use crate::chroma::pickle::Form;
 use crate::chroma::vector::{Space, Stored, floats, to_bytes};
 use crate::chroma::{DrawerId, SegmentId};
 use crate::index::build;
+use crate::ledger::{Home, Location};
 
 pub const GEOMETRY: Geometry = Geometry { dimension: 24, m: 16 };
 pub const SEGMENT: &str = "00000000-0000-4000-8000-000000000002";
@@ -27,7 +28,8 @@ const TABLES: &str = "PRAGMA synchronous = OFF;
     CREATE TABLE segment_metadata (segment_id, key, str_value, int_value);
     CREATE TABLE max_seq_id (segment_id PRIMARY KEY, seq_id);
     CREATE TABLE embeddings (id INTEGER PRIMARY KEY, segment_id, embedding_id UNIQUE, seq_id);
-    CREATE TABLE embedding_metadata (id, key, string_value, PRIMARY KEY (id, key));
+    CREATE TABLE embedding_metadata (id, key, string_value, int_value, float_value, bool_value, PRIMARY KEY (id, key));
+    CREATE TABLE embedding_metadata_array (id, key, string_value, int_value, float_value, bool_value);
     CREATE TABLE embeddings_queue (seq_id INTEGER PRIMARY KEY, created_at DEFAULT '', operation, topic, id, vector,
         encoding, metadata);
     INSERT INTO migrations VALUES ('sysdb', 10), ('metadb', 6), ('embeddings_queue', 2);";
@@ -97,6 +99,18 @@ impl Chroma {
         &self.dir
     }
 
+    pub fn location(&self) -> Location {
+        Location { chosen: Some(self.root.path().join(".ledgers")), ..Location::default() }
+    }
+
+    pub fn home(&self) -> Home {
+        Home::find(self.dir(), &self.location()).unwrap()
+    }
+
+    pub fn ledger(&self) -> PathBuf {
+        self.home().dir().join(format!("{COLLECTION}.log"))
+    }
+
     pub fn segment(&self) -> PathBuf {
         self.dir().join(SEGMENT)
     }
@@ -147,7 +161,7 @@ impl Chroma {
                 let upsert =
                     "INSERT INTO embeddings VALUES (NULL, ?, ?, ?) ON CONFLICT DO UPDATE SET seq_id = excluded.seq_id";
                 run(upsert, params![METADATA, id, seq]);
-                let set_text = "REPLACE INTO embedding_metadata SELECT id, 'chroma:document', ? FROM embeddings
+                let set_text = "REPLACE INTO embedding_metadata (id, key, string_value) SELECT id, 'chroma:document', ? FROM embeddings
                     WHERE embedding_id = ? AND ?";
                 run(set_text, params![text, id, has_vector]);
             }

@@ -8,7 +8,6 @@ use fastrand::Rng;
 use super::chroma::{Chroma, GEOMETRY, IndexFiles, METADATA, SEGMENT};
 use crate::chroma::names::Part;
 use crate::os::removal::{Scratch, remove};
-use crate::store::{State, StateDir};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Target {
@@ -22,12 +21,8 @@ pub fn inflict(chroma: &Chroma, target: Target, old_indexes: &[IndexFiles], rand
     let segment = chroma.segment();
     let part = random.choice(Part::ALL).unwrap();
     match (target, random.u8(..9)) {
-        (Target::Ledger, _) => {
-            let ledgers = State::of(chroma.dir()).unwrap().path(StateDir::Ledger);
-            let mut paths = fs::read_dir(ledgers).into_iter().flatten().map(|entry| entry.unwrap().path());
-            let ledger = paths.find(|path| path.extension().is_some_and(|extension| extension == "log"));
-            ledger.map_or_else(|| "nothing".into(), |ledger| spoil(&ledger, random))
-        }
+        (Target::Ledger, _) if chroma.ledger().exists() => spoil(&chroma.ledger(), random),
+        (Target::Ledger, _) => "nothing".into(),
         (Target::Index, 4) => {
             remove(&segment, &Scratch).unwrap();
             "the segment's removal".into()

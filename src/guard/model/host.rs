@@ -75,6 +75,10 @@ impl Worker for TestWorker {
         Direct::new(self.path.clone(), Duration::ZERO).run(mode, batch)
     }
 
+    fn overwrite(&self, _: Duration, kept: &str, new: &str) -> Result<(), Error> {
+        Direct::new(self.path.clone(), Duration::ZERO).overwrite(kept, new)
+    }
+
     fn is_being_written(&self, _: Duration) -> Result<bool, Error> {
         Ok(self.locked.load(Ordering::Relaxed))
     }

@@ -46,7 +46,9 @@ impl World {
     }
 
     pub fn mount(&mut self) {
-        let options = Options { heal: true, grace: GRACE, configured: None, events: Box::new(|_| {}) };
+        let (location, installation) = (self.chroma.location(), Default::default());
+        let (events, on_alarm) = (Box::new(|_| {}), Box::new(|_: &_| {}));
+        let options = Options { heal: true, grace: GRACE, configured: None, location, installation, events, on_alarm };
         let (root, (changes, _)) = (File::open(self.chroma.root.path()).unwrap(), std::sync::mpsc::sync_channel(1));
         let guard = Guard::new(root.into(), options, self.host.clone(), changes);
         self.guard = guard.unwrap().palaces().pop();
@@ -150,7 +152,8 @@ impl World {
     pub fn run(&self, repair: RepairMode) -> CollectionReport {
         let (dir, writer) = (self.chroma.dir(), &Default::default());
         let (db, state) = (&mut Direct::new(dir.join(DATABASE), Duration::ZERO), State::of(dir).unwrap());
-        let context = &mut PalaceContext { dir, name: dir, db, state, writer, events: &|_| {} };
+        let context =
+            &mut PalaceContext { dir, name: dir, db, state, home: self.chroma.home(), writer, events: &|_| {} };
         heal_palace(context, repair, &Default::default()).collections.remove(0)
     }
 

@@ -10,16 +10,16 @@ use anyhow::{Context, anyhow, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::{UnmountMode, detach};
+use crate::chroma::SegmentId;
 use crate::chroma::names::{self, DATABASE, Part};
-use crate::chroma::{CollectionId, SegmentId};
 use crate::guard::PalaceGuard;
-use crate::ledger::Ledger;
+use crate::ledger::migration;
 use crate::mount::control;
 use crate::mount::host::Mount;
 use crate::os::holders::{self, Holder};
 use crate::os::processes::{self, Busy};
 use crate::os::{disk, mounts, retry};
-use crate::store::{State, StateDir};
+use crate::store::State;
 
 /// How long to wait for another palacefs that is mounting or unmounting the same directory.
 const RIVAL_TIME: Duration = Duration::from_secs(30);
@@ -183,11 +183,7 @@ pub fn require_usable_state(mount: &Mount, palaces: &[Arc<PalaceGuard>]) -> anyh
         let check = || {
             let state = State::of(palace.dir())?;
             state.require_usable()?;
-            let ledgers = disk::names(&state.path(StateDir::Ledger))?;
-            ledgers
-                .iter()
-                .filter_map(|name| CollectionId::parse(name.get(..36)?))
-                .try_for_each(|id| Ledger::new(&state, id, 0).require_known())
+            migration::require_known(&palace.home()?)
         };
         check().with_context(|| format!("cannot guard {}", palace.path().display()))?;
     }

@@ -90,6 +90,13 @@ fn converse(stream: UnixStream, asker: Pid, mount: &Mount, orders: &Sender<Daemo
             Ok(Request::Gc { palace, dry_run }) => {
                 answer(&stream, find(&palace).and_then(|palace| palace.coordinator.collect(dry_run)));
             }
+            Ok(Request::Level { palace }) => {
+                answer(&stream, find(&palace).and_then(|palace| palace.coordinator.level(false)))
+            }
+            Ok(Request::ReplaceDatabase { palace }) => {
+                answer(&stream, find(&palace).and_then(|palace| palace.coordinator.replace_database(&events)));
+            }
+            Ok(Request::Location) => answer(&stream, Ok(&mount.guard.root.options.location)),
             Ok(Request::Record { palace, action, verdict, reason }) => {
                 mount.guard.root.log(palace, Some(asker), action, verdict, reason);
                 answer(&stream, Ok(()));

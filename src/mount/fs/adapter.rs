@@ -19,6 +19,7 @@ use super::files::Handle;
 use super::nodes::Link;
 use super::opening::{Open, Opened, Target};
 use super::{BusyPoll, Guarded, Passthrough, errno, link};
+use crate::chroma::names::DATABASE;
 use crate::guard;
 use crate::mount::host::{self, Mount};
 use crate::os::disk::path_of;
@@ -40,7 +41,7 @@ impl Adapter {
         }
     }
 
-    /// Runs a change to what `links` name. One to an index file first waits for the ledger to have its vectors.
+    /// Runs a change to what `links` name. It first waits for the ledger to have what they hold.
     fn alter<T>(
         &self,
         req: &Request,
@@ -49,8 +50,10 @@ impl Adapter {
         answer: impl FnOnce(Result<T, Errno>) + Send + 'static,
     ) {
         let (guarded, thread) = (links.iter().find_map(|link| self.0.guarded(link)), req.pid());
-        self.run(guarded.is_some(), move |fs| {
+        let at_risk: Vec<_> = links.iter().filter(|link| self.0.is_at_risk(link)).map(|&link| link.clone()).collect();
+        self.run(guarded.is_some() || !at_risk.is_empty(), move |fs| {
             answer(attempt(|| {
+                at_risk.iter().for_each(|link| fs.save_before_loss(thread, link));
                 let Some(Guarded { palace, segment, .. }) = guarded else { return change(fs) };
                 palace.await_recording(host::caller(thread))?;
                 palace.tamper(segment, || change(fs))
@@ -151,8 +154,9 @@ impl Filesystem for Adapter {
         drop_privileges: bool, reply: ReplyAttr,
     ) {
         let changes = Changes { mode, uid, gid, size, atime, mtime, drop_privileges };
-        // Truncation through a handle passed the guard when the handle was opened.
-        let truncated = size.filter(|_| handle.is_none() && !self.0.nodes.is_scratch(id)).and_then(|_| self.0.nodes.link_of(id));
+        // Truncation of an index file through a handle passed the guard when the handle was opened.
+        let truncated = size.filter(|_| !self.0.nodes.is_scratch(id)).and_then(|_| self.0.nodes.link_of(id));
+        let truncated = truncated.filter(|link| handle.is_none() || link.1 == DATABASE);
         self.alter(req, truncated.as_ref().as_slice(), move |fs| fs.change(id, handle, changes), |outcome| {
             answer!(reply, outcome, attr => reply.attr(&attribute_lifetime(&attr), &attr));
         });

@@ -18,6 +18,7 @@ use super::{Guarded, Passthrough, file_attr, visible};
 use crate::chroma::SegmentId;
 use crate::chroma::names::{self, Directory, Part};
 use crate::guard::{End, PalaceGuard};
+use crate::mempalace::files::bears_on_data;
 use crate::mount::host;
 use crate::os::disk::path_of;
 
@@ -102,11 +103,14 @@ impl Passthrough {
         }
         let dir = self.nodes.locate(link.0)?;
         self.nodes.unlink(link, || Ok(unlinkat(&*dir, link.1.as_os_str(), UnlinkatFlags::NoRemoveDir)?))?;
-        self.name_changed(link);
+        self.name_changed(link, true);
         Ok(())
     }
 
-    fn name_changed(&self, link: &Link) {
+    fn name_changed(&self, link: &Link, removed: bool) {
+        if bears_on_data(&link.1) {
+            self.mount.guard.note_other_file(removed);
+        }
         if !link.1.as_encoded_bytes().ends_with(b"-journal") {
             self.note_replacement(link);
             self.mount.attachment.fences.prune();
@@ -137,6 +141,9 @@ impl Passthrough {
         let (old_dir, new_dir) = (self.nodes.locate(from.0)?, self.nodes.locate(to.0)?);
         let swap = flags.contains(RenameFlags::RENAME_EXCHANGE);
         let (source, target) = (self.directory_at(from), self.directory_at(to));
+        let moved =
+            [&source, &target].into_iter().flatten().filter_map(|dir| self.mount.guard.known(&dir.metadata().ok()?));
+        let moved: Vec<_> = moved.inspect(|palace| palace.save_rows(None)).collect();
         let rename = || {
             self.nodes.rename(from, to, swap, || {
                 Ok(renameat2(&*old_dir, from.1.as_os_str(), &*new_dir, to.1.as_os_str(), flags)?)
@@ -146,12 +153,8 @@ impl Passthrough {
             Some(replaced) => self.mount.guard.remove_dir(replaced, rename)?,
             None => rename()?,
         }
-        for palace in
-            [source, target].into_iter().flatten().filter_map(|dir| self.mount.guard.known(&dir.metadata().ok()?))
-        {
-            palace.moved();
-        }
-        [from, to].into_iter().for_each(|link| self.name_changed(link));
+        moved.iter().for_each(|palace| palace.moved());
+        [from, to].into_iter().for_each(|link| self.name_changed(link, false));
         Ok(())
     }
 

@@ -18,6 +18,8 @@ pub enum Handle {
         file: File,
         /// Set if a sync of this file is a client's commit.
         commits: Option<Commits>,
+        /// It may be one of MemPalace's other files.
+        is_other: bool,
         _open_handle: Option<OpenHandle>,
     },
     Index(IndexFile),
@@ -112,6 +114,11 @@ impl Passthrough {
                     self.mount.attachment.require(palace)?;
                 }
                 file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset)?;
+                match handle {
+                    Handle::File { commits: Some(Commits { palace, .. }), .. } => palace.written(),
+                    Handle::File { is_other: true, .. } => self.mount.guard.note_other_file(false),
+                    _ => {}
+                }
             }
         }
         Ok(false)
@@ -126,11 +133,16 @@ impl Passthrough {
 
     pub(super) fn sync(&self, handle: FileHandle, data_only: bool) -> io::Result<()> {
         let handle = self.handle(handle)?;
-        if let Handle::File { commits: Some(Commits { palace, process, .. }), .. } = &*handle {
-            self.mount.attachment.require(palace)?;
-            palace.committed(*process);
-        }
+        let sync = || handle.file().map_or(Ok(()), if data_only { File::sync_data } else { File::sync_all });
         self.mount.guard.root.note_change();
-        handle.file().map_or(Ok(()), if data_only { File::sync_data } else { File::sync_all })
+        let Handle::File { commits: Some(Commits { palace, process, is_log }), .. } = &*handle else { return sync() };
+        self.mount.attachment.require(palace)?;
+        palace.committed(*process);
+        // The guard reads the commit while the disk takes it.
+        std::thread::scope(|scope| {
+            let see = || palace.see_commit(*process, *is_log);
+            std::thread::Builder::new().spawn_scoped(scope, see).map_or_else(|_| see(), drop);
+            sync()
+        })
     }
 }

@@ -17,6 +17,7 @@ use super::private::{Attempt, alias};
 use super::{Guarded, Passthrough, file_attr};
 use crate::chroma::names::{self, DATABASE, Part};
 use crate::guard::{Caller, DatabaseUse, IndexFile, OpenHandle, Opening, PalaceGuard, Private};
+use crate::mempalace::files::bears_on_data;
 use crate::mount::host;
 use crate::mount::sql_worker::is_worker;
 use crate::os::disk::path_of;
@@ -69,7 +70,7 @@ impl Role {
 }
 
 /// Chroma's database, or its write-ahead log.
-fn is_database(link: &Link) -> bool {
+pub fn is_database(link: &Link) -> bool {
     link.1.as_encoded_bytes().strip_prefix(DATABASE.as_bytes()).is_some_and(|end| matches!(end, b"" | b"-wal"))
 }
 
@@ -193,6 +194,9 @@ impl Passthrough {
         if let (true, Target::Existing(id)) = (needs_fence, &open.target) {
             self.mount.attachment.fences.raise(&path_of(&*self.nodes.locate(*id)?))?;
         }
+        if let Some(link) = link.filter(|link| open.flags & libc::O_TRUNC != 0 && is_database(link)) {
+            self.save_before_loss(open.thread, link);
+        }
         let (file, readable) = self.open_real(open, index_link)?;
         let cached = match index_link {
             Some((_, name)) => name != Part::Pickle.name() && self.may_cache_index(open, &file)?,
@@ -211,7 +215,8 @@ impl Passthrough {
             let is_client = purpose == DatabaseUse::ReadWrite && !caller.is_worker;
             commits = is_client.then_some(Commits { palace, process, is_log });
         }
-        Ok((Handle::File { file, commits, _open_handle: open_handle }, cached))
+        let is_other = link.is_some_and(|link| bears_on_data(&link.1));
+        Ok((Handle::File { file, commits, is_other, _open_handle: open_handle }, cached))
     }
 
     /// The file, and whether it can be read. `by_name` is for a file that may have been swapped since its lookup.
@@ -264,7 +269,7 @@ impl Passthrough {
         // The kernel takes the one link away itself.
         Ok((
             FileAttr { nlink: 1, ..file_attr(id, &meta)? },
-            self.register(Handle::File { file, commits: None, _open_handle: None }),
+            self.register(Handle::File { file, commits: None, is_other: false, _open_handle: None }),
         ))
     }
 }

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::mount::wire::{receive, send};
 use crate::os::{disk, locks};
-use crate::sqlite::{Database, Direct, Error, Mode, Row, Statement};
+use crate::sqlite::{Database, Direct, Error, Mode, Row, Statement, raw};
 
 /// The mount shows each file's real inode number unless that is taken, and then one from here on.
 pub const INVENTED_INODES: u64 = 1 << 62;
@@ -44,6 +44,8 @@ pub enum Request {
         mode: Mode,
         batch: Vec<Statement>,
     },
+    /// The arguments of [`raw::overwrite`].
+    Overwrite([OsString; 3], Duration),
     /// Answers with a row if some process is in a write transaction on this database.
     FindWriter(OsString),
     /// Has the kernel hand over what was written to these scratch files, and then forget it.
@@ -62,6 +64,9 @@ impl Request {
                     }
                     _ => Err(Error::Failed("it was moved or replaced while in use".into())),
                 };
+            }
+            Self::Overwrite([database, kept, new], timeout) => {
+                return raw::overwrite(database.as_ref(), kept.as_ref(), new.as_ref(), *timeout).map(|()| Vec::new());
             }
             Self::FindWriter(path) => match locks::is_being_written(path.as_ref()) {
                 Ok(found) => return Ok(vec![Vec::from_iter(found.then(Row::new))]),

@@ -1,0 +1,185 @@
+//! `palacefs restore`.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
+use serde_json::json;
+
+use super::output::{self, Meter, clean, note, say};
+use super::palace_client::{self, Daemons, PalaceClient};
+use super::time::{self, When};
+use super::{Exit, past, stores};
+use crate::chroma::names;
+use crate::guard::upkeep::Daemon;
+use crate::heal::report::Status;
+use crate::heal::{RepairMode, database};
+use crate::history::Past;
+use crate::history::restore::{Effect, Gaps, Plan};
+use crate::mempalace::files::{Installation, Places};
+use crate::snapshot::restore;
+use crate::store::audit::Verdict;
+
+/// Make the palace and MemPalace's other files again from the ledger, as they last were or as they were at some time.
+///
+/// It says first what would be lost, and asks if there is a terminal. What it replaces is kept as a snapshot, and stays in
+/// the history. To bring drawers back and keep what has come since, use `undo`.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exit codes: 0 done, 1 the palace is in use, you said no or the ledger lacked something, 2 could not."
+)]
+pub struct Restore {
+    /// The time to go back to: 10m, '2h ago', yesterday, '2026-12-24 14:00', or RFC 3339 [default: the latest state]
+    #[arg(long, value_name = "TIME", value_parser = time::parse)]
+    at: Option<When>,
+    /// Write into this new directory instead, and leave the palace alone
+    #[arg(long, value_name = "DIR")]
+    to: Option<PathBuf>,
+    /// Do not ask
+    #[arg(short, long)]
+    yes: bool,
+    /// Say what would be done, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// The palace, even if it or its parent has been removed [default: MemPalace's palace]
+    palace: Option<PathBuf>,
+}
+
+#[derive(Default)]
+struct Done {
+    gaps: Gaps,
+    /// The name of the snapshot of what was replaced.
+    replaced: Option<String>,
+}
+
+impl Restore {
+    pub fn run(self) -> anyhow::Result<Exit> {
+        let palace = &stores::palace_or_remembered(self.palace.as_deref())?;
+        let (is_level, target) =
+            (past::try_to_level(palace), self.to.as_deref().map(|to| palace_client::resolve(Some(to))).transpose()?);
+        target.as_deref().map(restore::require_free).transpose()?;
+        let (past, time) = (Past::open(&Daemons.home(palace)?)?, self.at.map(|when| when.start));
+        time.map(|time| past::require_reach(&past, time)).transpose()?;
+        let plan = Plan::new(&past, time, Places::of(palace, &Installation::find()), target.is_none())?;
+        let effect = if target.is_none() { plan.effect(&past)? } else { Effect::default() };
+        let is_same = effect.removed + effect.reverted + effect.returned == 0 && !plan.is_older;
+        let with_palace = target.is_some() || !(is_level && is_same && is_healthy(palace));
+        let files = if target.is_none() { plan.files_to_write()? } else { Vec::new() };
+        let paths: Vec<_> = files.iter().map(|(_, path)| path.clone()).collect();
+        let shown = target.as_deref().unwrap_or(palace);
+        if !self.json {
+            preview(&plan, &effect, with_palace.then_some(shown), &paths);
+        }
+        plan.moment
+            .damage
+            .iter()
+            .for_each(|damage| note(clean(format_args!("{damage}; what they held is missing or older"))));
+        let has_work = with_palace || !files.is_empty();
+        let asks = has_work && !self.yes && !self.dry_run && target.is_none() && std::io::stdin().is_terminal();
+        if asks && !output::confirm("Restore?")? {
+            note("nothing was changed");
+            return Ok(Exit::Attention);
+        }
+        let meter = Meter::new("building the index");
+        let progress = &|done, total| meter.show(done, total);
+        let done = match &target {
+            _ if self.dry_run => Done::default(),
+            Some(target) => Done { gaps: plan.export(target, progress)?, replaced: None },
+            None if with_palace => replace(&plan, palace, progress)?,
+            None => {
+                plan.write_files(&files)?;
+                past::try_to_level(palace);
+                Done::default()
+            }
+        };
+        if self.json {
+            let drawers: std::collections::BTreeMap<_, _> = plan.drawers().into_iter().collect();
+            let files: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
+            output::json(&json!({
+                "dry_run": self.dry_run, "path": shown.to_string_lossy(), "time": time.or(plan.emptied_at).map(time::timestamp),
+                "palace_written": with_palace, "drawers": drawers, "effect": effect, "files": files, "replaced": done.replaced,
+                "without_vector": done.gaps.without_vector, "unreadable": done.gaps.unreadable, "ledger_damage": plan.moment.damage,
+            }))?;
+        } else if has_work && !self.dry_run {
+            print(&done);
+        }
+        let is_whole =
+            plan.moment.damage.is_empty() && done.gaps.without_vector.is_empty() && done.gaps.unreadable.is_empty();
+        Ok(if is_whole { Exit::Done } else { Exit::Attention })
+    }
+}
+
+fn is_healthy(palace: &Path) -> bool {
+    let mut client = PalaceClient::reading(palace);
+    client.heal_palace(RepairMode::Inspect, &Default::default(), &|_| {}).status == Status::Healthy
+        && matches!(database::inspect(&mut client.database()), Ok(None))
+}
+
+fn replace(plan: &Plan, palace: &Path, progress: crate::index::Progress<'_>) -> anyhow::Result<Done> {
+    let is_its_place = !palace.try_exists()? || palace.is_dir();
+    ensure!(is_its_place, "{} is not a directory, and is not replaced; use --to with a new one", palace.display());
+    palace.parent().map(crate::os::file::create_private_dir).transpose()?;
+    let store = stores::open(palace)?;
+    let client = palace.exists().then(|| PalaceClient::changing(palace)).transpose()?;
+    let (gaps, replaced) = plan.replace(&store, &stores::lock(&store)?, progress)?;
+    drop(client);
+    past::accept_restored(&store, palace)?;
+    let done = Done { gaps, replaced: replaced.map(|snapshot| snapshot.name) };
+    let time = plan.moment.time.map_or_else(|| "the latest state".into(), time::show);
+    Daemons.record(palace, format!("restore {time}"), Verdict::Allowed, kept(&done));
+    Ok(done)
+}
+
+fn kept(done: &Done) -> String {
+    done.replaced
+        .as_ref()
+        .map_or_else(|| "no palace was replaced".into(), |name| format!("what it replaced is snapshot {name}"))
+}
+
+fn preview(plan: &Plan, effect: &Effect, palace: Option<&Path>, files: &[PathBuf]) {
+    let when = match (plan.moment.time, plan.emptied_at) {
+        (Some(time), _) => format!("as of {}", time::show(time)),
+        (None, Some(time)) => format!("as it was before it was emptied at {}", time::show(time)),
+        (None, None) => "as the ledger last saw it".into(),
+    };
+    let Some(palace) = palace else {
+        say(format_args!(
+            "the palace is already {when}; `palacefs history` shows what has changed, and `undo` or --at takes it back"
+        ));
+        return files.iter().for_each(|path| say(clean(format_args!("  brings back {}", path.display()))));
+    };
+    let counts: Vec<_> = plan.drawers().into_iter().map(|(name, count)| names::counted(count, name)).collect();
+    say(clean(format_args!(
+        "restore {} {when}: {}",
+        palace.display(),
+        if counts.is_empty() { "no drawers".into() } else { counts.join(", ") }
+    )));
+    for (count, what) in [
+        (effect.removed, "loses {} added since"),
+        (effect.reverted, "loses the later changes to {}"),
+        (effect.returned, "brings back {} deleted since"),
+    ] {
+        (count > 0).then(|| say(format_args!("  {}", what.replace("{}", &names::counted(count, names::DRAWERS)))));
+    }
+    for path in files {
+        say(clean(format_args!(
+            "  {} {}",
+            if path.exists() { "loses the later changes to" } else { "brings back" },
+            path.display()
+        )));
+    }
+}
+
+fn print(done: &Done) {
+    for (ids, what) in [
+        (&done.gaps.without_vector, "drawers have no vector; `palacefs heal --embed-with` makes them again"),
+        (&done.gaps.unreadable, "drawers could not be read from the ledger"),
+    ] {
+        (!ids.is_empty()).then(|| say(format_args!("{} {what}:", ids.len())));
+        ids.iter().for_each(|id| say(format_args!("  {}", clean(id))));
+    }
+    say(clean(format_args!("restored; {}", kept(done))));
+}

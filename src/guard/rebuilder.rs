@@ -1,0 +1,47 @@
+//! Makes a corrupt database again from the ledger, without being asked.
+
+use super::activity::Flags;
+use super::turn::Turn;
+use crate::chroma::names::DATABASE;
+use crate::heal::rebuild;
+use crate::heal::recording::DatabaseFiles;
+use crate::os::disk::with_suffix;
+use crate::store::audit::Verdict;
+
+#[derive(Default)]
+pub struct Rebuilder {
+    /// The files that it has failed on. It tries again once they have changed.
+    given_up: Option<DatabaseFiles>,
+}
+
+impl Rebuilder {
+    /// With `thorough` it reads every page. Returns whether the database has been replaced.
+    pub fn run(&mut self, turn: &mut Turn<'_>, thorough: bool) -> anyhow::Result<bool> {
+        let (palace, files) = (turn.palace, DatabaseFiles::of(turn.context.dir)?);
+        let may_be_known = palace.root.options.heal && turn.context.home.about()?.is_some();
+        if !may_be_known || palace.activity().clients.is_overwriting() || self.given_up.as_ref() == Some(&files) {
+            return Ok(false);
+        }
+        let Some(fault) = rebuild::fault(&mut turn.context, thorough)? else { return Ok(false) };
+        palace.save_rows(None);
+        if !rebuild::is_possible(&turn.context.home, turn.context.dir)? {
+            return Ok(false);
+        }
+        // In WAL mode each connection holds a lock for as long as it is open.
+        let is_held = with_suffix(&turn.context.dir.join(DATABASE), "-shm").exists()
+            && palace.activity().clients.users().len() > 0;
+        anyhow::ensure!(!is_held, "{fault}; it is made again once the programs that have it open are restarted");
+        let outcome = rebuild::replace_database(&mut turn.context);
+        let (verdict, reason) = match &outcome {
+            Ok(rebuilt) => {
+                (if rebuilt.gaps.is_empty() { Verdict::Healed } else { Verdict::Alarm }, rebuilt.to_string())
+            }
+            Err(error) => (Verdict::Failed, format!("{error:#}")),
+        };
+        palace.log(None, "heal the database", verdict, format!("{fault}; {reason}"));
+        self.given_up = outcome.is_err().then(|| DatabaseFiles::of(turn.context.dir).ok()).flatten();
+        outcome?;
+        palace.set(Flags::REPLACED, true);
+        Ok(true)
+    }
+}

@@ -1,0 +1,219 @@
+//! Makes a palace and MemPalace's other files again from the ledger, as they were at one moment.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde::Serialize;
+
+use super::Past;
+use super::timeline::has_new_vector;
+use crate::chroma::DrawerId;
+use crate::chroma::image::Image;
+use crate::chroma::index::Fingerprint;
+use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH};
+use crate::heal::rebuild::{self, Written};
+use crate::index::Progress;
+use crate::index::draft::{Draft, WriterLock};
+use crate::index::generation::{self, Edits, Generation};
+use crate::ledger::files::{FileVersion, Files};
+use crate::ledger::moment::Moment;
+use crate::ledger::{History, Ledger, Scope, Version};
+use crate::mempalace::files::{self, Address, LOGSTREAM, Place, Places};
+use crate::os::disk::{self, Access};
+use crate::snapshot::manifest::Summary;
+use crate::snapshot::restore::{self, exported_name};
+use crate::snapshot::{SnapshotStore, StoreLock};
+
+/// What a restore does to the drawers that the ledger last knew the palace to have.
+#[derive(Default, Serialize)]
+pub struct Effect {
+    /// Added since, and not in the restored palace.
+    pub removed: usize,
+    /// Changed since.
+    pub reverted: usize,
+    /// Deleted since.
+    pub returned: usize,
+}
+
+pub struct Plan {
+    pub moment: Moment,
+    /// Set if the palace has no drawers any more, and the last moment at which it had some is taken for the latest.
+    pub emptied_at: Option<u64>,
+    /// The catalogue is not the latest.
+    pub is_older: bool,
+    stored: Files,
+    files: Vec<FileVersion>,
+    places: Places,
+}
+
+impl Plan {
+    /// `time` is `None` for the latest state. `in_place` is false for a copy, which has no peers.
+    pub fn new(past: &Past, time: Option<u64>, places: Places, in_place: bool) -> anyhow::Result<Self> {
+        let all = &past.catalogues.0;
+        let mut at = all.iter().rposition(|(since, _)| time.is_none_or(|time| *since <= time)).unwrap_or(0);
+        let (latest, mut emptied_at) = (all.len() - 1, None);
+        if time.is_none() {
+            // MemPalace makes an empty palace as soon as the old one is gone.
+            let mut filled = (0..=latest).rev().map(|n| has_drawers(past, &all[n].1).map(|has| has.then_some(n)));
+            at = filled.find_map(Result::transpose).transpose()?.unwrap_or(latest);
+            emptied_at = all.get(at + 1).map(|(since, _)| *since);
+        }
+        let (moment, stored) = (Moment::read(&past.home, &all[at].1, time)?, Files::read(&past.home)?);
+        let until = |address: &Address| {
+            time.or(emptied_at).filter(|_| !in_place || address.name != Path::new(LOGSTREAM)).unwrap_or(u64::MAX)
+        };
+        let (files, places) = (stored.at(until)?, places.or_recorded(stored.places()?.as_ref()));
+        Ok(Self { moment, emptied_at, is_older: all[at].1 != all[latest].1, stored, files, places })
+    }
+
+    pub fn drawers(&self) -> Vec<(&str, usize)> {
+        self.moment.collections().map(|(listed, history)| (&*listed.name, self.moment.drawers(history).len())).collect()
+    }
+
+    pub fn effect(&self, past: &Past) -> anyhow::Result<Effect> {
+        let (mut effect, latest) = (Effect::default(), &past.catalogues.0[past.catalogues.0.len() - 1].1);
+        for (listed, history) in self.moment.collections() {
+            let (mut reader, is_live) = (history.reader(), latest.collection(listed.id).is_some());
+            for (_, all) in history.in_order() {
+                let (then, exists) =
+                    (self.moment.until(all), |versions: &[Version]| versions.last().is_some_and(Version::exists));
+                match (exists(then), is_live && exists(all)) {
+                    (false, true) => effect.removed += 1,
+                    (true, false) => effect.returned += 1,
+                    (true, true) if then.len() < all.len() => {
+                        let ends = [then[then.len() - 1], all[all.len() - 1]];
+                        let differs =
+                            reader.fields(then)? != reader.fields(all)? || has_new_vector(&mut reader, &ends)?;
+                        effect.reverted += usize::from(differs);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        let is_new = |id| self.moment.image.collection(id).is_none_or(|then| then.dimension.is_none());
+        for listed in latest.collections.iter().filter(|listed| is_new(listed.id)) {
+            let ledger = listed.dimension.map(|dimension| Ledger::new(&past.home, listed.id, dimension));
+            effect.removed +=
+                ledger.map(|ledger| ledger.read_some(Scope::Heads)).transpose()?.map_or(0, |all| all.live().count());
+        }
+        Ok(effect)
+    }
+
+    /// The files that are not as they should be, each with where it belongs. A logstream that exists is left alone.
+    pub fn files_to_write(&self) -> io::Result<Vec<(&FileVersion, PathBuf)>> {
+        let mut all = Vec::new();
+        for (file, path) in self.files.iter().filter_map(|file| Some((file, self.places.path(&file.address)?))) {
+            let is_kept = file.address.name == Path::new(LOGSTREAM) && path.try_exists()?;
+            all.extend((!is_kept && !self.stored.is_present(file, &path)?).then_some((file, path)));
+        }
+        Ok(all)
+    }
+
+    /// Puts these files in their places, and leaves the palace as it is. The ledger has what they replace.
+    pub fn write_files(&self, files: &[(&FileVersion, PathBuf)]) -> anyhow::Result<()> {
+        restore::require_closed(&Vec::from_iter(files.iter().map(|(_, path)| path.clone())))?;
+        files.iter().try_for_each(|(file, path)| self.write_file(file, path))
+    }
+
+    /// Puts the palace and all files in their places. Returns the snapshot of what there was, if there was anything.
+    pub fn replace(
+        &self,
+        store: &SnapshotStore,
+        lock: &StoreLock,
+        progress: Progress<'_>,
+    ) -> anyhow::Result<(Gaps, Option<Summary>)> {
+        let palace = store.uncover(self.places.dir(Place::Palace).context("there is no palace")?);
+        let (mut outside, mut gaps) = (self.files_to_write()?, Gaps::default());
+        outside.retain(|(file, _)| file.address.place != Place::Palace);
+        let fill = |draft: &Path| {
+            gaps = self.write_palace(draft, progress)?;
+            Ok(files::carry_over(&palace, draft, |name| name == Path::new(LOGSTREAM) || !draft.join(name).exists())?)
+        };
+        let paths: Vec<_> = outside.iter().map(|(_, path)| path.clone()).collect();
+        let replaced = restore::replace(store, lock, &self.places, &paths, &|_, _| {}, fill)?;
+        self.write_files(&outside).context("the palace is restored, but not all of MemPalace's other files are")?;
+        Ok((gaps, replaced))
+    }
+
+    fn write_file(&self, file: &FileVersion, path: &Path) -> anyhow::Result<()> {
+        files::put(path, file.mode, |out| self.stored.write(file, out))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Writes a palace that stands by itself at `target`, with the files from outside it.
+    pub fn export(&self, target: &Path, progress: Progress<'_>) -> anyhow::Result<Gaps> {
+        restore::write_new(target, |dir| {
+            let (gaps, has_own_graph) = (self.write_palace(dir, progress)?, dir.join(KNOWLEDGE_GRAPH).exists());
+            let mut outside = self
+                .files
+                .iter()
+                .filter(|file| file.address.place != Place::Palace && disk::stays_inside(&file.address.name));
+            outside
+                .try_for_each(|file| self.write_file(file, &dir.join(exported_name(&file.address, has_own_graph))))?;
+            Ok(gaps)
+        })
+    }
+
+    /// Makes the palace at `dir`, which does not exist yet.
+    fn write_palace(&self, dir: &Path, progress: Progress<'_>) -> anyhow::Result<Gaps> {
+        let owner = Access::of(&dir.parent().context("a palace cannot be the root directory")?.metadata()?);
+        let (database, image) = (dir.join(DATABASE), &self.moment.image);
+        owner.with_mode(0o700).ensure_dir(dir)?;
+        owner.with_mode(0o600).create(&database)?;
+        let collections = rebuild::write_catalogue(image, &database)?;
+        let written = rebuild::write_drawers(&self.moment, collections, &database, &|_, _| {})?;
+        let has_vectors = |one: &&Written| one.drawers.iter().any(|(_, vector)| vector.is_some());
+        // SQLite builds its full-text index on one core, while the graphs take what is left.
+        std::thread::scope(|scope| {
+            let finished = scope.spawn(|| rebuild::finish(image, &database, written.iter().filter(has_vectors)));
+            let mut all = written.iter().zip(&self.moment.histories).filter(|(one, _)| has_vectors(one));
+            let built = all.try_for_each(|(one, history)| write_index(dir, one, history, progress));
+            finished.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(built)
+        })?;
+        let inside = self
+            .files
+            .iter()
+            .filter(|file| file.address.place == Place::Palace && disk::stays_inside(&file.address.name));
+        for file in inside.filter(|file| file.address.name.file_name().is_some_and(files::bears_on_data)) {
+            self.write_file(file, &dir.join(&file.address.name))?;
+        }
+        disk::sync_dir(dir)?;
+        let lacking = |one: &Written| {
+            Vec::from_iter(one.drawers.iter().filter(|(_, vector)| vector.is_none()).map(|(id, _)| id.clone()))
+        };
+        let unreadable = written.iter().flat_map(|one| one.unreadable.clone()).collect();
+        Ok(Gaps { without_vector: written.iter().flat_map(lacking).collect(), unreadable })
+    }
+}
+
+/// What the ledger did not have.
+#[derive(Default, Serialize)]
+pub struct Gaps {
+    pub without_vector: Vec<DrawerId>,
+    pub unreadable: Vec<DrawerId>,
+}
+
+fn has_drawers(past: &Past, image: &Image) -> anyhow::Result<bool> {
+    for listed in image.collections.iter().filter(|listed| !names::is_temporary(&listed.name)) {
+        let Some(dimension) = listed.dimension else { continue };
+        if Ledger::new(&past.home, listed.id, dimension).read_some(Scope::Heads)?.live().next().is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn write_index(palace: &Path, written: &Written, history: &History, progress: Progress<'_>) -> anyhow::Result<()> {
+    let Written { collection, head, drawers, .. } = written;
+    ensure!(collection.unknown.is_none(), "{} is of a kind that palacefs does not know", collection.name);
+    let (puts, places): (Vec<_>, Vec<_>) =
+        drawers.iter().filter_map(|(id, place)| Some((id.clone(), (*place)?))).unzip();
+    let edits = Edits { puts, fetch: &|n| history.vector(places[n]), removals: Vec::new(), covered: *head };
+    let live = palace.join(collection.segment.to_string());
+    let draft = || Draft::at(disk::with_suffix(&live, ".new"), &live);
+    if let Generation::Built(draft, _) = generation::next(collection, None, &edits, draft, progress)? {
+        draft.publish(Fingerprint::default(), &WriterLock::default())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,278 @@
+//! The versions of MemPalace's other files.
+//!
+//! A version lists chunks by their hashes, and each chunk is stored once, so a change to a database costs the pages
+//! around it.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
+
+use super::{History, Home, Ledger, Reader, Record, Retention, Scope};
+use crate::chroma::{CollectionId, SeqId, names};
+use crate::mempalace::files::{Address, OtherFile, Place, Places};
+use crate::os::disk::{Stamp, if_found};
+use crate::os::file::Stat;
+use crate::sqlite::{Error, raw};
+use crate::store;
+
+/// Stands for a collection in the name and the checksums of the file.
+pub const ID: CollectionId = CollectionId(uuid::uuid!("00000000-0000-0000-0000-00000000000f"));
+const FILE: &str = "file:";
+const CHUNK: &str = "chunk:";
+const PLACES: &str = "places";
+const SEEN: &str = "files.json";
+const LARGEST: u64 = 1 << 30;
+/// A file counts as removed once the rest has outlived it by this many seconds, which in an `rm -rf` it does not.
+const REMOVAL_TIME: u64 = 10;
+
+pub(super) fn ledger(home: &Home) -> Ledger {
+    Ledger::new(home, ID, 0)
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileVersion {
+    pub address: Address,
+    pub mode: u32,
+    len: u64,
+    chunks: Vec<String>,
+}
+
+/// What the files looked like when the ledger was last level with them.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct Seen {
+    ledger: Option<Stamp>,
+    signatures: BTreeMap<String, String>,
+    /// Since when each of the files has been missing whose removal is not recorded yet.
+    missing: BTreeMap<String, u64>,
+}
+
+fn key(address: &Address) -> String {
+    format!("{FILE}{}/{}", address.place, address.name.display())
+}
+
+fn version_in<T: serde::de::DeserializeOwned>(
+    reader: &mut Reader<'_>,
+    version: &super::Version,
+) -> io::Result<Option<T>> {
+    Ok(reader.body(version)?.map(serde_json::from_slice).transpose()?)
+}
+
+/// Records the files that have changed. Returns why some were not.
+pub fn record(home: &Home, places: &Places) -> anyhow::Result<Vec<String>> {
+    let _turn = home.lock("files")?;
+    let (ledger, files) = (ledger(home), places.reached(|dir| home.location().reach(dir)).files(true)?);
+    let mut now = Seen { ledger: ledger.stamp()?, ..Seen::default() };
+    now.signatures = files.iter().map(|file| (key(&file.address), file.signature())).collect();
+    let seen = home.recall::<Seen>(SEEN).filter(|seen| seen.ledger == now.ledger);
+    if seen.as_ref() == Some(&now) {
+        return Ok(Vec::new());
+    }
+    // Chunks are read only if the file is not as it was left.
+    let history = ledger.read_some(Scope::Only(&|id| seen.is_none() || !id.starts_with(CHUNK)))?;
+    let history = if history.damaged.is_empty() {
+        history
+    } else {
+        let whole = ledger.read()?;
+        ensure!(whole.failure.is_none(), "{}", whole.failure.as_deref().unwrap_or_default());
+        ledger.extend(&whole, std::iter::empty()).and_then(|_| ledger.read())?
+    };
+    let seen = seen.filter(|seen| seen.ledger == history.stamp).unwrap_or_default();
+    let mut appender = Appender::new(ledger, &history)?;
+    let (mut reader, mut problems) = (history.reader(), Vec::new());
+    for file in &files {
+        let key = key(&file.address);
+        if seen.signatures.get(&key) == now.signatures.get(&key) {
+            continue;
+        }
+        match appender.store(file, home) {
+            Ok(version) => appender.add(&key, &version, &history, &mut reader)?,
+            Err(error) => {
+                now.signatures.remove(&key);
+                problems.extend(
+                    file.path.exists().then(|| format!("{} has no history: {error:#}", file.address.name.display())),
+                );
+            }
+        }
+    }
+    if places.dirs().all(|(_, dir)| dir.to_str().is_some()) {
+        appender.add(PLACES, places, &history, &mut reader)?;
+    }
+    // The files of a palace or a directory that has been removed are still its latest.
+    let is_left = |place: Place| {
+        let is_there = |file: &OtherFile| places.dir(file.address.place) == places.dir(place);
+        names::is_palace(&home.location().reach(home.palace()))
+            && (place == Place::Palace || files.iter().any(is_there))
+    };
+    for id in history.live().filter(|id| id.starts_with(FILE) && files.iter().all(|file| key(&file.address) != ***id)) {
+        let last = history.versions(id).last().map(|last| version_in::<FileVersion>(&mut reader, last)).transpose()?;
+        if last.flatten().is_some_and(|last| is_left(last.address.place)) {
+            let since = seen.missing.get(&**id).copied().unwrap_or_else(store::now);
+            if since + REMOVAL_TIME <= store::now() {
+                appender.waiting.push(Record::delete(id, SeqId(0)).dated(since));
+            } else {
+                now.missing.insert(id.to_string(), since);
+            }
+        }
+    }
+    appender.flush()?;
+    home.remember(SEEN, &Seen { ledger: appender.stamp, ..now })?;
+    Ok(problems)
+}
+
+struct Appender {
+    ledger: Ledger,
+    stamp: Option<Stamp>,
+    end: u64,
+    chunks: FxHashSet<String>,
+    waiting: Vec<Record>,
+}
+
+impl Appender {
+    fn new(ledger: Ledger, history: &History) -> anyhow::Result<Self> {
+        let heads = ledger.read_some(Scope::Heads)?;
+        let whole =
+            heads.all().filter(|(_, versions)| versions.iter().any(|version| version.content.place().is_some()));
+        let chunks = whole.filter_map(|(id, _)| Some(id.strip_prefix(CHUNK)?.to_owned())).collect();
+        Ok(Self { ledger, stamp: history.stamp, end: history.end, chunks, waiting: Vec::new() })
+    }
+
+    fn add(&mut self, key: &str, value: &impl Serialize, history: &History, reader: &mut Reader<'_>) -> io::Result<()> {
+        let body = serde_json::to_vec(value)?;
+        let last = history.versions(key).last().map(|last| reader.body(last)).transpose()?.flatten();
+        self.waiting.extend((last != Some(&body)).then(|| Record::version(key, body)));
+        Ok(())
+    }
+
+    fn flush(&mut self) -> anyhow::Result<()> {
+        if !self.waiting.is_empty() {
+            let stamp = self.ledger.append(self.stamp, self.end, self.waiting.iter().cloned().map(Ok))?;
+            (self.stamp, self.end, self.waiting) = (Some(stamp), stamp.len, Vec::new());
+        }
+        Ok(())
+    }
+
+    /// Adds the chunks that the ledger lacks.
+    fn store(&mut self, file: &OtherFile, home: &Home) -> anyhow::Result<FileVersion> {
+        ensure!(file.meta.len() <= LARGEST, "it is larger than 1 GiB");
+        let source = if names::is_database(&file.path) {
+            let scratch = home.dir().join("copy");
+            let copied = copy_database(&file.path, &scratch, home);
+            raw::remove_copy(&scratch).map_err(Into::into).and(copied)?
+        } else {
+            File::open(&file.path)?
+        };
+        let before = source.metadata()?;
+        let size = (before.len() / 512).next_power_of_two().max(16 << 10);
+        let (mode, len) = (file.meta.permission_bits(), before.len());
+        let mut version = FileVersion { address: file.address.clone(), mode, len, chunks: Vec::new() };
+        for at in (0..len).step_by(size as usize) {
+            let mut chunk = vec![0; size.min(len - at) as usize];
+            (&source).read_exact(&mut chunk)?;
+            let hash = blake3::hash(&chunk).to_hex()[..32].to_owned();
+            if self.chunks.insert(hash.clone()) {
+                self.waiting.push(Record::version(&format!("{CHUNK}{hash}"), chunk));
+            }
+            version.chunks.push(hash);
+            if self.waiting.len() as u64 * size > 16 << 20 {
+                self.flush()?;
+            }
+        }
+        ensure!(Stamp::of(&source.metadata()?) == Stamp::of(&before), "it keeps changing");
+        Ok(version)
+    }
+}
+
+/// The database as one file. One that is corrupt is taken as it is.
+fn copy_database(path: &Path, scratch: &Path, home: &Home) -> anyhow::Result<File> {
+    raw::copy(path, scratch, home.files())?;
+    match raw::settle(scratch) {
+        Ok(()) | Err(Error::Corrupt(_)) => Ok(File::open(scratch)?),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// The files as the ledger has them.
+pub struct Files(History);
+
+impl Files {
+    pub fn read(home: &Home) -> anyhow::Result<Self> {
+        let history = ledger(home).read()?;
+        ensure!(history.failure.is_none(), "{}", history.failure.as_deref().unwrap_or_default());
+        Ok(Self(history))
+    }
+
+    pub fn places(&self) -> io::Result<Option<Places>> {
+        Ok(self.0.versions(PLACES).last().map(|last| version_in(&mut self.0.reader(), last)).transpose()?.flatten())
+    }
+
+    /// Each file's last version that can be read whole, by the time that `until` gives for it, if it existed then.
+    pub fn at(&self, until: impl Fn(&Address) -> u64) -> io::Result<Vec<FileVersion>> {
+        let (mut reader, mut found) = (self.0.reader(), Vec::new());
+        for (_, versions) in self.0.all().filter(|(id, _)| id.starts_with(FILE)) {
+            let mut later_removal = u64::MAX;
+            for version in versions.iter().rev() {
+                let Some(file) = version_in::<FileVersion>(&mut reader, version)? else {
+                    later_removal = if version.exists() { later_removal } else { version.time };
+                    continue;
+                };
+                let time = until(&file.address);
+                if later_removal <= time && later_removal != u64::MAX {
+                    break;
+                }
+                if version.time <= time && file.chunks.iter().all(|hash| self.chunk(hash).is_some()) {
+                    found.push(file);
+                    break;
+                }
+            }
+        }
+        found.sort_by_key(|file| key(&file.address));
+        Ok(found)
+    }
+
+    fn chunk(&self, hash: &str) -> Option<&super::Version> {
+        self.0.versions(&format!("{CHUNK}{hash}")).iter().rfind(|version| version.content.place().is_some())
+    }
+
+    pub fn write(&self, file: &FileVersion, mut out: impl Write) -> io::Result<()> {
+        let mut reader = self.0.reader();
+        for hash in &file.chunks {
+            let bytes = self.chunk(hash).map(|chunk| reader.body(chunk)).transpose()?.flatten();
+            out.write_all(bytes.ok_or(io::ErrorKind::InvalidData)?)?;
+        }
+        Ok(())
+    }
+
+    /// Whether this is the last version that was recorded of its file, and the file is still at `path`.
+    pub fn is_present(&self, file: &FileVersion, path: &Path) -> io::Result<bool> {
+        let last = self.0.versions(&key(&file.address)).last().map(|last| version_in(&mut self.0.reader(), last));
+        Ok(last.transpose()?.flatten().as_ref() == Some(file) && if_found(path.metadata())?.is_some())
+    }
+}
+
+/// Erases the versions that have expired, and the chunks that only they had. Returns since when the oldest that is yet
+/// to expire has been superseded.
+pub fn erase(home: &Home, retention: Retention) -> anyhow::Result<Option<u64>> {
+    let ledger = ledger(home);
+    let heads = ledger.read_some(Scope::Heads)?;
+    if heads.all().any(|(_, versions)| retention.expired(versions) > 0) {
+        let _turn = home.lock("files")?;
+        let (history, mut needed) = (ledger.read()?, FxHashSet::default());
+        let mut reader = history.reader();
+        for (_, versions) in history.all().filter(|(id, _)| id.starts_with(FILE)) {
+            for version in &versions[retention.expired(versions)..] {
+                needed
+                    .extend(version_in::<FileVersion>(&mut reader, version)?.into_iter().flat_map(|file| file.chunks));
+            }
+        }
+        if history.damaged.is_empty() {
+            let is_kept = |id: &str| id.strip_prefix(CHUNK).is_none_or(|hash| needed.contains(hash));
+            ledger.compact(&history, retention, is_kept).context("cannot erase old versions of files")?;
+        }
+    }
+    Ok(heads.superseded_since(retention))
+}
