@@ -45,7 +45,7 @@ class Chroma:
 
 class Bench:
     def __init__(self, home: Path, cleanup: contextlib.ExitStack) -> None:
-        self.home, self.cleanup = home, cleanup
+        self.home, self.cleanup, self.ledgers = home, cleanup, home / ".local/share/palacefs"
         self.env = {"HOME": str(home), "PATH": os.environ["PATH"], "ANONYMIZED_TELEMETRY": "False"}
         self.env |= {"MEMPALACE_EMBEDDING_MODEL": "minilm", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
         # Or the threads that made the vectors go on spinning while Chroma is timed.
@@ -132,6 +132,14 @@ def scratch() -> Iterator[Bench]:
 
 def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB"
+
+
+def size_of(directory: Path) -> int:
+    return sum(path.stat().st_size for path in directory.rglob("*") if path.is_file())
 
 
 def row(*cells: object) -> None:

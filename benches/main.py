@@ -3,12 +3,13 @@
 import argparse
 import signal
 
+import history
 import overhead
 import rebuild
 import scale
 from bench import scratch
 
-PARTS = ["overhead", "backlog", "scale", "replay", "recall"]
+PARTS = ["overhead", "backlog", "scale", "history", "replay", "recall"]
 
 
 def main() -> None:
@@ -29,6 +30,8 @@ def main() -> None:
                         overhead.backlog(bench, count, arguments.rounds)
                     case "scale":
                         scale.run(bench, count)
+                    case "history":
+                        history.run(bench, count, arguments.rounds)
                     case "recall":
                         rebuild.recall(bench, count)
                     case _:

@@ -26,6 +26,7 @@ def replay(bench: Bench, count: int, rounds: int) -> None:
         shutil.copytree(segment, damaged / segment.name, dirs_exist_ok=True)
         grafted.append(bench.measure(BINARY, "heal", "--quick", damaged)[0] / own)
         shutil.rmtree(damaged)
+        shutil.rmtree(bench.ledgers)
     row(f"heal of {count:,} ÷ Chroma's replay", f"rebuilt {spread(whole)}", f"a tenth grafted {spread(grafted)}")
 
 

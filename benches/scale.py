@@ -7,14 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench import BINARY, CHUNK, Bench, row
+import history
+from bench import BINARY, CHUNK, Bench, megabytes, row, size_of
 
 SAMPLE = 200
 REST = 35
-
-
-def megabytes(size: float) -> str:
-    return f"{size / 1e6:,.0f} MB"
 
 
 def daemon_state(pid: int) -> tuple[int, int]:
@@ -35,12 +32,13 @@ def run(bench: Bench, count: int) -> None:
     row(*["---"] * 3)
     heal(bench, palace, segment, count)
 
-    files = [palace / "chroma.sqlite3", *segment.iterdir(), *palace.glob(".palacefs/ledger/*")]
+    files = [palace / "chroma.sqlite3", *segment.iterdir(), *bench.ledgers.glob("*/*.log")]
     cat = min(bench.measure("cat", *files)[0] for _ in range(3))
     check, peak = min(bench.measure(BINARY, "check", "--quick", palace) for _ in range(3))
     row("check --quick", f"{check:.2f} s, {megabytes(peak)}", f"{check / cat:.1f} x `cat`")
 
     shutil.rmtree(palace / ".palacefs")
+    shutil.rmtree(bench.ledgers)
     first = bench.mount(root, "--snapshot-every=0s")
     row("first mount", f"{first:.2f} s, {megabytes(peak_of(bench.ask('status', root)['pid']))}", "")
     bench.measure(BINARY, "unmount", root)
@@ -62,11 +60,13 @@ def run(bench: Bench, count: int) -> None:
     time.sleep(5)
     resident, after = daemon_state(pid)
     row(f"daemon, {REST} s after those writes", megabytes(resident), f"{after - before} wake-ups in 5 s")
+    bench.measure(BINARY, "unmount", root)
+    history.memory(bench, palace, size_of(segment))
 
 
 def heal(bench: Bench, palace: Path, segment: Path, count: int) -> None:
     seconds, peak = bench.measure(BINARY, "heal", "--quick", palace)
-    size = sum(file.stat().st_size for file in segment.iterdir())
+    size = size_of(segment)
     with contextlib.closing(bench.chroma()) as chroma:
         embedding = chroma.do("embed", count=SAMPLE)[0] / SAMPLE * count
         chroma.do("open", palace=str(palace))

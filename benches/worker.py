@@ -43,6 +43,9 @@ class Worker:
 
         return [timed(self.collection.add, **batch(start + n * size)) for n in range(calls)]
 
+    def delete(self, ids: list[str]) -> list[float]:
+        return [timed(self.collection.delete, ids=ids)]
+
     def query(self, start: int, calls: int, filtered: bool) -> list[float]:
         where = {"wing": "wing_1"} if filtered else None
         probes = drawers.vectors(start, calls)

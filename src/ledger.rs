@@ -30,7 +30,7 @@ use crate::chroma::CollectionId;
 use crate::chroma::catalogue::Collection;
 use crate::chroma::queue::Change;
 use crate::os::disk::{self, Durability, Stamp, if_found};
-use crate::os::{crash, retry};
+use crate::os::{Errno, crash, retry};
 use crate::store::{Overtaken, TooNew, now};
 
 const DROPPED: &str = ".dropped-";
@@ -242,8 +242,12 @@ impl Ledger {
         let mut names = (now()..).map(|time| dir.join(format!("{}{DAMAGED}{time}", self.collection)));
         let kept = names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
         let lock = if path.symlink_metadata()?.is_file() {
-            let lock = self.lock(&path, history.stamp)?;
-            fs::hard_link(&path, &kept).or_else(|_| fs::copy(&path, &kept).map(drop)).map(|()| Some(lock))?
+            let lock = match self.lock(&path, history.stamp) {
+                // Nobody can write to a file that the disk fails to open.
+                Err(error) if history.file.is_none() && Errno::Io.is(&error) => None,
+                lock => Some(lock?),
+            };
+            fs::hard_link(&path, &kept).or_else(|_| fs::copy(&path, &kept).map(drop)).map(|()| lock)?
         } else {
             fs::rename(&path, &kept).map(|()| None)?
         };

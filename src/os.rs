@@ -28,6 +28,10 @@ impl Errno {
     pub fn error(self) -> io::Error {
         io::Error::from_raw_os_error(self as i32)
     }
+
+    pub fn is(self, error: &anyhow::Error) -> bool {
+        error.downcast_ref().and_then(io::Error::raw_os_error) == Some(self as i32)
+    }
 }
 
 /// Turns "no such file" into `None`.

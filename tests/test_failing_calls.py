@@ -31,7 +31,9 @@ LONG_RUN = 3
 # Rust ignores an error from closing a file, and its standard library panics at one from closing a directory.
 NEVER_FAILED = {"execve", "close"}
 NEED_SPACE = {"write", "writev", "pwrite64", "pwritev", "copy_file_range", "ftruncate", "fallocate", "mkdir", "mkdirat"}
-DATABASE, GRAPH, OWN = "chroma.sqlite3", "knowledge_graph.sqlite3", "/.palacefs/"
+DATABASE, GRAPH = "chroma.sqlite3", "knowledge_graph.sqlite3"
+# Ends the path of each `.palacefs`, and of the ledgers' directory.
+OWN = "palacefs/"
 
 CALL = re.compile(r"(\d+) +(?:<\.\.\. (\w+) resumed>|(\w+)\()(.*)")
 PATH = re.compile(r'\d<(/[^>]*)>|"([^"]+)"')
@@ -210,6 +212,39 @@ class HealSecondaryIndex(Heal):
 class HealFullTextIndex(Heal):
     def spoil(self):
         self.rig.sql("DELETE FROM embedding_fulltext_search_data WHERE id > 10")
+
+
+class HealDatabaseCutShort(Heal):
+    parts = 3
+
+    def spoil(self):
+        self.rig.run("heal", self.rig.palace)
+        os.truncate(self.rig.palace / DATABASE, 50_000)
+
+
+class Undo(Case):
+    def prepare(self):
+        self.rig.run("heal", self.rig.palace)
+        self.rig.client(live={}).delete(20, 23).close()
+        return ["undo", "--yes", *(f"--id=drawer_{n}" for n in range(20, 23)), "--deletions", self.rig.palace]
+
+    def assert_done(self):
+        assert self.drawers(self.rig.palace) == self.rig.live, "the palace has other drawers"
+
+
+class RestoreRemovedPalace(Case):
+    parts = 2
+
+    def prepare(self):
+        facts(self.rig.root / GRAPH, 1)
+        self.rig.run("heal", self.rig.palace)
+        self.parked = self.parked.rename(self.rig.home / self.parked.name)
+        shutil.rmtree(self.rig.root)
+        return ["restore", self.rig.palace]
+
+    def assert_done(self):
+        assert self.drawers(self.rig.palace) == self.rig.live, "the palace has other drawers"
+        assert facts(self.rig.root / GRAPH) == [1], "the knowledge graph is not back"
 
 
 class Gc(Case):
@@ -512,6 +547,9 @@ CASES = {
     "heal from quarantined directories": HealFromQuarantine,
     "heal a secondary index": HealSecondaryIndex,
     "heal the full-text index": HealFullTextIndex,
+    "heal a database that was cut short": HealDatabaseCutShort,
+    "undo": Undo,
+    "restore a removed palace": RestoreRemovedPalace,
     "gc": Gc,
     "gc with the only copy in quarantine": GcWithTheOnlyCopy,
     "gc with the database replaced": GcWithTheDatabaseReplaced,

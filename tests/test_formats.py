@@ -1,25 +1,78 @@
-"""What a released palacefs stored opens whole. Each archive was made by the release that introduced its format."""
+"""What a released palacefs stored opens whole. Each archive was made by the release that introduced its format.
 
+Snapshot `first` has drawers 0 to 249. Then 0 to 9 were updated and 10 to 19 deleted, before `second`.
+"""
+
+import os
 import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
+from blake3 import blake3
+
+from rig import files
+from rig.history import graph, story
+
+ARCHIVES = Path(__file__).with_name("formats")
+FIRST = dict.fromkeys(range(250), 0)
+SECOND = {n: int(n < 10) for n in FIRST if not 10 <= n < 20}
 
 
-@pytest.mark.parametrize(
-    "archive", sorted(Path(__file__).with_name("formats").glob("*.tar.xz")), ids=lambda path: path.name
-)
-def test_stored_state_opens_whole(rig, archive):
-    """Snapshot `first` has drawers 0 to 249. Then 0 to 9 were updated and 10 to 19 deleted, before `second`."""
-    with tarfile.open(archive) as packed:
+def unpack(rig, format):
+    with tarfile.open(ARCHIVES / f"{format}.tar.xz") as packed:
         packed.extractall(rig.root, filter="data")
-    first = dict.fromkeys(range(250), 0)
-    second = {n: int(n < 10) for n in first if not 10 <= n < 20}
+    if (rig.root / "ledger").exists():
+        home = rig.home / ".local/share/palacefs" / blake3(os.fsencode(rig.palace)).hexdigest()[:32]
+        home.parent.mkdir(parents=True)
+        (rig.root / "ledger").rename(home)
+
+
+@pytest.mark.parametrize("format", sorted(path.name.split(".")[0] for path in ARCHIVES.glob("*.tar.xz")))
+def test_stored_state_opens_whole(rig, format):
+    unpack(rig, format)
     assert [entry["action"].split()[0] for entry in rig.entries("refused")] == ["rename"]
     shutil.rmtree(rig.segment())
     assert rig.report("heal")["recoverable"] == {"ledger": 179}
-    rig.audit(second)
-    for name, live in [("first", first), ("second", second)]:
+    rig.audit(SECOND)
+    for name, live in [("first", FIRST), ("second", SECOND)]:
         rig.run("snapshot", "restore", name)
         rig.audit(live)
+
+
+@pytest.mark.parametrize("step", ["ledger-copied", "ledger-linked", "ledger-moved", "ledger-written", "ledger-synced"])
+def test_an_upgrade_that_is_killed_loses_no_vector(rig, step):
+    unpack(rig, 1)
+    shutil.rmtree(rig.segment())
+    assert rig.run("heal", env={"PALACEFS_CRASH_AT": step}, exit=None).returncode not in (0, 1, 2)
+    shutil.rmtree(rig.segment(), ignore_errors=True)
+    assert rig.report("heal")["recoverable"] == {"ledger": 179}
+    assert not files(rig.palace / ".palacefs/ledger")
+    shutil.rmtree(rig.palace)
+    rig.run("restore", rig.palace)
+    rig.audit(SECOND)
+
+
+def test_check_reads_format_1_where_it_is_and_a_mount_says_that_it_upgrades_it(rig):
+    unpack(rig, 1)
+    before = files(rig.home)
+    assert rig.report()["in_ledger"] == 240 and files(rig.home) == before
+    rig.mount()
+    (notice,) = (entry for entry in rig.entries("reported") if entry["action"] == "upgrade the ledger")
+    assert "keeps the texts of deleted" in notice["reason"]
+    rig.live = dict(SECOND)
+    rig.client(live={}).delete(30, 31).close()
+    rig.run("undo", "--yes", "--id", "drawer_30")
+    rig.verdict()
+
+
+def test_format_2_has_its_history_and_its_other_files(rig):
+    unpack(rig, 2)
+    shutil.rmtree(rig.root)
+    assert [action for action, _ in story(rig, 15)] == ["found", "deleted"]
+    rig.run("restore", rig.palace)
+    rig.audit(SECOND)
+    assert graph(rig.root / "knowledge_graph.sqlite3") == ["a fact"]
+    assert (rig.root / "identity.txt").read_text() == "I remember."
+    rig.run("undo", "--yes", "--since", "2026-01-01", rig.palace)
+    rig.audit(FIRST)

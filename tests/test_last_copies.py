@@ -97,7 +97,9 @@ def test_the_ledger_outlives_the_grace_when_its_drawers_went_unseen(rig, acciden
     shutil.rmtree(rig.root / ".palacefs/alarms", ignore_errors=True)
     shutil.rmtree(rig.palace / ".palacefs/seals")
     outlast_the_grace(rig)
-    rig.run("uninstall", exit=1)
+    if accident == "emptied":
+        assert rig.sql("SELECT count(*) FROM embeddings") == [(250,)]
+    rig.run("uninstall", exit=int(accident != "emptied"))
     (rig.palace / "chroma.sqlite3").write_bytes(database)
     shutil.rmtree(segment, ignore_errors=True)
     shutil.rmtree(rig.palace / ".palacefs/replaced", ignore_errors=True)

@@ -155,3 +155,54 @@ def test_mempalaces_own_embedder_makes_lost_vectors_again(rig, stack):
     done = rig.run("heal", "--embed-with", f"{BINARY} embed")
     assert "from the embedder" in done.stdout and "on trust" not in done.stderr
     assert mempalace.drawers() == 4 and "PostgreSQL" in mempalace("search", "which database for billing")
+
+
+@pytest.mark.parametrize("home", [".mempalace", ".config/mempalace"])
+def test_accidents_are_undone_under_a_running_server_and_a_removal_is_restored(rig, home):
+    mempalace = MemPalace(rig, "new", fresh=home != ".mempalace")
+    rig.root, rig.palace = rig.home / home, rig.home / home / "palace"
+    mempalace.serve()
+
+    def tool(name, **arguments):
+        return json.loads(mempalace.tool(name, **arguments))
+
+    def drawers():
+        return {id: tool("get_drawer", drawer_id=id) for id in ids.values()}
+
+    def found():
+        hits = (tool("search", query=query)["results"] for query in ["watering plants", "billing", "sleeper train"])
+        return [[(hit["text"], hit["similarity"]) for hit in results] for results in hits]
+
+    def knowledge():
+        return tool("kg_query", entity="Miso"), tool("list_tunnels"), mempalace("wake-up")
+
+    wings = {"garden": "home", "database": "work", "travel": "work"}
+    ids = {room: tool("add_drawer", wing=wings[room], room=room, content=NOTES[room])["drawer_id"] for room in NOTES}
+    tool("kg_add", subject="Miso", predicate="is_a", object="cat")
+    tool("create_tunnel", source_wing="home", source_room="garden", target_wing="work", target_room="travel")
+    for directory in {rig.root, rig.home / ".mempalace"}:
+        directory.mkdir(exist_ok=True)
+        (directory / "identity.txt").write_text("I am the keeper of the greenhouse.")
+    whole, results, known = drawers(), found(), knowledge()
+    assert [hits[0][0] for hits in results] == list(NOTES.values())
+    assert known[0]["facts"] and known[1] and "keeper of the greenhouse" in known[2]
+
+    for accident, arguments, filters in [
+        ("delete_drawer", {"drawer_id": ids["garden"]}, ["--grep", "tomatoes"]),
+        ("update_drawer", {"drawer_id": ids["travel"], "content": "Never mind."}, ["--id", ids["travel"]]),
+        ("delete_drawers", {"drawer_ids": [ids["database"], ids["travel"]]}, ["--wing", "work", "--since", "10m"]),
+    ]:
+        tool(accident, **arguments)
+        assert drawers() != whole
+        rig.run("undo", "--yes", *filters)
+        assert (drawers(), found()) == (whole, results)
+
+    mempalace.server.communicate()
+    rig.run("unmount")
+    for directory in (".mempalace", ".config"):
+        shutil.rmtree(rig.home / directory, ignore_errors=True)
+    rig.run("restore")
+    mempalace.serve()
+    assert (drawers(), found(), knowledge()) == (whole, results, known)
+    mempalace.server.communicate()
+    rig.run("unmount")

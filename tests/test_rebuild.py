@@ -15,8 +15,9 @@ def database(rig):
 
 
 def garble(rig):
-    for offset in range(10 * 4096, database(rig).stat().st_size, 7 * 4096):
-        damage.poke(database(rig), offset, b"\xa5" * 4096)
+    with database(rig).open("r+b") as file:
+        for offset in range(10 * 4096, database(rig).stat().st_size, 7 * 4096):
+            os.pwrite(file.fileno(), b"\xa5" * 4096, offset)
 
 
 ACCIDENTS = {

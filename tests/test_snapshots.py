@@ -202,7 +202,7 @@ def test_damage_to_the_vault_is_found_and_never_restored(rig):
     rig.run("snapshot", "create", "--name", "again")
     rig.run("snapshot", "verify")
     manifest = next(rig.root.glob(".palacefs/snapshots/*"))
-    manifest.write_text(manifest.read_text().replace('"format":1', '"format":2'))
+    manifest.write_text(manifest.read_text().replace('"format":2', '"format":3'))
     assert "upgrade palacefs" in rig.run("snapshot", "list", exit=2).stderr
 
 
@@ -346,7 +346,10 @@ def test_an_alarm_after_a_restore_recommends_the_snapshot_that_has_the_drawers(s
     rig.run("snapshot", "restore", "good")
     shutil.rmtree(rig.palace)
     (alarm,) = alarms(rig, True)
-    assert (alarm["snapshot"], alarm["before"]) == ("good", 250)
+    # A mount has made a truncated database again by the time that the restore keeps what it replaces.
+    assert alarm["before"] == 250 and (alarm["snapshot"] == "good" or (rig.daemon and accident == "truncation"))
+    rig.run(*shlex.split(alarm["undo"])[1:])
+    rig.verdict()
 
 
 def test_a_renamed_collection_raises_no_alarm_and_is_still_watched(seeded):

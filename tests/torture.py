@@ -122,8 +122,8 @@ class Torture:
         }
         assert not wrong and set(rig.live) <= set(self.possible)
         # Standard streams, /dev/fuse twice, the control socket, the mount table, the root, the palace, its locked
-        # database, its helper and its index.
-        until(lambda: len(self.descriptors() or range(99)) <= 12, f"descriptors to be closed: {self.descriptors()}")
+        # database, its helper and its index, and three to watch the files outside the mount.
+        until(lambda: len(self.descriptors() or range(99)) <= 15, f"descriptors to be closed: {self.descriptors()}")
         self.counts["absorbed persists"] = rig.json("status", rig.root, exit=None)["interventions"]["absorbed"]
         self.counts["drawers"] = len(rig.live)
         rig.verdict()

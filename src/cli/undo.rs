@@ -83,8 +83,9 @@ impl Undo {
         if self.dry_run {
             return self.tell(&timeline, &plan).map(|()| Exit::Done);
         }
+        let told = plan.left.len();
         if self.yes {
-            return self.apply(&timeline, plan, &mut client, palace);
+            return self.apply(&timeline, plan, told, &mut client, palace);
         }
         if !output::confirm(&format!("Bring back {}?", names::counted(plan.changes.len(), names::DRAWERS)))? {
             note("nothing was changed; --yes does it without asking");
@@ -94,17 +95,18 @@ impl Undo {
         let past = read()?;
         let later = Timeline::read(&past, &filter)?;
         let plan = undo::still_possible(&timeline, plan, &later);
-        self.apply(&later, plan, &mut client, palace)
+        self.apply(&later, plan, told, &mut client, palace)
     }
 
+    /// The first `told` of the drawers that are left alone have been named already.
     fn apply(
         &self,
         timeline: &Timeline<'_>,
         plan: Plan,
+        told: usize,
         client: &mut PalaceClient,
         palace: &Path,
     ) -> anyhow::Result<Exit> {
-        let left = plan.left.len();
         let write = || undo::apply(timeline, plan, &mut Direct::new(palace.join(DATABASE), Duration::from_secs(60)));
         let done = if client.is_guarded() {
             write().inspect(|_| Daemons.level(palace))?
@@ -114,7 +116,7 @@ impl Undo {
         let back = format!("brought back {}", names::counted(done.changes.len(), names::DRAWERS));
         Daemons.record(palace, "undo".into(), Verdict::Allowed, back.clone());
         if !self.json {
-            print_left(&done.left[left..]);
+            print_left(&done.left[told..]);
             say(back);
         }
         self.tell(timeline, &done)?;

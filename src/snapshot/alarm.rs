@@ -43,9 +43,10 @@ pub struct Alarm {
 impl std::fmt::Display for Alarm {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} in {} shrank from {} to {} drawers; ", self.collection, self.palace, self.before, self.now)?;
-        match self.recommended.as_ref().or(self.undo.as_ref()) {
-            Some(undo) => write!(f, "`{undo}` undoes that")?,
-            None => f.write_str("there is no snapshot from before")?,
+        match (&self.recommended, &self.undo) {
+            (Some(best), Some(undo)) => write!(f, "`{best}` undoes that (`{undo}` does too, but drops all since)")?,
+            (Some(undo), None) | (None, Some(undo)) => write!(f, "`{undo}` undoes that")?,
+            (None, None) => f.write_str("there is no snapshot from before")?,
         }
         write!(f, "; if it was meant, run `palacefs acknowledge {}`", quote(&self.palace))
     }

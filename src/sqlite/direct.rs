@@ -61,7 +61,8 @@ impl Direct {
     /// Runs `work` as one write transaction, which is committed only if it succeeds.
     pub fn write<T>(&self, work: impl FnOnce(&Connection) -> anyhow::Result<T>) -> anyhow::Result<T> {
         let db = self.connect(&self.path, Mode::Write).map_err(Error::from)?;
-        db.execute_batch("BEGIN IMMEDIATE").map_err(Error::from)?;
+        // Chroma's `segments` refers to a table that does not exist.
+        db.execute_batch("PRAGMA foreign_keys = OFF; BEGIN IMMEDIATE").map_err(Error::from)?;
         let outcome = work(&db)?;
         db.execute_batch("COMMIT").map_err(Error::from)?;
         Ok(outcome)

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::mpsc::channel;
+use std::sync::mpsc::{Receiver, channel};
 
 use notify::{Event, EventKind, RecursiveMode, Watcher};
 
@@ -13,23 +13,30 @@ pub fn watch(mount: Arc<Mount>) {
     let root = mount.guard.root.path();
     let dirs: Vec<_> =
         mount.guard.root.options.installation.dirs().filter(|dir| !dir.starts_with(&root)).cloned().collect();
-    std::thread::spawn(move || {
-        if let Err(error) = follow(&mount, &dirs) {
-            tracing::warn!("files outside the mount are recorded only after a change to the palace: {error}");
-        }
-    });
+    let (sender, events) = channel();
+    match notify::recommended_watcher(sender).and_then(|mut watcher| aim(&mut watcher, &dirs).map(|()| watcher)) {
+        Ok(watcher) => drop(std::thread::spawn(move || follow(&mount, &dirs, watcher, events).unwrap_or_else(give_up))),
+        Err(error) => give_up(error),
+    }
 }
 
-fn follow(mount: &Mount, dirs: &[PathBuf]) -> notify::Result<()> {
-    let (sender, events) = channel();
-    let mut watcher = notify::recommended_watcher(sender)?;
-    // One that does not exist yet shows up in the directory above it.
-    let mut watch = || {
-        dirs.iter()
-            .filter_map(|dir| dir.ancestors().find(|dir| dir.is_dir()))
-            .try_for_each(|dir| watcher.watch(dir, RecursiveMode::NonRecursive))
-    };
-    watch()?;
+fn give_up(error: notify::Error) {
+    tracing::warn!("files outside the mount are recorded only after a change to the palace: {error}");
+}
+
+/// A directory that does not exist yet shows up in the one above it.
+fn aim(watcher: &mut impl Watcher, dirs: &[PathBuf]) -> notify::Result<()> {
+    dirs.iter()
+        .filter_map(|dir| dir.ancestors().find(|dir| dir.is_dir()))
+        .try_for_each(|dir| watcher.watch(dir, RecursiveMode::NonRecursive))
+}
+
+fn follow(
+    mount: &Mount,
+    dirs: &[PathBuf],
+    mut watcher: impl Watcher,
+    events: Receiver<notify::Result<Event>>,
+) -> notify::Result<()> {
     for event in events {
         let Event { kind, paths, .. } = event?;
         let is_dir = |path: &PathBuf| dirs.iter().any(|dir| dir.starts_with(path));
@@ -43,7 +50,7 @@ fn follow(mount: &Mount, dirs: &[PathBuf]) -> notify::Result<()> {
             continue;
         }
         if paths.iter().any(is_dir) {
-            let _ = watch();
+            let _ = aim(&mut watcher, dirs);
         }
         mount.guard.note_other_file(matches!(kind, EventKind::Remove(_)));
     }
