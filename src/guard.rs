@@ -141,6 +141,9 @@ impl Guard {
     pub fn save_other_files(&self) {
         let changed: Vec<_> =
             self.palaces.iter().filter(|palace| palace.has_unsaved_files()).map(|palace| palace.clone()).collect();
+        if changed.is_empty() {
+            return;
+        }
         let (done, outcome) = std::sync::mpsc::channel();
         let save = move || changed.iter().for_each(|palace| drop(palace.record_files()));
         // A link among the files could lead into the directory that the kernel has locked for the removal.

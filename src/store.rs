@@ -16,6 +16,8 @@ use crate::os::file::Stat;
 use crate::os::removal::{self, Proof};
 
 pub const DIR: &str = ".palacefs";
+/// The file in a palace's [`DIR`] that says where its ledger is.
+pub const LEDGER_NOTE: &str = "ledger-path";
 /// Chroma's database. Its owner is the palace's.
 pub const DATABASE: &str = "chroma.sqlite3";
 /// The version of the directory's layout and of the small files in it.

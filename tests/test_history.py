@@ -280,8 +280,11 @@ def test_forget_erases_a_deleted_drawer_and_names_the_snapshots_that_have_it(rig
         rig.unmount()
     assert 'no drawer "other"' in rig.run("forget", "--id", "secret", "other", rig.palace, exit=2).stderr
     assert b"swordfish" in expanded(rig.ledger())
+    if not mounted:
+        rig.run("heal", shutil.copytree(rig.palace, rig.home / "copy"))
     done = rig.json("forget", "--id", "secret", rig.palace)
     assert (done["ids"], done["snapshots"]) == (["secret"], ["during"])
+    assert done["other_palaces"] == [str(rig.home / "copy")] * (not mounted)
     rig.client().put(250, 400).close()
     assert changes(rig, "--id", "secret", exit=1) == []
     assert not any(b"swordfish" in (data := expanded(path)) or b"secret" in data for path in rig.ledger_dir().iterdir())

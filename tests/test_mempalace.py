@@ -183,7 +183,8 @@ def test_accidents_are_undone_under_a_running_server_and_a_removal_is_restored(r
     for directory in {rig.root, rig.home / ".mempalace"}:
         directory.mkdir(exist_ok=True)
         (directory / "identity.txt").write_text("I am the keeper of the greenhouse.")
-    whole, results, known = drawers(), found(), knowledge()
+    # The search comes last: a server that writes right after another process has can miss the next one's write.
+    known, whole, results = knowledge(), drawers(), found()
     assert [hits[0][0] for hits in results] == list(NOTES.values())
     assert known[0]["facts"] and known[1] and "keeper of the greenhouse" in known[2]
 

@@ -138,3 +138,37 @@ def test_another_corrupt_palace_in_its_place_is_not_taken_for_it(rig):
     rig.run("heal", exit=2)
     rig.mount()
     assert database(rig).read_bytes() == damaged
+
+
+def test_what_was_written_while_unguarded_is_read_past_a_broken_header(rig):
+    rig.seed().run("heal")
+    rig.client().put(250, 550).close()
+    damage.poke(database(rig), 0, bytes(100))
+    assert "300 newer changes" in rig.run("heal").stdout
+    rig.verdict()
+
+
+@pytest.mark.parametrize("count", [0, 300])
+def test_an_unreadable_file_is_not_taken_to_have_had_nothing_newer(rig, count):
+    rig.seed().run("heal")
+    rig.client().put(250, 250 + count).close()
+    damage.poke(database(rig), 0, bytes(8192))
+    rig.mount()
+    if count:
+        assert "not all of them could be read" in rig.problems()
+    else:
+        assert "while no guard ran, it could not be read" in rig.entries("healed")[0]["reason"]
+
+
+def test_a_collection_that_was_made_again_while_unguarded_is_the_one_that_stays(rig):
+    rig.seed().client(name="mempalace_closets", live={}).put(0, 7).close()
+    rig.run("heal")
+    rig.client(name="mempalace_closets", live={}).call("drop")
+    rig.client(name="mempalace_closets", live={}).put(100, 400)
+    rig.close_clients()
+    before = dump(rig)
+    garble_root("embedding_metadata_array")(rig)
+    rig.run("heal", exit=None)
+    assert {name: drawers.keys() for name, (_, drawers) in dump(rig).items()} == {
+        name: drawers.keys() for name, (_, drawers) in before.items()
+    }

@@ -1,16 +1,20 @@
 """`restore` makes a palace and MemPalace's other files again from the ledger, as of any moment."""
 
+import contextlib
+import json
 import os
 import pty
 import random
+import shlex
 import shutil
 import sqlite3
 import subprocess
 
 import pytest
 
-from rig import BINARY, files, until
-from rig.history import dump, graph, moment
+from rig import BINARY, damage, files, until
+from rig.history import changes, dump, graph, moment
+from test_database import garble_root
 
 VALUES = [1, 2**60, 1.0, 0.1 + 0.2, -1e300, True, False, "", "é\0\n", None]
 LISTS = [[1, 2], [2.0, 1.5], ["a", "a"], [True]]
@@ -260,3 +264,152 @@ def test_a_palace_among_a_users_own_files_takes_only_mempalaces(rig):
     shutil.rmtree(rig.palace.parent)
     rig.run("restore")
     assert sorted(os.listdir(rig.palace.parent)) == [".palacefs", "memory", "tunnels.json"]
+
+
+def events(path, count=0):
+    """Adds events to a logstream, and returns how many it has."""
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        db.execute("CREATE TABLE IF NOT EXISTS events (id)")
+        db.executemany("INSERT INTO events VALUES (?)", [(n,) for n in range(count)])
+        return db.execute("SELECT count(*) FROM events").fetchone()[0]
+
+
+@pytest.mark.parametrize("mounted", [False, True])
+def test_what_mempalace_makes_afresh_after_a_removal_is_not_the_latest_state(rig, mounted):
+    kept, _ = write_others(rig.seed(), rig.root)
+    events(rig.palace / "logstream.sqlite3", 3)
+    rig.mount()
+    if not mounted:
+        rig.unmount()
+    subprocess.run(["rm", "-rf", rig.root], stderr=subprocess.DEVNULL)
+    rig.root.mkdir(exist_ok=True)
+    graph(rig.root / "knowledge_graph.sqlite3")
+    (rig.root / "tunnels.json").write_text("[]")
+    rig.client().close()
+    events(rig.palace / "logstream.sqlite3", 1)
+    promised = rig.json("restore", "--dry-run")["files"]
+    # As if it had been run long enough ago for the missing files to count as removed.
+    seen = json.loads((rig.ledger_dir() / "files.json").read_text())
+    assert seen["missing"]
+    (rig.ledger_dir() / "files.json").write_text(json.dumps(seen | {"missing": dict.fromkeys(seen["missing"], 1)}))
+    assert rig.json("restore")["files"] == promised
+    assert {path: path.read_bytes() for path in kept} == kept
+    assert (graph(rig.root / "knowledge_graph.sqlite3"), events(rig.palace / "logstream.sqlite3")) == (["a fact"], 3)
+    rig.verdict()
+
+
+def test_files_that_outlived_the_palace_keep_their_later_changes(rig):
+    write_others(rig.seed(), rig.root)
+    rig.mount()
+    shutil.rmtree(rig.palace)
+    graph(rig.root / "knowledge_graph.sqlite3", "a later one")
+    (rig.root / "tunnels.json").write_text("[1]")
+    rig.client().close()
+    rig.run("restore")
+    assert graph(rig.root / "knowledge_graph.sqlite3") == ["a fact", "a later one"]
+    assert (rig.root / "tunnels.json").read_text() == "[1]"
+
+
+def test_a_fresh_palace_with_drawers_stays_and_the_way_to_the_earlier_ones_is_given(rig):
+    rig.seed().run("heal")
+    shutil.rmtree(rig.root)
+    rig.client().put(900, 901).close()
+    said = rig.run("restore", exit=1).stderr
+    assert "250 drawers went" in said
+    rig.run(*shlex.split(said.split("`")[1])[1:], "--yes")
+    rig.run("restore")
+    rig.verdict()
+
+
+def test_a_file_is_not_replaced_until_the_ledger_has_it(rig):
+    path, large = rig.root / "knowledge_graph.sqlite3", rig.root / "large.bin"
+    graph(path, "first")
+    large.write_text("small")
+    rig.seed().run("heal")
+    then = moment()
+    graph(path, "second")
+    ours, theirs = pty.openpty()
+    asking = rig.spawn(BINARY, "restore", "--at", then, stdin=theirs, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    assert asking.stderr.read(8) == b"Restore?"
+    graph(path, "while it asks")
+    os.write(ours, b"y\n")
+    said = asking.communicate()[0].decode()
+    assert "loses the later changes to" in said and graph(path) == ["first"]
+    rig.run("restore", *said.split("`")[-2].split())
+    assert graph(path) == ["first", "second", "while it asks"]
+
+    large.write_text("larger")
+    rig.run("history")
+    os.truncate(large, (1 << 30) + 1)
+    assert "no copy of large.bin" in rig.run("restore", "--at", then, exit=2).stderr
+    assert large.stat().st_size > 1 << 30
+
+
+def test_a_palace_that_may_have_more_than_its_ledger_is_left_to_heal(rig):
+    rig.seed().run("heal")
+    rig.client().put(250, 550).close()
+    garble_root("collection_metadata")(rig)
+    before = files(rig.palace)
+    assert "`palacefs heal`" in rig.run("restore", exit=2).stderr and files(rig.palace) == before
+    rig.run("heal")
+    rig.verdict()
+
+
+@pytest.mark.parametrize("accident", ["cut", "garbled", "removed"])
+@pytest.mark.parametrize("mounted", [False, True])
+def test_a_ledger_that_has_lost_drawers_is_not_called_level(rig, accident, mounted):
+    rig.seed().mount().client().put(250, 550).close()
+    rig.run("history")
+    if not mounted:
+        rig.unmount()
+    ledger, size = rig.ledger(), rig.ledger().stat().st_size
+    {
+        "cut": lambda: os.truncate(ledger, size * 3 // 4),
+        "garbled": lambda: damage.poke(ledger, size // 4, b"\xa5" * 4096),
+        "removed": ledger.unlink,
+    }[accident]()
+    rig.run("status" if mounted and accident != "garbled" else "restore")
+    if mounted:
+        rig.crash()
+    shutil.rmtree(rig.palace)
+    rig.run("restore", rig.palace)
+    rig.verdict()
+
+
+@pytest.mark.parametrize("name", ["*000c.log", "*000f.log"])
+def test_damage_to_the_catalogue_or_the_files_in_the_ledger_is_named(rig, name):
+    rig.seed().run("heal")
+    (ledger,) = rig.ledger_dir().glob(name)
+    first = ledger.stat().st_size
+    write_others(rig, rig.root)
+    rig.client(name="mempalace_closets", live={}).put(0, 70).close()
+    rig.run("heal")
+    damage.poke(ledger, (first + ledger.stat().st_size) // 2, b"\xa5" * 4)
+    shutil.rmtree(rig.root)
+    assert f"{ledger} are damaged" in rig.run("restore", rig.palace, exit=1).stderr
+
+
+def test_files_come_back_though_the_settings_that_led_to_them_are_gone(rig):
+    rig.palace = rig.home / "data/memory"
+    (rig.root / "config.json").write_text(json.dumps({"palace_path": str(rig.palace)}))
+    (rig.root / "identity.txt").write_text("me")
+    rig.seed().run("heal")
+    shutil.rmtree(rig.root)
+    rig.run("restore", rig.palace)
+    assert sorted(os.listdir(rig.root)) == ["config.json", "identity.txt"]
+
+
+def test_the_restored_palace_still_knows_where_its_ledger_was_moved(rig):
+    rig.seed().mount("--ledger-dir", rig.home / "safe")
+    then = moment()
+    rig.client().put(250, 251).close()
+    rig.unmount()
+    rig.run("restore", "--at", then)
+    assert [change["action"] for change in changes(rig, "--id", "drawer_250")] == ["added", "deleted"]
+
+
+def test_a_time_at_which_no_guard_ran_gets_a_warning(rig):
+    rig.seed().run("heal")
+    rig.client().put(250, 550).close()
+    then = moment()
+    assert "changes to 300 drawers were found later" in rig.run("restore", "--dry-run", "--at", then).stderr

@@ -99,10 +99,12 @@ impl Image {
         self.collections.iter().find(|one| one.id == id)
     }
 
-    /// Whether it has all of the other's collections, and what they need.
-    pub fn extends(&self, other: &Self) -> bool {
+    pub fn has_collections_of(&self, other: &Self) -> bool {
         other.collections.iter().all(|one| self.collection(one.id).is_some())
-            && other.tables.keys().all(|name| self.tables.contains_key(name))
+    }
+
+    pub fn has_tables_of(&self, other: &Self) -> bool {
+        other.tables.keys().all(|name| self.tables.contains_key(name))
     }
 
     fn create(&self, db: &Connection, is_wanted: impl Fn(&str) -> bool) -> anyhow::Result<()> {

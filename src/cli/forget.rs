@@ -57,9 +57,9 @@ impl Forget {
             }
         }
         if self.json {
-            let forget::Forgotten { ids, versions, damaged_copies, .. } = forgotten;
+            let forget::Forgotten { ids, versions, damaged_copies, other_palaces, .. } = forgotten;
             output::json(
-                &json!({ "ids": ids, "versions": versions, "snapshots": holding, "later_snapshots": later, "damaged_copies": damaged_copies }),
+                &json!({ "ids": ids, "versions": versions, "snapshots": holding, "later_snapshots": later, "damaged_copies": damaged_copies, "other_palaces": other_palaces }),
             )?;
             return Ok(Exit::Done);
         }
@@ -68,6 +68,7 @@ impl Forget {
             (&holding, "snapshots that still hold it, which `palacefs snapshot delete` removes"),
             (&later, "later snapshots, which may have its text in Chroma's queue or in free pages"),
             (&forgotten.damaged_copies, "copies of a damaged ledger that may hold it"),
+            (&forgotten.other_palaces, "copies of the palace, in whose own history it is still to be forgotten"),
         ] {
             (!names.is_empty()).then(|| say(clean(format_args!("{what}: {}", names.join(", ")))));
         }

@@ -17,6 +17,7 @@ use crate::heal::{RepairMode, database};
 use crate::history::Past;
 use crate::history::restore::{Effect, Gaps, Plan};
 use crate::mempalace::files::{Installation, Places};
+use crate::os::processes::shell_word;
 use crate::snapshot::restore;
 use crate::store::audit::Verdict;
 
@@ -53,6 +54,8 @@ struct Done {
     gaps: Gaps,
     /// The name of the snapshot of what was replaced.
     replaced: Option<String>,
+    /// If only files were replaced, the time of their last versions.
+    replaced_at: Option<jiff::Timestamp>,
 }
 
 impl Restore {
@@ -64,6 +67,15 @@ impl Restore {
         let (past, time) = (Past::open(&Daemons.home(palace)?)?, self.at.map(|when| when.start));
         time.map(|time| past::require_reach(&past, time)).transpose()?;
         let plan = Plan::new(&past, time, Places::of(palace, &Installation::find()), target.is_none())?;
+        // Its latest state is then in the palace, and perhaps nowhere else.
+        ensure!(
+            time.is_some()
+                || target.is_some()
+                || !names::is_palace(palace)
+                || (is_level && plan.moment.damage.is_empty()),
+            "{} may have more than its ledger does; `palacefs heal` keeps the best of both, and `--at now` restores all the same",
+            palace.display()
+        );
         let effect = if target.is_none() { plan.effect(&past)? } else { Effect::default() };
         let is_same = effect.removed + effect.reverted + effect.returned == 0 && !plan.is_older;
         let with_palace = target.is_some() || !(is_level && is_same && is_healthy(palace));
@@ -77,6 +89,9 @@ impl Restore {
             .damage
             .iter()
             .for_each(|damage| note(clean(format_args!("{damage}; what they held is missing or older"))));
+        let (uncertain, left_behind) =
+            (plan.uncertain(), if time.is_none() { plan.left_behind(&past)? } else { Vec::new() });
+        warn(uncertain, &left_behind, palace);
         let has_work = with_palace || !files.is_empty();
         let asks = has_work && !self.yes && !self.dry_run && target.is_none() && std::io::stdin().is_terminal();
         if asks && !output::confirm("Restore?")? {
@@ -87,12 +102,12 @@ impl Restore {
         let progress = &|done, total| meter.show(done, total);
         let done = match &target {
             _ if self.dry_run => Done::default(),
-            Some(target) => Done { gaps: plan.export(target, progress)?, replaced: None },
+            Some(target) => Done { gaps: plan.export(target, progress)?, ..Done::default() },
             None if with_palace => replace(&plan, palace, progress)?,
             None => {
-                plan.write_files(&files)?;
+                let replaced_at = plan.replace_files(&files)?.map(time::timestamp);
                 past::try_to_level(palace);
-                Done::default()
+                Done { replaced_at, ..Done::default() }
             }
         };
         if self.json {
@@ -102,13 +117,14 @@ impl Restore {
                 "dry_run": self.dry_run, "path": shown.to_string_lossy(), "time": time.or(plan.emptied_at).map(time::timestamp),
                 "palace_written": with_palace, "drawers": drawers, "effect": effect, "files": files, "replaced": done.replaced,
                 "without_vector": done.gaps.without_vector, "unreadable": done.gaps.unreadable, "ledger_damage": plan.moment.damage,
+                "uncertain": uncertain, "replaced_at": done.replaced_at,
             }))?;
         } else if has_work && !self.dry_run {
             print(&done);
         }
         let is_whole =
             plan.moment.damage.is_empty() && done.gaps.without_vector.is_empty() && done.gaps.unreadable.is_empty();
-        Ok(if is_whole { Exit::Done } else { Exit::Attention })
+        Ok(if is_whole && (has_work || left_behind.is_empty()) { Exit::Done } else { Exit::Attention })
     }
 }
 
@@ -127,16 +143,18 @@ fn replace(plan: &Plan, palace: &Path, progress: crate::index::Progress<'_>) -> 
     let (gaps, replaced) = plan.replace(&store, &stores::lock(&store)?, progress)?;
     drop(client);
     past::accept_restored(&store, palace)?;
-    let done = Done { gaps, replaced: replaced.map(|snapshot| snapshot.name) };
+    let done = Done { gaps, replaced: replaced.map(|snapshot| snapshot.name), replaced_at: None };
     let time = plan.moment.time.map_or_else(|| "the latest state".into(), time::show);
     Daemons.record(palace, format!("restore {time}"), Verdict::Allowed, kept(&done));
     Ok(done)
 }
 
 fn kept(done: &Done) -> String {
-    done.replaced
-        .as_ref()
-        .map_or_else(|| "no palace was replaced".into(), |name| format!("what it replaced is snapshot {name}"))
+    match (&done.replaced, done.replaced_at) {
+        (Some(name), _) => format!("what it replaced is snapshot {name}"),
+        (None, Some(time)) => format!("`--at {time}` brings back what it replaced"),
+        (None, None) => "nothing was replaced".into(),
+    }
 }
 
 fn preview(plan: &Plan, effect: &Effect, palace: Option<&Path>, files: &[PathBuf]) {
@@ -149,7 +167,7 @@ fn preview(plan: &Plan, effect: &Effect, palace: Option<&Path>, files: &[PathBuf
         say(format_args!(
             "the palace is already {when}; `palacefs history` shows what has changed, and `undo` or --at takes it back"
         ));
-        return files.iter().for_each(|path| say(clean(format_args!("  brings back {}", path.display()))));
+        return preview_files(files);
     };
     let counts: Vec<_> = plan.drawers().into_iter().map(|(name, count)| names::counted(count, name)).collect();
     say(clean(format_args!(
@@ -164,6 +182,28 @@ fn preview(plan: &Plan, effect: &Effect, palace: Option<&Path>, files: &[PathBuf
     ] {
         (count > 0).then(|| say(format_args!("  {}", what.replace("{}", &names::counted(count, names::DRAWERS)))));
     }
+    preview_files(files);
+}
+
+fn warn(uncertain: usize, left_behind: &[(&str, usize, u64)], palace: &Path) {
+    if uncertain > 0 {
+        note(format_args!(
+            "changes to {} were found later by comparison, and count as later; they may have been made before that time",
+            names::counted(uncertain, names::DRAWERS)
+        ));
+    }
+    for (name, count, time) in left_behind {
+        note(clean(format_args!(
+            "{} went with an earlier {name} at {}; `palacefs undo --deletions --since {time} --until {time} {}` adds them to this palace",
+            names::counted(*count, name),
+            time::show(*time),
+            shell_word(&palace.to_string_lossy()),
+            time = time::timestamp(*time),
+        )));
+    }
+}
+
+fn preview_files(files: &[PathBuf]) {
     for path in files {
         say(clean(format_args!(
             "  {} {}",

@@ -1,6 +1,6 @@
 //! Makes a corrupt database again from the ledger, without being asked.
 
-use super::activity::Flags;
+use super::activity::{Flags, Problem};
 use super::turn::Turn;
 use crate::chroma::names::DATABASE;
 use crate::heal::rebuild;
@@ -40,7 +40,9 @@ impl Rebuilder {
         };
         palace.log(None, "heal the database", verdict, format!("{fault}; {reason}"));
         self.given_up = outcome.is_err().then(|| DatabaseFiles::of(turn.context.dir).ok()).flatten();
-        outcome?;
+        let gaps = outcome?.gaps;
+        let problem = (!gaps.is_empty()).then(|| format!("the database was made again, but {}", gaps.join("; ")));
+        palace.activity().problems.report(Problem::Background("heal the database"), problem);
         palace.set(Flags::REPLACED, true);
         Ok(true)
     }

@@ -1,6 +1,6 @@
 //! Makes a database from the ledger: for a restore, or in place of one that is corrupt.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use super::context::PalaceContext;
 use super::recording::{self, DatabaseFiles};
 use super::{database, salvage};
 use crate::chroma::catalogue::{self, Collection};
-use crate::chroma::image::Image;
+use crate::chroma::image::{Image, Listed};
 use crate::chroma::integrity::Damage;
 use crate::chroma::names::{self, DATABASE};
 use crate::chroma::queue::RowKind;
@@ -23,6 +23,9 @@ use crate::os::crash;
 use crate::os::disk::{self, Access};
 use crate::os::removal::{Scratch, remove};
 use crate::sqlite::{Database, Error, Mode, UnlockedDb, open_private, raw};
+
+/// Ends the name of the copy that [`readable_copy`] makes.
+const READABLE: &str = ".readable";
 
 /// A collection in a database that was made from the ledger.
 pub struct Written {
@@ -163,17 +166,22 @@ pub struct Rebuilt {
     kept: String,
     drawers: usize,
     salvaged: usize,
+    /// When the ledger was last written, if the damaged file does not show whether it had later changes.
+    unchecked_since: Option<u64>,
     /// What may be missing, and why.
     pub gaps: Vec<String>,
 }
 
 impl std::fmt::Display for Rebuilt {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { kept, drawers, salvaged, gaps } = self;
+        let Self { kept, drawers, salvaged, unchecked_since, gaps } = self;
         write!(
             f,
             "made it again from the ledger, with {drawers} drawers and {salvaged} newer changes from the damaged file, which is kept as {kept}"
         )?;
+        if let Some(time) = unchecked_since.and_then(|time| jiff::Timestamp::from_second(time.cast_signed()).ok()) {
+            write!(f, "; if anything was written after {time} while no guard ran, it could not be read")?;
+        }
         gaps.iter().try_for_each(|gap| write!(f, "; {gap}"))
     }
 }
@@ -201,26 +209,47 @@ pub fn replace_database(context: &mut PalaceContext<'_>) -> anyhow::Result<Rebui
         }
         Ok(replaced.map(|()| rebuilt)?)
     });
-    let _ = remove(&dir.join(&draft), &Scratch);
+    let _ = (remove(&dir.join(&draft), &Scratch), raw::remove_copy(&disk::with_suffix(&dir.join(&draft), READABLE)));
     outcome.context("cannot make the database again from the ledger")
 }
 
+/// The damaged file, or if SQLite finds no catalogue in it a copy with a new header, which may be all that is wrong.
+fn readable_copy(kept: &Path, draft: &Path) -> anyhow::Result<PathBuf> {
+    if catalogue::read(&mut UnlockedDb { path: kept.to_owned() }, Mode::Inspect).is_ok() {
+        return Ok(kept.to_owned());
+    }
+    let copy = disk::with_suffix(draft, READABLE);
+    raw::copy(kept, &copy, Access::of(&kept.metadata()?)).and_then(|()| raw::renew_header(&copy))?;
+    Ok(copy)
+}
+
 fn write_draft(context: &PalaceContext<'_>, kept: &str, draft: &Path) -> anyhow::Result<Rebuilt> {
-    let (home, path) = (&context.home, context.dir.join(kept));
+    let (home, path) = (&context.home, readable_copy(&context.dir.join(kept), draft)?);
     let mut damaged = UnlockedDb { path: path.clone() };
     let last = || Catalogues::read(home)?.0.pop().map(|(_, image)| image).context("the ledger has no copy of it");
-    let known = last()?;
+    let (catalogues, mut gaps) = (Catalogues::read(home)?, catalogues::damage(home)?);
+    let (known, ever) = (last()?, catalogues.known());
     // Its own catalogue may be the newer one. One that lacks a collection may be wrong, and keeping too much loses nothing.
     let own = Image::read(&mut damaged, Mode::Inspect, &path).ok().flatten();
-    if own.is_some_and(|own| own.extends(&known)) {
+    let is_newer = |own: &Image| own.collections.iter().any(|one| ever.iter().all(|known| known.listed.id != one.id));
+    if let Some(own) = own.filter(|own| own.has_tables_of(&known) && (own.has_collections_of(&known) || is_newer(own)))
+    {
         catalogues::record(home, &mut damaged, Mode::Inspect, &path)?;
+        let is_lacking =
+            |one: &&Listed| own.collections.iter().all(|other| other.id != one.id && other.name != one.name);
+        let lacking = known.collections.iter().filter(is_lacking);
+        gaps.extend(
+            lacking.map(|one| format!("the damaged file no longer had {}; `palacefs undo` brings it back", one.name)),
+        );
     }
-    let (image, mut rebuilt) = (last()?, Rebuilt { kept: kept.into(), drawers: 0, salvaged: 0, gaps: Vec::new() });
-    let collections = write_catalogue(&image, draft)?;
+    let (image, mut rebuilt) =
+        (last()?, Rebuilt { kept: kept.into(), drawers: 0, salvaged: 0, gaps, unchecked_since: None });
+    let (collections, recorded) = (write_catalogue(&image, draft)?, home.last_written());
     for collection in collections.iter().filter(|collection| collection.dimension.is_some()) {
         ensure!(collection.unknown.is_none(), "{} is of a kind that palacefs does not know", collection.name);
         rebuilt.gaps.extend(crate::ledger::Ledger::of(home, collection).damage_now()?);
-        let salvaged = salvage::salvage(home, &mut damaged, collection)?;
+        let salvaged = salvage::salvage(home, &mut damaged, context.dir, collection)?;
+        rebuilt.unchecked_since = rebuilt.unchecked_since.or(salvaged.is_unread.then_some(recorded));
         rebuilt.salvaged += salvaged.changes;
         let gap = format!("{} had changes that the ledger lacks, and not all of them could be read", collection.name);
         rebuilt.gaps.extend(salvaged.is_incomplete.then_some(gap));

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::context::{Event, PalaceContext};
 use super::diagnosis::{Case, Diagnosis};
 use super::evidence::{Finding, Source};
+use super::seal::Seal;
 use crate::chroma::catalogue::{self, Collection};
 use crate::chroma::fields::{Fields, TEXT};
 use crate::chroma::names::DATABASE;
@@ -42,14 +43,16 @@ impl DatabaseFiles {
         Ok(Self { stamps, identity: meta.map(|meta| (meta.inode(), meta.created().ok())) })
     }
 
-    /// As they were when the ledger was last known to have all that is in them.
+    /// As they were when the ledger was last known to have all that is in them. If its own files have changed since,
+    /// only which file the database was.
     pub fn compared(home: &Home) -> Option<Self> {
-        home.recall(COMPARED)
+        let (files, ledger): (Self, String) = home.recall(COMPARED)?;
+        Some(if home.signature().is_ok_and(|now| now == ledger) { files } else { Self { stamps: [None; 2], ..files } })
     }
 
     pub fn note_compared(&self, home: &Home) {
         if Self::compared(home).as_ref() != Some(self) {
-            let noted = home.remember(COMPARED, self);
+            let noted = home.signature().and_then(|ledger| home.remember(COMPARED, &(self, ledger)));
             noted.unwrap_or_else(|error| tracing::debug!("the next start will compare everything: {error}"));
         }
     }
@@ -64,6 +67,17 @@ impl DatabaseFiles {
     pub fn is_same_file(&self, other: &Self) -> bool {
         self.identity == other.identity
     }
+}
+
+/// Whether a collection's file is gone or shorter than when it was sealed.
+pub fn has_lost_bytes(home: &Home) -> anyhow::Result<bool> {
+    for known in Catalogues::read(home)?.known().iter().filter(|known| known.dropped.is_none()) {
+        let Some(sealed) = home.state().and_then(|state| Seal::load(state, known.listed.id)?.ledger) else { continue };
+        if Ledger::new(home, known.listed.id, 0).stamp()?.is_none_or(|now| now.len < sealed.len) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Gets the ledger ready to be written to.

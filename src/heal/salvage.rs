@@ -1,9 +1,14 @@
 //! Takes into the ledger what a corrupt database has that is newer, as far as it can be read.
 
+use std::path::Path;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::chroma::catalogue::Collection;
 use crate::chroma::fields::{Fields, TEXT};
+use crate::chroma::index::Files;
+use crate::chroma::names::Part;
+use crate::chroma::pickle::IdMap;
 use crate::chroma::queue::{self, Change};
 use crate::chroma::{DrawerId, SeqId, tables};
 use crate::ledger::{Anchor, History, Home, Ledger, Record};
@@ -18,6 +23,8 @@ pub struct Salvaged {
     pub changes: usize,
     /// Whether the database is known to have had changes that the ledger lacks, and that could not all be read.
     pub is_incomplete: bool,
+    /// Whether so little could be read that it may have had such changes.
+    pub is_unread: bool,
 }
 
 /// The rows that `read` gives after a row number, up to a limit, each with its number; and whether those are all.
@@ -43,7 +50,7 @@ fn scan<T>(mut after: i64, mut read: impl FnMut(i64, i64) -> Result<Vec<(i64, T)
     }
 }
 
-pub fn salvage(home: &Home, db: &mut dyn Database, collection: &Collection) -> anyhow::Result<Salvaged> {
+pub fn salvage(home: &Home, db: &mut dyn Database, palace: &Path, collection: &Collection) -> anyhow::Result<Salvaged> {
     let ledger = Ledger::of(home, collection);
     ledger.revive()?;
     let history = ledger.read()?;
@@ -53,7 +60,7 @@ pub fn salvage(home: &Home, db: &mut dyn Database, collection: &Collection) -> a
         scan(known.0.cast_signed() - 1, |after, limit| queue::page(db, collection, after, limit));
     let is_anchored = history.anchor.is_some() && rows.first().map(Anchor::of) == history.anchor;
     if is_anchored && has_all_rows && rows.iter().all(Change::is_whole) && ledger.follow(history.anchor, &rows)? {
-        return Ok(Salvaged { changes: rows.len() - 1, is_incomplete: false });
+        return Ok(Salvaged { changes: rows.len() - 1, ..Salvaged::default() });
     }
 
     let (listed, mut is_whole) = scan(0, |after, limit| tables::page(db, collection, after, limit));
@@ -92,7 +99,17 @@ pub fn salvage(home: &Home, db: &mut dyn Database, collection: &Collection) -> a
         ledger.extend(&history, records.into_iter().chain([Record::anchor(None)]).map(Ok))?;
     }
     let is_behind = applied > known || changes > 0 || !history.damaged.is_empty();
-    Ok(Salvaged { changes, is_incomplete: is_behind && !is_whole })
+    // An emptied file reads as whole.
+    let is_unread = !is_whole || applied < known;
+    let is_incomplete = (is_behind && !is_whole) || (is_unread && has_strangers(palace, collection, &ledger.read()?));
+    Ok(Salvaged { changes, is_incomplete, is_unread: is_unread && !is_incomplete })
+}
+
+/// Whether the index has drawers that the ledger has never had.
+fn has_strangers(palace: &Path, collection: &Collection, history: &History) -> bool {
+    let files = Files::open(&palace.join(collection.segment.to_string()));
+    let ids = files.ok().and_then(|files| IdMap::parse(files.stream(Part::Pickle)).ok());
+    ids.is_some_and(|ids| ids.labels.keys().any(|id| history.versions(id).is_empty()))
 }
 
 fn departures(history: &History, listed: &[(DrawerId, SeqId)], applied: SeqId) -> Vec<Record> {

@@ -6,7 +6,7 @@ use anyhow::ensure;
 
 use super::{Past, is_named};
 use crate::chroma::DrawerId;
-use crate::ledger::{Ledger, Origin, Retention, Scope, retirement};
+use crate::ledger::{Home, Ledger, Origin, Retention, Scope, retirement};
 use crate::store::Overtaken;
 
 #[derive(Default)]
@@ -17,6 +17,8 @@ pub struct Forgotten {
     pub lifetimes: Vec<RangeInclusive<u64>>,
     /// Copies of damaged ledger files, which cannot be edited and may still hold them.
     pub damaged_copies: Vec<String>,
+    /// Copies of the palace, whose own ledgers have one of them.
+    pub other_palaces: Vec<String>,
 }
 
 /// Nothing is erased unless each of the drawers is known and deleted.
@@ -43,6 +45,12 @@ pub fn forget(past: &Past, named: &[String]) -> anyhow::Result<Forgotten> {
         forgotten
             .damaged_copies
             .extend(copies.map(|(_, name)| past.home.shown().join(name).to_string_lossy().into_owned()));
+        for palace in past.home.location().palaces().iter().filter(|palace| *palace != past.home.palace()) {
+            let read = |home| Ledger::new(&home, known.listed.id, dimension).read_some(Scope::Only(&is_meant));
+            let is_free =
+                Home::find(palace, past.home.location()).and_then(read).is_ok_and(|one| one.all().next().is_none());
+            forgotten.other_palaces.extend((!is_free).then(|| palace.to_string_lossy().into_owned()));
+        }
         ledgers.extend(history.all().next().map(|_| ledger));
     }
     for name in named {
@@ -50,6 +58,8 @@ pub fn forget(past: &Past, named: &[String]) -> anyhow::Result<Forgotten> {
     }
     forgotten.ids.sort();
     forgotten.ids.dedup();
+    forgotten.other_palaces.sort();
+    forgotten.other_palaces.dedup();
     let live: Vec<_> =
         past.catalogues.known().iter().filter(|known| known.dropped.is_none()).map(|known| known.listed.id).collect();
     for ledger in ledgers {

@@ -16,14 +16,18 @@ use crate::heal::rebuild::{self, Written};
 use crate::index::Progress;
 use crate::index::draft::{Draft, WriterLock};
 use crate::index::generation::{self, Edits, Generation};
-use crate::ledger::files::{FileVersion, Files};
+use crate::ledger::catalogues::{self, Known};
+use crate::ledger::files::{FileVersion, Files, require_recorded};
 use crate::ledger::moment::Moment;
-use crate::ledger::{History, Ledger, Scope, Version};
-use crate::mempalace::files::{self, Address, LOGSTREAM, Place, Places};
+use crate::ledger::{History, Home, Ledger, Origin, Scope, Version};
+use crate::mempalace::files::{self, LOGSTREAM, Place, Places};
 use crate::os::disk::{self, Access};
+use crate::os::retry;
+use crate::snapshot::alarm::has_shrunk;
 use crate::snapshot::manifest::Summary;
 use crate::snapshot::restore::{self, exported_name};
 use crate::snapshot::{SnapshotStore, StoreLock};
+use crate::store::now;
 
 /// What a restore does to the drawers that the ledger last knew the palace to have.
 #[derive(Default, Serialize)]
@@ -42,6 +46,9 @@ pub struct Plan {
     pub emptied_at: Option<u64>,
     /// The catalogue is not the latest.
     pub is_older: bool,
+    /// The logstream that is there was started afresh after a removal, and is behind the one among the files.
+    replaces_logstream: bool,
+    home: Home,
     stored: Files,
     files: Vec<FileVersion>,
     places: Places,
@@ -59,16 +66,56 @@ impl Plan {
             at = filled.find_map(Result::transpose).transpose()?.unwrap_or(latest);
             emptied_at = all.get(at + 1).map(|(since, _)| *since);
         }
-        let (moment, stored) = (Moment::read(&past.home, &all[at].1, time)?, Files::read(&past.home)?);
-        let until = |address: &Address| {
-            time.or(emptied_at).filter(|_| !in_place || address.name != Path::new(LOGSTREAM)).unwrap_or(u64::MAX)
+        let (mut moment, stored) = (Moment::read(&past.home, &all[at].1, time)?, Files::read(&past.home)?);
+        moment.damage.extend(catalogues::damage(&past.home)?.into_iter().chain(stored.damage.clone()));
+        let (home, places) = (past.home.clone(), places.with_recorded(stored.places()?.as_ref()));
+        let is_past = |name: &Path, version: &Version| {
+            time.is_none_or(|time| version.time <= time) || (in_place && name == Path::new(LOGSTREAM))
         };
-        let (files, places) = (stored.at(until)?, places.or_recorded(stored.places()?.as_ref()));
-        Ok(Self { moment, emptied_at, is_older: all[at].1 != all[latest].1, stored, files, places })
+        let (mut files, covered) = (stored.at(is_past)?, places.reached(|dir| home.location().reach(dir)));
+        let replaces_logstream = time.is_none() && take_from_before_removal(&mut files, &stored, &all[at].1, &covered)?;
+        Ok(Self {
+            moment,
+            emptied_at,
+            is_older: all[at].1 != all[latest].1,
+            replaces_logstream,
+            home,
+            stored,
+            files,
+            places,
+        })
     }
 
     pub fn drawers(&self) -> Vec<(&str, usize)> {
         self.moment.collections().map(|(listed, history)| (&*listed.name, self.moment.drawers(history).len())).collect()
+    }
+
+    /// How many drawers have a state that was found by comparison after the moment, and may be from before it.
+    pub fn uncertain(&self) -> usize {
+        let in_one = |history: &History| {
+            let next = |versions: &[Version]| versions.get(self.moment.until(versions).len()).copied();
+            let later: Vec<_> = history.all().filter_map(|(_, versions)| next(versions)).collect();
+            // A guard was at work by the time of the first row that it saw.
+            let guarded = later.iter().filter(|one| one.origin == Origin::Queue).map(|one| one.time).min();
+            later
+                .iter()
+                .filter(|one| one.origin == Origin::Comparison && one.time <= guarded.unwrap_or(u64::MAX))
+                .count()
+        };
+        self.moment.histories.iter().map(in_one).sum()
+    }
+
+    /// The collections that went with far more drawers than their successors have: each with its count, and when it went.
+    pub fn left_behind<'a>(&self, past: &'a Past) -> anyhow::Result<Vec<(&'a str, usize, u64)>> {
+        let (mut found, present) = (Vec::new(), self.drawers());
+        for Known { listed, dropped, .. } in past.catalogues.known() {
+            let is_other = self.moment.image.collection(listed.id).is_none() && !names::is_temporary(&listed.name);
+            let Some((dropped, dimension)) = dropped.zip(listed.dimension).filter(|_| is_other) else { continue };
+            let had = Ledger::new(&past.home, listed.id, dimension).read_some(Scope::Heads)?.live().count();
+            let has = present.iter().find(|(name, _)| *name == listed.name).map_or(0, |(_, count)| *count);
+            found.extend(has_shrunk(had as u64, has as u64).then_some((&*listed.name, had, dropped)));
+        }
+        Ok(found)
     }
 
     pub fn effect(&self, past: &Past) -> anyhow::Result<Effect> {
@@ -104,14 +151,35 @@ impl Plan {
     pub fn files_to_write(&self) -> io::Result<Vec<(&FileVersion, PathBuf)>> {
         let mut all = Vec::new();
         for (file, path) in self.files.iter().filter_map(|file| Some((file, self.places.path(&file.address)?))) {
-            let is_kept = file.address.name == Path::new(LOGSTREAM) && path.try_exists()?;
+            let is_kept = self.keeps(&file.address.name) && path.try_exists()?;
             all.extend((!is_kept && !self.stored.is_present(file, &path)?).then_some((file, path)));
         }
         Ok(all)
     }
 
-    /// Puts these files in their places, and leaves the palace as it is. The ledger has what they replace.
-    pub fn write_files(&self, files: &[(&FileVersion, PathBuf)]) -> anyhow::Result<()> {
+    /// Whether a file of this name stays as it is, if it is there.
+    fn keeps(&self, name: &Path) -> bool {
+        name == Path::new(LOGSTREAM) && !self.replaces_logstream
+    }
+
+    /// Puts these files in their places, and leaves the palace as it is. The ledger first gets what they replace.
+    /// Returns a time by which that can be restored, if there was anything.
+    pub fn replace_files(&self, files: &[(&FileVersion, PathBuf)]) -> anyhow::Result<Option<u64>> {
+        let mut replaced = Vec::new();
+        for (file, path) in files {
+            replaced.extend(path.try_exists()?.then_some(&file.address));
+        }
+        let mut recorded = None;
+        if !replaced.is_empty() {
+            require_recorded(&self.home, &self.places, &replaced).context("nothing was changed")?;
+            // Of two versions in one second, only the later can be asked for.
+            let time = *recorded.insert(now());
+            retry(&[50; 20], || now() > time);
+        }
+        self.write_files(files).map(|()| recorded)
+    }
+
+    fn write_files(&self, files: &[(&FileVersion, PathBuf)]) -> anyhow::Result<()> {
         restore::require_closed(&Vec::from_iter(files.iter().map(|(_, path)| path.clone())))?;
         files.iter().try_for_each(|(file, path)| self.write_file(file, path))
     }
@@ -128,7 +196,7 @@ impl Plan {
         outside.retain(|(file, _)| file.address.place != Place::Palace);
         let fill = |draft: &Path| {
             gaps = self.write_palace(draft, progress)?;
-            Ok(files::carry_over(&palace, draft, |name| name == Path::new(LOGSTREAM) || !draft.join(name).exists())?)
+            Ok(files::carry_over(&palace, draft, |name| self.keeps(name) || !draft.join(name).exists())?)
         };
         let paths: Vec<_> = outside.iter().map(|(_, path)| path.clone()).collect();
         let replaced = restore::replace(store, lock, &self.places, &paths, &|_, _| {}, fill)?;
@@ -192,6 +260,30 @@ impl Plan {
 pub struct Gaps {
     pub without_vector: Vec<DrawerId>,
     pub unreadable: Vec<DrawerId>,
+}
+
+/// Where the palace `image` has been removed, and one of MemPalace's directories with it, puts that directory's files as
+/// they were then in the place of any that were made afresh. Returns whether the logstream is among those.
+fn take_from_before_removal(
+    files: &mut Vec<FileVersion>,
+    stored: &Files,
+    image: &Image,
+    places: &Places,
+) -> io::Result<bool> {
+    let Some(last) = stored.last_number_with(image)? else { return Ok(false) };
+    let (before, mut replaces_logstream) = (stored.at(|_, version| version.seq <= last)?, false);
+    let dir = |file: &FileVersion| places.dir(file.address.place);
+    let has_survived = |file: &&FileVersion| places.path(&file.address).is_some_and(|path| file.has_survived(&path));
+    let intact: Vec<_> = before.iter().filter(has_survived).map(dir).collect();
+    for old in before.into_iter().filter(|file| !intact.contains(&dir(file))) {
+        match files.iter_mut().find(|file| file.address == old.address) {
+            Some(later) if old.address.name != Path::new(LOGSTREAM) => *later = old,
+            Some(later) if old.last_row > later.last_row => (*later, replaces_logstream) = (old, true),
+            Some(_) => {}
+            None => files.push(old),
+        }
+    }
+    Ok(replaces_logstream)
 }
 
 fn has_drawers(past: &Past, image: &Image) -> anyhow::Result<bool> {

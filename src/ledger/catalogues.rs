@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::{History, Home, Ledger, Record, Retention};
-use crate::chroma::CollectionId;
 use crate::chroma::image::{Image, Listed};
+use crate::chroma::{CollectionId, SeqId};
 use crate::sqlite::{Database, Mode};
 use crate::store::Overtaken;
 
@@ -14,6 +14,11 @@ const NAME: &str = "catalogue";
 
 pub(super) fn ledger(home: &Home) -> Ledger {
     Ledger::new(home, ID, 0)
+}
+
+/// What could not be read of the file.
+pub fn damage(home: &Home) -> anyhow::Result<Vec<String>> {
+    ledger(home).damage_now()
 }
 
 /// Appends the catalogue of the database at `file` if it has changed, and if nobody has appended a later one meanwhile.
@@ -26,7 +31,7 @@ pub fn record(home: &Home, db: &mut dyn Database, mode: Mode, file: &Path) -> an
         return Ok(());
     }
     anyhow::ensure!(history.failure.is_none(), "{}", history.failure.as_deref().unwrap_or_default());
-    match ledger.extend(&history, [Ok(Record::version(NAME, body))].into_iter()) {
+    match ledger.extend(&history, [Ok(Record::version(NAME, SeqId(0), body))].into_iter()) {
         Err(error) if !error.is::<Overtaken>() => Err(error),
         _ => Ok(()),
     }

@@ -1,23 +1,28 @@
 //! The versions of MemPalace's other files.
 //!
 //! A version lists chunks by their hashes, and each chunk is stored once, so a change to a database costs the pages
-//! around it.
+//! around it. Its number counts the changes to the palace's list of collections, which tells the files of a palace from
+//! those that MemPalace has made afresh after a removal, however soon.
+
+mod stored;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
+pub use self::stored::Files;
 use super::{History, Home, Ledger, Reader, Record, Retention, Scope};
-use crate::chroma::{CollectionId, SeqId, names};
-use crate::mempalace::files::{Address, OtherFile, Place, Places};
-use crate::os::disk::{Stamp, if_found};
+use crate::chroma::{CollectionId, SeqId, catalogue, names};
+use crate::mempalace::files::{Address, LOGSTREAM, OtherFile, Place, Places};
+use crate::os::disk::Stamp;
 use crate::os::file::Stat;
-use crate::sqlite::{Error, raw};
+use crate::sqlite::{Database, Error, Exclusive, Mode, UnlockedDb, Value, raw};
 use crate::store;
 
 /// Stands for a collection in the name and the checksums of the file.
@@ -25,6 +30,7 @@ pub const ID: CollectionId = CollectionId(uuid::uuid!("00000000-0000-0000-0000-0
 const FILE: &str = "file:";
 const CHUNK: &str = "chunk:";
 const PLACES: &str = "places";
+const COLLECTIONS: &str = "collections";
 const SEEN: &str = "files.json";
 const LARGEST: u64 = 1 << 30;
 /// A file counts as removed once the rest has outlived it by this many seconds, which in an `rm -rf` it does not.
@@ -40,12 +46,24 @@ pub struct FileVersion {
     pub mode: u32,
     len: u64,
     chunks: Vec<String>,
+    /// The file's inode, and when that was made.
+    identity: (u64, Option<SystemTime>),
+    /// Of the logstream's events.
+    pub last_row: Option<i64>,
+}
+
+impl FileVersion {
+    /// Whether the file that this is a version of is still at `path`, as opposed to gone or made anew.
+    pub fn has_survived(&self, path: &Path) -> bool {
+        path.metadata().is_ok_and(|meta| (meta.inode(), meta.created().ok()) == self.identity)
+    }
 }
 
 /// What the files looked like when the ledger was last level with them.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 struct Seen {
     ledger: Option<Stamp>,
+    collections: Option<Vec<CollectionId>>,
     signatures: BTreeMap<String, String>,
     /// Since when each of the files has been missing whose removal is not recorded yet.
     missing: BTreeMap<String, u64>,
@@ -62,15 +80,50 @@ fn version_in<T: serde::de::DeserializeOwned>(
     Ok(reader.body(version)?.map(serde_json::from_slice).transpose()?)
 }
 
+fn last_version<T: serde::de::DeserializeOwned>(history: &History, id: &str) -> io::Result<Option<T>> {
+    Ok(history.versions(id).last().map(|last| version_in(&mut history.reader(), last)).transpose()?.flatten())
+}
+
+/// The palace's collections. `None` if its database cannot be read just now.
+fn collections(home: &Home) -> Option<Vec<CollectionId>> {
+    let path = home.location().reach(home.palace()).join(names::DATABASE);
+    if !path.try_exists().ok()? {
+        return Some(Vec::new());
+    }
+    let found = catalogue::read(&mut UnlockedDb { path }, Mode::Inspect).ok()?.known().ok()?;
+    Some(found.iter().map(|collection| collection.id).collect())
+}
+
+/// Records the files, and fails unless the ledger then has these as they are.
+pub fn require_recorded(home: &Home, places: &Places, needed: &[&Address]) -> anyhow::Result<()> {
+    let (problems, seen) = record_seeing(home, places)?;
+    for address in needed {
+        let reason = problems.first().map(|problem| format!(" ({problem})")).unwrap_or_default();
+        ensure!(
+            seen.signatures.contains_key(&key(address)),
+            "no copy of {} can be kept{reason}",
+            address.name.display()
+        );
+    }
+    Ok(())
+}
+
 /// Records the files that have changed. Returns why some were not.
 pub fn record(home: &Home, places: &Places) -> anyhow::Result<Vec<String>> {
-    let _turn = home.lock("files")?;
-    let (ledger, files) = (ledger(home), places.reached(|dir| home.location().reach(dir)).files(true)?);
-    let mut now = Seen { ledger: ledger.stamp()?, ..Seen::default() };
+    Ok(record_seeing(home, places)?.0)
+}
+
+fn record_seeing(home: &Home, places: &Places) -> anyhow::Result<(Vec<String>, Seen)> {
+    let (_turn, ledger) = (home.lock("files")?, ledger(home));
+    // The settings that led to a place may have been removed with it.
+    let recorded = last_version(&ledger.read_some(Scope::Only(&|id| id == PLACES))?, PLACES)?;
+    let places = &places.clone().with_recorded(recorded.as_ref());
+    let files = places.reached(|dir| home.location().reach(dir)).files(true)?;
+    let mut now = Seen { ledger: ledger.stamp()?, collections: collections(home), ..Seen::default() };
     now.signatures = files.iter().map(|file| (key(&file.address), file.signature())).collect();
     let seen = home.recall::<Seen>(SEEN).filter(|seen| seen.ledger == now.ledger);
     if seen.as_ref() == Some(&now) {
-        return Ok(Vec::new());
+        return Ok((Vec::new(), now));
     }
     // Chunks are read only if the file is not as it was left.
     let history = ledger.read_some(Scope::Only(&|id| seen.is_none() || !id.starts_with(CHUNK)))?;
@@ -84,6 +137,10 @@ pub fn record(home: &Home, places: &Places) -> anyhow::Result<Vec<String>> {
     let seen = seen.filter(|seen| seen.ledger == history.stamp).unwrap_or_default();
     let mut appender = Appender::new(ledger, &history)?;
     let (mut reader, mut problems) = (history.reader(), Vec::new());
+    if now.collections.is_some() && now.collections != last_version(&history, COLLECTIONS)? {
+        appender.number.0 += 1;
+        appender.add(COLLECTIONS, &now.collections, &history, &mut reader)?;
+    }
     for file in &files {
         let key = key(&file.address);
         if seen.signatures.get(&key) == now.signatures.get(&key) {
@@ -113,21 +170,23 @@ pub fn record(home: &Home, places: &Places) -> anyhow::Result<Vec<String>> {
         if last.flatten().is_some_and(|last| is_left(last.address.place)) {
             let since = seen.missing.get(&**id).copied().unwrap_or_else(store::now);
             if since + REMOVAL_TIME <= store::now() {
-                appender.waiting.push(Record::delete(id, SeqId(0)).dated(since));
+                appender.waiting.push(Record::delete(id, appender.number).dated(since));
             } else {
                 now.missing.insert(id.to_string(), since);
             }
         }
     }
     appender.flush()?;
-    home.remember(SEEN, &Seen { ledger: appender.stamp, ..now })?;
-    Ok(problems)
+    now.ledger = appender.stamp;
+    home.remember(SEEN, &now)?;
+    Ok((problems, now))
 }
 
 struct Appender {
     ledger: Ledger,
     stamp: Option<Stamp>,
     end: u64,
+    number: SeqId,
     chunks: FxHashSet<String>,
     waiting: Vec<Record>,
 }
@@ -138,13 +197,14 @@ impl Appender {
         let whole =
             heads.all().filter(|(_, versions)| versions.iter().any(|version| version.content.place().is_some()));
         let chunks = whole.filter_map(|(id, _)| Some(id.strip_prefix(CHUNK)?.to_owned())).collect();
-        Ok(Self { ledger, stamp: history.stamp, end: history.end, chunks, waiting: Vec::new() })
+        let number = heads.all().flat_map(|(_, versions)| versions).map(|one| one.seq).max().unwrap_or_default();
+        Ok(Self { ledger, stamp: history.stamp, end: history.end, number, chunks, waiting: Vec::new() })
     }
 
     fn add(&mut self, key: &str, value: &impl Serialize, history: &History, reader: &mut Reader<'_>) -> io::Result<()> {
         let body = serde_json::to_vec(value)?;
         let last = history.versions(key).last().map(|last| reader.body(last)).transpose()?.flatten();
-        self.waiting.extend((last != Some(&body)).then(|| Record::version(key, body)));
+        self.waiting.extend((last != Some(&body)).then(|| Record::version(key, self.number, body)));
         Ok(())
     }
 
@@ -159,23 +219,24 @@ impl Appender {
     /// Adds the chunks that the ledger lacks.
     fn store(&mut self, file: &OtherFile, home: &Home) -> anyhow::Result<FileVersion> {
         ensure!(file.meta.len() <= LARGEST, "it is larger than 1 GiB");
-        let source = if names::is_database(&file.path) {
+        let (source, last_row) = if names::is_database(&file.path) {
             let scratch = home.dir().join("copy");
             let copied = copy_database(&file.path, &scratch, home);
             raw::remove_copy(&scratch).map_err(Into::into).and(copied)?
         } else {
-            File::open(&file.path)?
+            (File::open(&file.path)?, None)
         };
         let before = source.metadata()?;
         let size = (before.len() / 512).next_power_of_two().max(16 << 10);
         let (mode, len) = (file.meta.permission_bits(), before.len());
-        let mut version = FileVersion { address: file.address.clone(), mode, len, chunks: Vec::new() };
+        let (address, identity) = (file.address.clone(), (file.meta.inode(), file.meta.created().ok()));
+        let mut version = FileVersion { address, mode, len, chunks: Vec::new(), identity, last_row };
         for at in (0..len).step_by(size as usize) {
             let mut chunk = vec![0; size.min(len - at) as usize];
             (&source).read_exact(&mut chunk)?;
             let hash = blake3::hash(&chunk).to_hex()[..32].to_owned();
             if self.chunks.insert(hash.clone()) {
-                self.waiting.push(Record::version(&format!("{CHUNK}{hash}"), chunk));
+                self.waiting.push(Record::version(&format!("{CHUNK}{hash}"), self.number, chunk));
             }
             version.chunks.push(hash);
             if self.waiting.len() as u64 * size > 16 << 20 {
@@ -187,71 +248,19 @@ impl Appender {
     }
 }
 
-/// The database as one file. One that is corrupt is taken as it is.
-fn copy_database(path: &Path, scratch: &Path, home: &Home) -> anyhow::Result<File> {
+/// The database as one file, with its last row if it is the logstream. One that is corrupt is taken as it is.
+fn copy_database(path: &Path, scratch: &Path, home: &Home) -> anyhow::Result<(File, Option<i64>)> {
     raw::copy(path, scratch, home.files())?;
     match raw::settle(scratch) {
-        Ok(()) | Err(Error::Corrupt(_)) => Ok(File::open(scratch)?),
-        Err(error) => Err(error.into()),
+        Ok(()) | Err(Error::Corrupt(_)) => {}
+        Err(error) => return Err(error.into()),
     }
-}
-
-/// The files as the ledger has them.
-pub struct Files(History);
-
-impl Files {
-    pub fn read(home: &Home) -> anyhow::Result<Self> {
-        let history = ledger(home).read()?;
-        ensure!(history.failure.is_none(), "{}", history.failure.as_deref().unwrap_or_default());
-        Ok(Self(history))
-    }
-
-    pub fn places(&self) -> io::Result<Option<Places>> {
-        Ok(self.0.versions(PLACES).last().map(|last| version_in(&mut self.0.reader(), last)).transpose()?.flatten())
-    }
-
-    /// Each file's last version that can be read whole, by the time that `until` gives for it, if it existed then.
-    pub fn at(&self, until: impl Fn(&Address) -> u64) -> io::Result<Vec<FileVersion>> {
-        let (mut reader, mut found) = (self.0.reader(), Vec::new());
-        for (_, versions) in self.0.all().filter(|(id, _)| id.starts_with(FILE)) {
-            let mut later_removal = u64::MAX;
-            for version in versions.iter().rev() {
-                let Some(file) = version_in::<FileVersion>(&mut reader, version)? else {
-                    later_removal = if version.exists() { later_removal } else { version.time };
-                    continue;
-                };
-                let time = until(&file.address);
-                if later_removal <= time && later_removal != u64::MAX {
-                    break;
-                }
-                if version.time <= time && file.chunks.iter().all(|hash| self.chunk(hash).is_some()) {
-                    found.push(file);
-                    break;
-                }
-            }
-        }
-        found.sort_by_key(|file| key(&file.address));
-        Ok(found)
-    }
-
-    fn chunk(&self, hash: &str) -> Option<&super::Version> {
-        self.0.versions(&format!("{CHUNK}{hash}")).iter().rfind(|version| version.content.place().is_some())
-    }
-
-    pub fn write(&self, file: &FileVersion, mut out: impl Write) -> io::Result<()> {
-        let mut reader = self.0.reader();
-        for hash in &file.chunks {
-            let bytes = self.chunk(hash).map(|chunk| reader.body(chunk)).transpose()?.flatten();
-            out.write_all(bytes.ok_or(io::ErrorKind::InvalidData)?)?;
-        }
-        Ok(())
-    }
-
-    /// Whether this is the last version that was recorded of its file, and the file is still at `path`.
-    pub fn is_present(&self, file: &FileVersion, path: &Path) -> io::Result<bool> {
-        let last = self.0.versions(&key(&file.address)).last().map(|last| version_in(&mut self.0.reader(), last));
-        Ok(last.transpose()?.flatten().as_ref() == Some(file) && if_found(path.metadata())?.is_some())
-    }
+    let ask = || Exclusive { path: scratch.to_owned() }.select(Mode::Read, "SELECT max(rowid) FROM events", &[]).ok();
+    let last_row = match path.ends_with(LOGSTREAM).then(ask).flatten().unwrap_or_default().concat()[..] {
+        [Value::Integer(row)] => Some(row),
+        _ => None,
+    };
+    Ok((File::open(scratch)?, last_row))
 }
 
 /// Erases the versions that have expired, and the chunks that only they had. Returns since when the oldest that is yet

@@ -13,11 +13,9 @@ use serde::{Deserialize, Serialize};
 use super::frames::FORMAT;
 use crate::os::disk::{self, Access, Durability, if_found};
 use crate::os::file::{self, Stat};
-use crate::store::{self, State, StateDir, TooNew, read_json};
+use crate::store::{self, LEDGER_NOTE, State, StateDir, TooNew, read_json};
 
 const ABOUT: &str = "ledger.json";
-/// The palace's note, in its own `.palacefs`.
-const NOTE: &str = "ledger-path";
 
 /// Where ledgers are kept.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -97,7 +95,7 @@ impl Home {
     pub fn of(palace: &Path, state: Option<&State>, location: &Location) -> anyhow::Result<Self> {
         let key = &blake3::hash(palace.as_os_str().as_encoded_bytes()).to_hex()[..32];
         let owner = state.map_or_else(Access::own, State::files);
-        let note = state.map(|state| disk::read(&state.file(NOTE), 1 << 16)).transpose().ok().flatten();
+        let note = state.map(|state| disk::read(&state.file(LEDGER_NOTE), 1 << 16)).transpose().ok().flatten();
         let noted = note.map(|bytes| PathBuf::from(file::name_from_bytes(&bytes))).filter(|dir| {
             let about = location.reach(dir).join(ABOUT).symlink_metadata();
             dir.is_absolute() && about.is_ok_and(|meta| owner.owns(&meta) || Access::own().owns(&meta))
@@ -166,7 +164,7 @@ impl Home {
         self.owner.with_mode(0o600)
     }
 
-    pub(super) fn state(&self) -> Option<&State> {
+    pub fn state(&self) -> Option<&State> {
         self.state.as_ref()
     }
 
@@ -179,6 +177,14 @@ impl Home {
         let names = disk::names(&self.dir).unwrap_or_default().into_iter().filter(|name| name.ends_with(".log"));
         let times = names.filter_map(|name| self.dir.join(name).metadata().ok());
         times.map(|meta| meta.modified_at().0.cast_unsigned()).max().unwrap_or(0)
+    }
+
+    /// Changes with the files of the collections and of the catalogue.
+    pub fn signature(&self) -> io::Result<String> {
+        let names = disk::names(&self.dir)?.into_iter().filter(|name| name.ends_with(".log"));
+        let names = names.filter(|name| !name.starts_with(&super::files::ID.to_string()));
+        let stamps = names.map(|name| disk::Stamp::at(&self.dir.join(name))).collect::<io::Result<Vec<_>>>()?;
+        Ok(blake3::hash(&serde_json::to_vec(&stamps)?).to_hex()[..32].to_owned())
     }
 
     /// Makes the directory, and those above it.
@@ -201,7 +207,11 @@ impl Home {
         let (palace, inode) = (self.palace.to_string_lossy().into_owned(), state.home().metadata()?.inode());
         self.update(|about| *about = About { palace, inode, horizon, ..about.clone() })?;
         state.enter(StateDir::Seals)?;
-        Ok(state.files().replace(&state.file(NOTE), self.shown.as_os_str().as_encoded_bytes(), Durability::Synced)?)
+        Ok(state.files().replace(
+            &state.file(LEDGER_NOTE),
+            self.shown.as_os_str().as_encoded_bytes(),
+            Durability::Synced,
+        )?)
     }
 
     pub(super) fn advance_horizon(&self, time: u64) -> anyhow::Result<()> {

@@ -118,8 +118,8 @@ impl Record {
     }
 
     /// A version of something that is no drawer, and has no vector.
-    pub(super) fn version(name: &str, body: Vec<u8>) -> Self {
-        Self::put(&name.into(), SeqId(0), None, Vector::default()).with_body(Some(body))
+    pub(super) fn version(name: &str, number: SeqId, body: Vec<u8>) -> Self {
+        Self::put(&name.into(), number, None, Vector::default()).with_body(Some(body))
     }
 
     pub fn with_body(self, body: Option<Vec<u8>>) -> Self {

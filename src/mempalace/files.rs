@@ -148,9 +148,13 @@ impl Places {
         self.dir(*place).filter(|_| disk::stays_inside(name) && name.file_name().is_some()).map(|dir| dir.join(name))
     }
 
-    /// These as they were recorded, if that was for the same palace: the settings that led to them may be gone.
-    pub fn or_recorded(self, recorded: Option<&Self>) -> Self {
-        recorded.filter(|recorded| recorded.dir(Place::Palace) == self.dir(Place::Palace)).cloned().unwrap_or(self)
+    /// These, and those that were recorded for the same palace: the settings that led to them may be gone.
+    pub fn with_recorded(mut self, recorded: Option<&Self>) -> Self {
+        let recorded = recorded.filter(|recorded| recorded.dir(Place::Palace) == self.dir(Place::Palace));
+        self.dirs.extend(recorded.iter().flat_map(|recorded| recorded.dirs.clone()));
+        self.dirs.sort_by_key(|(place, _)| *place);
+        self.dirs.dedup_by_key(|(place, _)| *place);
+        self
     }
 
     /// The files there are, outside the palace or `with_palace` too.

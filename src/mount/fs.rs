@@ -93,8 +93,11 @@ impl Passthrough {
 
     /// Gets that into the ledger, before the file is removed, renamed or cut short. It waits for no client.
     fn save_before_loss(&self, thread: u32, link: &Link) {
+        if link.1 == DATABASE || !opening::is_database(link) {
+            self.mount.guard.save_other_files();
+        }
         if !opening::is_database(link) {
-            return self.mount.guard.save_other_files();
+            return;
         }
         let (caller, palace) = (host::caller(thread), self.palace(link.0));
         // SQLite removes its log as its last user leaves, once the database has all that was in it.

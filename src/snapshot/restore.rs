@@ -18,7 +18,7 @@ use crate::os::disk::{self, Access, if_found, with_suffix};
 use crate::os::holders;
 use crate::os::processes::Busy;
 use crate::os::removal::{Scratch, remove};
-use crate::store::{DIR, StateDir};
+use crate::store::{DIR, LEDGER_NOTE, StateDir};
 
 /// A directory beside `target` that is removed with all in it. Whatever a killed command left there is in a snapshot or the ledger.
 struct ScratchDir(PathBuf);
@@ -191,7 +191,8 @@ pub fn replace(
     Ok(replaced)
 }
 
-/// Backups parked since the snapshot stay in the palace, as further links to the same files. So does a ledger that is there.
+/// Backups parked since the snapshot stay in the palace, as further links to the same files. So does the
+/// ledger, or the note of where it is.
 fn keep_leftovers(old: &Path, new: &Path) -> io::Result<()> {
     fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
         let meta = from.symlink_metadata()?;
@@ -210,11 +211,12 @@ fn keep_leftovers(old: &Path, new: &Path) -> io::Result<()> {
             link_tree(&old.join(name), &new.join(name))?;
         }
     }
-    let ledger = StateDir::History.path();
-    if if_found(old.join(&ledger).symlink_metadata())?.is_some() {
-        Access::of(&old.join(DIR).metadata()?).ensure_dir(&new.join(DIR))?;
-        remove(&new.join(&ledger), &Scratch)?;
-        link_tree(&old.join(&ledger), &new.join(&ledger))?;
+    for kept in [StateDir::History.path(), Path::new(DIR).join(LEDGER_NOTE)] {
+        if if_found(old.join(&kept).symlink_metadata())?.is_some() {
+            Access::of(&old.join(DIR).metadata()?).ensure_dir(&new.join(DIR))?;
+            remove(&new.join(&kept), &Scratch)?;
+            link_tree(&old.join(&kept), &new.join(&kept)).and_then(|()| disk::sync_dir(&new.join(DIR)))?;
+        }
     }
     disk::sync_dir(new)
 }

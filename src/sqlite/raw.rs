@@ -65,6 +65,17 @@ pub fn settle(copy: &Path) -> Result<(), Error> {
     Ok(())
 }
 
+/// Gives a [`copy`] the header that Chroma's databases have, with no page count, so that SQLite goes by the file's length.
+pub fn renew_header(copy: &Path) -> io::Result<()> {
+    let (mut header, version) = ([0; HEADER_LEN], 1 + u8::from(with_suffix(copy, PARTS[2]).try_exists()?));
+    header[..16].copy_from_slice(b"SQLite format 3\0");
+    // Pages of 4 KiB, the journal mode, no reserved bytes, and three numbers that SQLite fixes.
+    header[16..24].copy_from_slice(&[0x10, 0, version, version, 0, 64, 32, 32]);
+    // The schema's format, and UTF-8.
+    (header[47], header[59]) = (4, 1);
+    disk::options().write(true).open(copy)?.write_all_at(&header, 0)
+}
+
 pub fn sync_copy(copy: &Path) -> io::Result<()> {
     for part in PARTS {
         if_found(File::open(with_suffix(copy, part)))?.as_ref().map(File::sync_all).transpose()?;

@@ -12,7 +12,7 @@ use crate::cli::palace_client::Daemons;
 use crate::cli::{stores, time};
 use crate::guard::PalaceStatus;
 use crate::guard::upkeep::Daemon;
-use crate::heal::recording::DatabaseFiles;
+use crate::heal::recording::{self, DatabaseFiles};
 use crate::history::Past;
 use crate::os::disk;
 use crate::os::processes::shell_word;
@@ -57,6 +57,9 @@ impl Protection {
     /// `guarded` is what the daemon says of it.
     fn of(palace: &Path, guarded: Option<&PalaceStatus>) -> Option<Self> {
         let (exists, home) = (names::is_palace(palace), Daemons.home(palace).ok());
+        let is_cut = || home.as_ref().is_some_and(|home| recording::has_lost_bytes(home).unwrap_or(true));
+        // The guard would notice at the next write, and record the palace again.
+        let is_cut = guarded.is_some_and(|status| !status.gated) && is_cut() && (Daemons.level(palace), is_cut()).1;
         let past = home.as_ref().and_then(|home| Past::find(home).ok()?);
         (exists || past.is_some()).then_some(())?;
         let mut protection = Self { palace: palace.to_string_lossy().into_owned(), ..Self::default() };
@@ -66,8 +69,9 @@ impl Protection {
             protection.closets = Some(count.drawers.remove(CLOSETS).unwrap_or(0));
             protection.drawers = Some(count.drawers.values().sum());
         }
-        let mut is_level =
-            guarded.is_some_and(|status| status.problems.is_empty() && !status.gated && protection.drawers.is_some());
+        let mut is_level = guarded
+            .is_some_and(|status| status.problems.is_empty() && !status.gated && protection.drawers.is_some())
+            && !is_cut;
         if let Some(Past { home, start, .. }) = &past {
             is_level |= guarded.is_none() && exists && DatabaseFiles::compared(home) == DatabaseFiles::of(palace).ok();
             protection.protected_until = Some(time::timestamp(if is_level { now() } else { home.last_written() }));
@@ -88,7 +92,7 @@ impl Protection {
         protection.advice = match guarded {
             _ if !exists => Some(format!("the palace is gone; `palacefs restore {named}` brings it back")),
             None => Some(format!("nothing is guarding it; run `palacefs mount {named}`")),
-            Some(status) if !status.problems.is_empty() => {
+            Some(status) if is_cut || !status.problems.is_empty() => {
                 Some(format!("it is not fully protected; see below, and run `palacefs check {named}`"))
             }
             Some(_) if home.is_some_and(|home| home.is_inside()) => {
