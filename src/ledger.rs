@@ -82,6 +82,9 @@ impl Ledger {
 
     /// The file, under its own name or the one that it got when its collection was dropped.
     fn locate(&self) -> io::Result<PathBuf> {
+        if self.path().symlink_metadata().is_ok() {
+            return Ok(self.path());
+        }
         let (name, prefix) = (self.name(), format!("{}{DROPPED}", self.collection));
         for dir in self.home.dirs() {
             let names = match disk::names(dir) {

@@ -35,7 +35,9 @@ def test_the_timeline_groups_changes_and_the_filters_narrow_it(rig):
     sources = [{"wing": "work", "source_file": f"/notes/{n % 2}.md"} for n in range(66)]
     ids = [f"note_{n}" for n in range(66)]
     texts = [f"Note {n} on the Budget" for n in range(66)]
-    writer.call("send", how="add", ids=ids, embeddings=[[n + 1.0] * 24 for n in range(66)], documents=texts, metadatas=sources)
+    writer.call(
+        "send", how="add", ids=ids, embeddings=[[n + 1.0] * 24 for n in range(66)], documents=texts, metadatas=sources
+    )
     between = moment()
     writer.call("send", how="delete", where={"wing": "work"})
     writer.put(0, 5, version=1)
@@ -263,7 +265,9 @@ def expanded(path):
     """A ledger file's bytes, and those of each zstd frame in it."""
     data = path.read_bytes()
     frames = (b"\x28\xb5\x2f\xfd" + rest for rest in data.split(b"\x28\xb5\x2f\xfd")[1:])
-    return data + b"".join(subprocess.run(["zstd", "-dcq"], input=frame, capture_output=True).stdout for frame in frames)
+    return data + b"".join(
+        subprocess.run(["zstd", "-dcq"], input=frame, capture_output=True).stdout for frame in frames
+    )
 
 
 @pytest.mark.parametrize("mounted", [False, True])

@@ -168,7 +168,5 @@ def test_a_collection_that_was_made_again_while_unguarded_is_the_one_that_stays(
     rig.close_clients()
     before = dump(rig)
     garble_root("embedding_metadata_array")(rig)
-    rig.run("heal", exit=None)
-    assert {name: drawers.keys() for name, (_, drawers) in dump(rig).items()} == {
-        name: drawers.keys() for name, (_, drawers) in before.items()
-    }
+    assert "not all of them could be read" in rig.run("heal", exit=1).stdout
+    assert dump(rig) == before

@@ -86,7 +86,11 @@ def test_it_says_what_would_be_lost_and_keeps_what_it_replaces(rig, mounted):
         rig.unmount()
     before = files(rig.palace)
     said = rig.run("restore", "--at", then, "--dry-run").stdout
-    assert "loses 200 drawers added since" in said and "later changes to 20 drawers" in said and files(rig.palace) == before
+    assert (
+        "loses 200 drawers added since" in said
+        and "later changes to 20 drawers" in said
+        and files(rig.palace) == before
+    )
     between = moment()
     replaced = rig.json("restore", "--at", then)["replaced"]
     rig.audit(live)
@@ -148,7 +152,12 @@ def xdg_layout(rig):
 
 
 def write_others(rig, old):
-    kept = [rig.root / "config.json", rig.root / "tunnels.json", rig.root / "of/a later release.bin", old / "identity.txt"]
+    kept = [
+        rig.root / "config.json",
+        rig.root / "tunnels.json",
+        rig.root / "of/a later release.bin",
+        old / "identity.txt",
+    ]
     kept += [rig.palace / "rooms/hall.json", rig.palace / "peers.json"]
     left = [old / "daemon/key", old / "locks/mine", rig.root / "server_token", rig.palace / "write.lock"]
     for path in kept + left:

@@ -41,9 +41,13 @@ def test_a_window_is_taken_back_under_a_running_writer(rig, mounted, wal):
 @pytest.mark.parametrize("stack", ["new", "legacy"])
 def test_every_field_comes_back_with_its_type_and_nothing_else_stays(rig, stack):
     writer = rig.mount().client(stack)
-    metadata = {"i": 2**62, "f": 1.0, "t": True, "s": "é\n'", "tiny": 1.1e-300} | ({"l": [1.5, 2.0]} if stack == "new" else {})
+    metadata = {"i": 2**62, "f": 1.0, "t": True, "s": "é\n'", "tiny": 1.1e-300} | (
+        {"l": [1.5, 2.0]} if stack == "new" else {}
+    )
     ids, vectors = ["full", "bare"], [[1.0] * 24, [0.5] * 23 + [2.0]]
-    writer.call("send", how="add", ids=ids[:1], embeddings=vectors[:1], documents=["a"], uris=["u"], metadatas=[metadata])
+    writer.call(
+        "send", how="add", ids=ids[:1], embeddings=vectors[:1], documents=["a"], uris=["u"], metadatas=[metadata]
+    )
     writer.call("send", how="add", ids=ids[1:], embeddings=vectors[1:])
     before = dump(rig, stack=stack)
     others = [{"i": 1.5, "l": "one", "new": 1}, {"new": False}]
@@ -119,7 +123,9 @@ def test_an_undo_that_is_killed_can_be_run_again(rig):
 def mine(writer, source, count, version=0):
     ids, metadata = [f"{source}_{version}_{n}" for n in range(count)], {"wing": "mined", "source_file": source}
     writer.call("send", how="delete", where={"source_file": source})
-    writer.call("send", how="add", ids=ids, embeddings=[[n + 1.0] * 24 for n in range(count)], metadatas=[metadata] * count)
+    writer.call(
+        "send", how="add", ids=ids, embeddings=[[n + 1.0] * 24 for n in range(count)], metadatas=[metadata] * count
+    )
 
 
 def command_in(text):
@@ -171,4 +177,7 @@ def test_status_says_first_whether_the_memories_are_safe(rig):
     (found,) = rig.json("status")["protection"]
     assert "palacefs mount" in found["advice"] and found["protected_until"] < stopped
     shutil.rmtree(rig.root)
-    assert f"the palace is gone; `palacefs restore {rig.palace}`" in rig.run("status", env={"MEMPALACE_CONFIG_DIR": str(rig.root)}).stdout
+    assert (
+        f"the palace is gone; `palacefs restore {rig.palace}`"
+        in rig.run("status", env={"MEMPALACE_CONFIG_DIR": str(rig.root)}).stdout
+    )

@@ -47,7 +47,7 @@ pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
     let mut out = std::io::BufWriter::new(std::io::stdout().lock());
     match serde_json::to_writer(&mut out, &Versioned { format: JSON_FORMAT, value }) {
         Err(error) if !error.is_io() => Err(error.into()),
-        _ => Ok(writeln!(out).and_then(|()| out.flush()).unwrap_or_default()),
+        _ => writeln!(out).and_then(|()| out.flush()).or(Ok(())),
     }
 }
 

@@ -165,7 +165,7 @@ pub(super) fn facts<'a>(
         let mut stored = read.transpose().map_err(io::Error::other)?.unwrap_or_default();
         let record = |case: &&Case| {
             let fields = fields(case, stored.remove(&case.drawer.id));
-            Ok(vector_fact(diagnosis, case)?.with_body(fields.as_ref().map(Fields::encode)).from_origin(origin))
+            Ok(vector_fact(diagnosis, case)?.with_body(fields.as_ref().map(Fields::encode)).with_origin(origin))
         };
         Ok(cases.iter().map(record).collect::<Vec<_>>())
     });

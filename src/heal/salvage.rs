@@ -81,8 +81,14 @@ pub fn salvage(home: &Home, db: &mut dyn Database, palace: &Path, collection: &C
     let vectors: FxHashMap<_, _> =
         rows.iter().filter_map(|row| Some(((&row.id, row.seq), row.operation.vector()?))).collect();
     for ids in newer.chunks(ROWS_AT_ONCE as usize) {
-        let stored = read_fields(db, collection, ids);
-        is_whole &= stored.len() == ids.len();
+        let mut stored = read_fields(db, collection, ids);
+        if stored.len() < ids.len() {
+            // A new drawer is better kept without its lists than not at all.
+            let is_new = |id: &&DrawerId| history.versions(id).is_empty() && stored.iter().all(|(read, _)| read != *id);
+            let (new, mut without_lists) = (Vec::from_iter(ids.iter().copied().filter(is_new)), collection.clone());
+            (without_lists.has_lists, is_whole) = (false, false);
+            stored.extend(read_fields(db, &without_lists, &new));
+        }
         for (id, (seq, fields)) in stored {
             let text = fields.string(TEXT).map(queue::text_hash);
             let record = match vectors.get(&(&id, seq)) {
@@ -123,7 +129,7 @@ fn departures(history: &History, listed: &[(DrawerId, SeqId)], applied: SeqId) -
 fn read_fields(db: &mut dyn Database, collection: &Collection, ids: &[&DrawerId]) -> Vec<(DrawerId, (SeqId, Fields))> {
     match tables::read(db, Mode::Inspect, collection, ids) {
         Ok(stored) => stored.into_iter().collect(),
-        Err(_) if ids.len() == 1 => Vec::new(),
+        Err(_) if ids.len() <= 1 => Vec::new(),
         Err(_) => ids.chunks(ids.len().div_ceil(2)).flat_map(|half| read_fields(db, collection, half)).collect(),
     }
 }

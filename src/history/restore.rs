@@ -154,6 +154,7 @@ impl Plan {
             let is_kept = self.keeps(&file.address.name) && path.try_exists()?;
             all.extend((!is_kept && !self.stored.is_present(file, &path)?).then_some((file, path)));
         }
+        all.sort_by(|(_, a), (_, b)| a.cmp(b));
         Ok(all)
     }
 

@@ -110,7 +110,8 @@ impl Home {
         let noted = noted.filter(|dir| *dir != shown_inside);
         let is_noted = noted == shown;
         let earlier = [noted.map(|dir| location.reach(&dir)), inside, state.map(|state| state.path(StateDir::Ledger))];
-        let earlier = earlier.into_iter().flatten().filter(|other| *other != dir).collect();
+        let may_exist = |other: &PathBuf| !matches!(if_found(other.symlink_metadata()), Ok(None));
+        let earlier = earlier.into_iter().flatten().filter(|other| *other != dir && may_exist(other)).collect();
         let shown = shown.unwrap_or(shown_inside);
         let (palace, state, location) = (palace.to_owned(), state.cloned(), location.clone());
         let home = Self { palace, state, shown, dir, earlier, is_noted, owner, location };

@@ -116,7 +116,7 @@ fn take(home: &Home, from: &Path, name: &str, collection: CollectionId, is_forma
             return Ok(copy(&aside, &|_| Ok(())).and_then(|()| has_it(&aside))?);
         }
         copy(&to, &|mut new| {
-            let deletion = |id| Ok(Record::delete(id, SeqId(0)).from_origin(Origin::Format1));
+            let deletion = |id| Ok(Record::delete(id, SeqId(0)).with_origin(Origin::Format1));
             frames::write(&mut new, collection, history.live().map(deletion))?;
             io::copy(&mut frames_of(&present, HEADING_LEN)?, &mut new).map(drop)
         })?;

@@ -143,7 +143,7 @@ impl Record {
         self
     }
 
-    pub fn from_origin(mut self, origin: Origin) -> Self {
+    pub fn with_origin(mut self, origin: Origin) -> Self {
         self.head.origin = origin;
         self
     }

@@ -312,6 +312,6 @@ impl<'a> Reader<'a> {
             None => self.fields(versions)?.as_ref().map(Fields::encode),
         };
         let starts_here = is_first && !earlier.is_empty() && version.origin != Origin::Format1;
-        Ok(record.with_body(body).dated(time).from_origin(if starts_here { Origin::Base } else { version.origin }))
+        Ok(record.with_body(body).dated(time).with_origin(if starts_here { Origin::Base } else { version.origin }))
     }
 }

@@ -186,8 +186,10 @@ impl Places {
             let Some(meta) = if_found(path.symlink_metadata())? else { continue };
             if meta.is_dir() && descend && self.dirs().all(|(_, dir)| dir != path) && holds_data(&path, &name) {
                 self.walk(base, &relative, descend, found)?;
-            } else if let Some(meta) = path.metadata().ok().filter(|meta| meta.is_file() && is_data(&name)) {
-                found.push((relative, meta));
+            } else if is_data(&name) {
+                // A link that leads nowhere has no data.
+                let target = if meta.is_symlink() { path.metadata().ok() } else { Some(meta) };
+                found.extend(target.filter(Metadata::is_file).map(|meta| (relative, meta)));
             }
             if found.len() > MOST_FILES {
                 return Err(io::Error::other(format!("{} has more than {MOST_FILES} files", base.display())));
@@ -203,9 +205,9 @@ fn holds_data(dir: &Path, name: &str) -> bool {
     !(NO_DATA.contains(&name)
         || name.starts_with('.')
         || names::origin(name).is_some()
-        || names::looks_like_backup(name.as_ref()))
-        && !names::is_any_palace(dir)
-        && !marks.into_iter().any(|mark| dir.join(mark).exists())
+        || names::looks_like_backup(name.as_ref())
+        || names::is_any_palace(dir)
+        || marks.into_iter().any(|mark| dir.join(mark).exists()))
 }
 
 /// Whether a file of this name is neither a token, a lock or a draft, nor a backend's database or a part of any database.
