@@ -111,11 +111,14 @@ pub fn salvage(home: &Home, db: &mut dyn Database, palace: &Path, collection: &C
     Ok(Salvaged { changes, is_incomplete, is_unread: is_unread && !is_incomplete })
 }
 
-/// Whether the index has drawers that the ledger has never had.
+/// Whether the drawer that the index took in last is one that the ledger has never had. An earlier one proves nothing,
+/// since it may have been deleted before the history starts.
 fn has_strangers(palace: &Path, collection: &Collection, history: &History) -> bool {
     let files = Files::open(&palace.join(collection.segment.to_string()));
     let ids = files.ok().and_then(|files| IdMap::parse(files.stream(Part::Pickle)).ok());
-    ids.is_some_and(|ids| ids.labels.keys().any(|id| history.versions(id).is_empty()))
+    ids.is_some_and(|ids| {
+        ids.labels.iter().max_by_key(|(_, label)| **label).is_some_and(|(id, _)| history.versions(id).is_empty())
+    })
 }
 
 fn departures(history: &History, listed: &[(DrawerId, SeqId)], applied: SeqId) -> Vec<Record> {
