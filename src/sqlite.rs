@@ -12,6 +12,9 @@ pub use direct::{Direct, field_hash, is_in_wal_mode};
 use serde::{Deserialize, Serialize};
 pub use unlocked::{Exclusive, UnlockedDb, open_private};
 
+/// End the names of the files that SQLite keeps beside a database.
+pub const SIDECARS: [&str; 3] = ["-journal", "-wal", "-shm"];
+
 #[derive(Clone, Debug, PartialEq, From, Serialize, Deserialize)]
 pub enum Value {
     Null,

@@ -31,6 +31,8 @@ LONG_RUN = 3
 # Rust ignores an error from closing a file, and its standard library panics at one from closing a directory.
 NEVER_FAILED = {"execve", "close"}
 NEED_SPACE = {"write", "writev", "pwrite64", "pwritev", "copy_file_range", "ftruncate", "fallocate", "mkdir", "mkdirat"}
+# With these SQLite finds and locks a file, at each connection. The heals of an index fail them all.
+CONNECTING = frozenset({"newfstatat", "fcntl", "readlink"})
 DATABASE, GRAPH = "chroma.sqlite3", "knowledge_graph.sqlite3"
 # Ends the path of each `.palacefs`, and of the ledgers' directory.
 OWN = "palacefs/"
@@ -103,6 +105,8 @@ class Case:
     and a parked backup in which some vectors are outdated."""
 
     parts = 1
+    # Calls that are failed only with FAILING_CALLS=all.
+    spared = frozenset()
 
     def __init__(self, rig, scratch):
         self.rig, self.scratch, self.audits = rig, scratch, {}
@@ -215,7 +219,7 @@ class HealFullTextIndex(Heal):
 
 
 class HealDatabaseCutShort(Heal):
-    parts = 3
+    parts, spared = 3, CONNECTING
 
     def spoil(self):
         self.rig.run("heal", self.rig.palace)
@@ -223,6 +227,8 @@ class HealDatabaseCutShort(Heal):
 
 
 class Undo(Case):
+    parts, spared = 2, CONNECTING
+
     def prepare(self):
         self.rig.run("heal", self.rig.palace)
         self.rig.client(live={}).delete(20, 23).close()
@@ -233,7 +239,7 @@ class Undo(Case):
 
 
 class RestoreRemovedPalace(Case):
-    parts = 2
+    parts, spared = 3, CONNECTING
 
     def prepare(self):
         facts(self.rig.root / GRAPH, 1)
@@ -566,6 +572,7 @@ def test_no_failing_call_loses_anything_or_passes_for_success(workplace, name, p
     trial = Trial(CASES[name](*workplace))
     clean = trial.survey()
     chosen = [call for call in choose(clean) if share(call) % trial.case.parts == part]
+    chosen = [call for call in chosen if EVERY_CALL or call.name not in trial.case.spared]
     reached, exits, problems = set(), collections.Counter(), collections.defaultdict(list)
     for wanted in chosen:
         target, calls = wanted, clean

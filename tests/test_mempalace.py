@@ -195,6 +195,7 @@ def test_accidents_are_undone_under_a_running_server_and_a_removal_is_restored(r
     ]:
         tool(accident, **arguments)
         assert drawers() != whole
+        assert any("wing work" in alarm["reason"] for alarm in rig.entries("alarm")) == (accident == "delete_drawers")
         rig.run("undo", "--yes", *filters)
         assert (drawers(), found()) == (whole, results)
 

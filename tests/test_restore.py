@@ -43,6 +43,12 @@ def random_change(chance, rig, writers, stack):
     return writers[name].call("send", how=how, ids=ids, **{key: parts[key] for key in chosen if how != "delete"})
 
 
+def copy(source, target):
+    """SQLite removes its log when the guard's connection is the last to close."""
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copy2(source, target)
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORY_SEEDS", 4))))
 def test_the_palace_restored_to_any_moment_is_what_chroma_held_then(rig, seed):
     chance, stack, writers, held = random.Random(seed), "legacy" if seed % 4 == 3 else "new", {}, {}
@@ -55,8 +61,8 @@ def test_the_palace_restored_to_any_moment_is_what_chroma_held_then(rig, seed):
             writers.clear()
             rig.sql("PRAGMA journal_mode = WAL")
         # A copy is read, since a second chromadb 0.6 would change the palace.
-        then = shutil.copytree(rig.palace, rig.home / f"then {step}")
-        held[moment()] = dump(rig, then, stack)
+        time = moment()
+        held[time] = dump(rig, shutil.copytree(rig.palace, rig.home / f"then {step}", copy_function=copy), stack)
         if chance.random() < 0.3:
             rig.close_clients()
             writers.clear()

@@ -22,7 +22,7 @@ use crate::chroma::{CollectionId, SeqId, catalogue, names};
 use crate::mempalace::files::{Address, LOGSTREAM, OtherFile, Place, Places};
 use crate::os::disk::Stamp;
 use crate::os::file::Stat;
-use crate::sqlite::{Database, Error, Exclusive, Mode, UnlockedDb, Value, raw};
+use crate::sqlite::{Database, Error, Exclusive, Mode, UnlockedDb, Value, copy, raw};
 use crate::store;
 
 /// Stands for a collection in the name and the checksums of the file.
@@ -251,7 +251,7 @@ impl Appender {
 /// The database as one file, with its last row if it is the logstream. One that is corrupt is taken as it is.
 fn copy_database(path: &Path, scratch: &Path, home: &Home) -> anyhow::Result<(File, Option<i64>)> {
     raw::copy(path, scratch, home.files())?;
-    match raw::settle(scratch) {
+    match copy::settle(scratch) {
         Ok(()) | Err(Error::Corrupt(_)) => {}
         Err(error) => return Err(error.into()),
     }

@@ -13,8 +13,7 @@ use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
 use crate::os::disk::{self, Access, Durability, if_found, with_suffix};
 use crate::os::file::{Stat, create_private_dir};
 use crate::os::removal::{Scratch, remove};
-use crate::sqlite::copy::SIDECARS;
-use crate::sqlite::{Database, Direct, Mode};
+use crate::sqlite::{Database, Direct, Mode, SIDECARS};
 
 /// Its peers keep their place in it by row number, so it must never be wound back.
 pub const LOGSTREAM: &str = "logstream.sqlite3";

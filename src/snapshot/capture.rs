@@ -25,7 +25,8 @@ use crate::mempalace::files::{OtherFile, Place, Places};
 use crate::os::crash;
 use crate::os::disk::{self, Durability, if_found, with_suffix};
 use crate::os::file::{FileAt, Stat};
-use crate::sqlite::copy::{LiveCopy, SIDECARS};
+use crate::sqlite::SIDECARS;
+use crate::sqlite::copy::LiveCopy;
 use crate::sqlite::{Mode, UnlockedDb};
 use crate::store::{DIR, StateDir};
 

@@ -12,7 +12,7 @@ use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::integrity;
 use crate::chroma::names::{self, DATABASE};
 use crate::os::disk::with_suffix;
-use crate::sqlite::copy::SIDECARS;
+use crate::sqlite::SIDECARS;
 use crate::sqlite::{Direct, Error, Mode, UnlockedDb};
 use crate::store::StateDir;
 

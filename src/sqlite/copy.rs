@@ -14,13 +14,20 @@ use rusqlite::{Connection, ErrorCode};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::direct::is_in_wal_mode;
-use super::{Direct, Error, Mode};
+use super::{Database, Direct, Error, Exclusive, Mode, SIDECARS};
 use crate::os::disk::{self, Stamp, if_found, with_suffix};
 use crate::os::file::FileAt;
 
 const BLOCK: usize = 1 << 16;
 const TIMEOUT: Duration = Duration::from_secs(30);
-pub const SIDECARS: [&str; 3] = ["-journal", "-wal", "-shm"];
+
+/// Has SQLite finish in a [`super::raw::copy`] what its journal or its log holds, so that the one file is the whole database.
+pub fn settle(copy: &Path) -> Result<(), Error> {
+    if SIDECARS[..2].iter().any(|part| with_suffix(copy, part).metadata().is_ok_and(|meta| meta.len() > 0)) {
+        Exclusive { path: copy.to_owned() }.select(Mode::Write, "PRAGMA schema_version", &[])?;
+    }
+    Ok(())
+}
 
 enum Hold {
     /// A read transaction.

@@ -5,8 +5,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::time::Duration;
 
-use super::copy::SIDECARS;
-use super::{Database, Error, Exclusive, Mode};
+use super::{Error, SIDECARS};
 use crate::os::disk::{self, Access, Stamp, if_found, with_suffix};
 use crate::os::file::FileAt;
 use crate::os::removal::{Proof, Scratch, remove};
@@ -55,14 +54,6 @@ pub fn copy(from: &Path, to: &Path, access: Access) -> io::Result<()> {
         !matches!(outcome, Ok(false))
     });
     if outcome? { Ok(()) } else { Err(io::Error::other("it keeps changing")) }
-}
-
-/// Has SQLite finish in a [`copy`] what its journal or its log holds, so that the one file is the whole database.
-pub fn settle(copy: &Path) -> Result<(), Error> {
-    if PARTS[1..].iter().any(|part| with_suffix(copy, part).metadata().is_ok_and(|meta| meta.len() > 0)) {
-        Exclusive { path: copy.to_owned() }.select(Mode::Write, "PRAGMA schema_version", &[])?;
-    }
-    Ok(())
 }
 
 /// Gives a [`copy`] the header that Chroma's databases have, with no page count, so that SQLite goes by the file's length.
