@@ -84,13 +84,14 @@ class Bench:
         subprocess.run(["bindfs", "--no-allow-other", source, point], check=True)
         self.cleanup.callback(unmount, point)
 
-    def generate(self, palace: Path, count: int, searchable_text: bool) -> Path:
+    def generate(self, palace: Path, count: int, searchable_text: bool, breadth: int = 100) -> Path:
         """Writes a palace's drawers and vectors directly, with no graph: `palacefs heal` makes that.
 
         Returns the segment's directory. Without `searchable_text` the full-text index, the slow part, stays empty.
+        `breadth` is the graph's ef_construction, which changes the time that it takes to build, and not its size.
         """
         with contextlib.closing(self.chroma()) as chroma:
-            chroma.do("open", palace=str(palace))
+            chroma.do("open", palace=str(palace), breadth=breadth)
         with contextlib.closing(sqlite3.connect(palace / "chroma.sqlite3")) as db, db:
             db.execute("PRAGMA cache_size = -2000000")
             segments = dict(db.execute("SELECT scope, id FROM segments"))

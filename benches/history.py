@@ -42,13 +42,18 @@ def run(bench: Bench, count: int, rounds: int) -> None:
     row("restore", f"{restoring:.1f} s", f"{restoring / adding:.2f} x Chroma's adds in batches of {BATCH:,}")
 
 
-def memory(bench: Bench, palace: Path, index: int) -> None:
-    """Each command's peak, on an unmounted palace whose index takes `index` bytes."""
+def memory(bench: Bench, count: int) -> None:
+    """Each command's peak, on an unmounted palace."""
+    palace = bench.home / "root/palace"
+    segment = bench.generate(palace, count, searchable_text=False, breadth=16)
+    row(f"memory at {count:,} drawers", "measured", "compared with")
+    row(*["---"] * 3)
 
     def peak(title: str, *arguments: str | Path) -> None:
         seconds, used = bench.measure(BINARY, *arguments, palace)
-        row(title, f"{seconds:.1f} s, {megabytes(used)}", f"{used / index:.2f} x the index")
+        row(title, f"{seconds:.1f} s, {megabytes(used)}", f"{used / size_of(segment):.2f} x the index")
 
+    peak("heal, with a whole index and the base image", "heal", "--quick")
     with contextlib.closing(bench.chroma()) as chroma:
         chroma.do("open", palace=str(palace))
         chroma.do("delete", ids=[drawers.name(n) for n in range(BATCH)])
@@ -57,6 +62,7 @@ def memory(bench: Bench, palace: Path, index: int) -> None:
     peak("history --grep", "history", "--grep", drawers.text(0)[:40])
     peak("forget", "forget", "--id", drawers.name(0))
     peak(f"undo of {BATCH - 1:,} deletions", "undo", "--yes")
+    peak("check", "check", "--quick")
     peak("restore --to", "restore", "--to", bench.home / "restored")
     with (palace / "chroma.sqlite3").open("r+b") as database:
         database.truncate(1 << 20)

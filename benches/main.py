@@ -6,10 +6,11 @@ import signal
 import history
 import overhead
 import rebuild
+import replicas
 import scale
 from bench import scratch
 
-PARTS = ["overhead", "backlog", "scale", "history", "replay", "recall"]
+PARTS = ["overhead", "backlog", "scale", "history", "memory", "replicas", "replay", "recall"]
 
 
 def main() -> None:
@@ -32,6 +33,10 @@ def main() -> None:
                         scale.run(bench, count)
                     case "history":
                         history.run(bench, count, arguments.rounds)
+                    case "memory":
+                        history.memory(bench, count)
+                    case "replicas":
+                        replicas.run(bench, count)
                     case "recall":
                         rebuild.recall(bench, count)
                     case _:

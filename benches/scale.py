@@ -7,7 +7,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import history
 from bench import BINARY, CHUNK, Bench, megabytes, row, size_of
 
 SAMPLE = 200
@@ -60,8 +59,6 @@ def run(bench: Bench, count: int) -> None:
     time.sleep(5)
     resident, after = daemon_state(pid)
     row(f"daemon, {REST} s after those writes", megabytes(resident), f"{after - before} wake-ups in 5 s")
-    bench.measure(BINARY, "unmount", root)
-    history.memory(bench, palace, size_of(segment))
 
 
 def heal(bench: Bench, palace: Path, segment: Path, count: int) -> None:

@@ -20,11 +20,11 @@ def timed(call: Callable[..., object], **arguments: Any) -> float:
 
 
 class Worker:
-    def open(self, palace: str, threshold: int = 1000) -> list[float]:
+    def open(self, palace: str, threshold: int = 1000, breadth: int = 100) -> list[float]:
         """A cold open and its first query."""
         start = time.perf_counter()
         client = chromadb.PersistentClient(palace, Settings(anonymized_telemetry=False))
-        settings = {"hnsw:space": "cosine", "hnsw:sync_threshold": threshold}
+        settings = {"hnsw:space": "cosine", "hnsw:sync_threshold": threshold, "hnsw:construction_ef": breadth}
         self.collection = client.get_or_create_collection(
             drawers.COLLECTION, metadata=settings, embedding_function=None
         )

@@ -12,8 +12,11 @@ mod log;
 mod manual;
 mod output;
 mod palace_client;
+mod passphrase;
 mod past;
 mod quarantine;
+mod replica;
+mod replicas;
 mod restore;
 mod snapshot;
 mod stores;
@@ -72,6 +75,8 @@ enum Command {
     Undo(undo::Undo),
     Restore(restore::Restore),
     Forget(forget::Forget),
+    #[command(subcommand)]
+    Replica(replica::Replica),
     Log(log::Log),
     Check(check::Check),
     Heal(heal::Heal),
@@ -96,6 +101,7 @@ pub fn main() -> ExitCode {
         Command::Undo(command) => command.run(),
         Command::Restore(command) => command.run(),
         Command::Forget(command) => command.run(),
+        Command::Replica(command) => command.run(),
         Command::Log(command) => command.run(),
         Command::Check(command) => command.run(),
         Command::Heal(command) => command.run(),
@@ -122,10 +128,10 @@ fn start_tracing(command: &Command) {
         _ => "error,palacefs=warn",
     };
     let filter = ["PALACEFS_LOG", "RUST_LOG"].iter().find_map(|name| EnvFilter::try_from_env(name).ok());
+    // Their diagnostics have requests in them, and so credentials.
+    let silenced = ["object_store=off", "reqwest=off", "hyper=off", "h2=off", "rustls=off"];
+    let filter = filter.unwrap_or_else(|| EnvFilter::new(default));
+    let filter = silenced.iter().flat_map(|directive| directive.parse()).fold(filter, EnvFilter::add_directive);
     let format = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    format
-        .with_span_events(FmtSpan::CLOSE)
-        .with_env_filter(filter.unwrap_or_else(|| EnvFilter::new(default)))
-        .with_ansi(console::colors_enabled_stderr())
-        .init();
+    format.with_span_events(FmtSpan::CLOSE).with_env_filter(filter).with_ansi(console::colors_enabled_stderr()).init();
 }

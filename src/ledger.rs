@@ -7,6 +7,9 @@
 //! Whoever writes to a file holds its lock, and gives up if the file is no longer the one that it had read.
 
 pub mod catalogues;
+mod descent;
+pub mod download;
+pub mod export;
 pub mod files;
 mod frames;
 mod home;
@@ -33,6 +36,8 @@ use crate::os::disk::{self, Durability, Stamp, if_found};
 use crate::os::{Errno, crash, retry};
 use crate::store::{Overtaken, TooNew, now};
 
+/// Starts the names of the files in which a ledger's directory keeps its replicas' settings.
+pub const REPLICA_FILES: &str = "replica-";
 const DROPPED: &str = ".dropped-";
 const DAMAGED: &str = ".damaged-";
 
@@ -162,7 +167,7 @@ impl Ledger {
         }
         let is_wanted = |id: &str| if let Scope::Only(is_wanted) = scope { is_wanted(id) } else { true };
         let is_needed = |id: &str| !matches!(scope, Scope::Heads) && is_wanted(id);
-        history.end = scanner.scan(self.dimension, &is_needed, &mut |found| match found {
+        history.end = scanner.scan(0, self.dimension, &is_needed, &mut |found| match found {
             Found::Entry(entry) => {
                 let is_wanted = is_wanted(entry.id);
                 history.add(entry, is_wanted);
@@ -229,6 +234,7 @@ impl Ledger {
             disk::sync_parent(&path)?;
         }
         crash::point("ledger-synced");
+        self.home.note_written();
         Ok(Stamp::of(&file.metadata()?))
     }
 
@@ -254,7 +260,7 @@ impl Ledger {
         } else {
             fs::rename(&path, &kept).map(|()| None)?
         };
-        let stamp = self.replace(&path, history.records(Retention::KEEP_ALL, |_| true).chain(records));
+        let stamp = self.replace(&path, None, history.records(Retention::KEEP_ALL, |_| true).chain(records));
         drop(lock);
         stamp
     }
@@ -294,22 +300,31 @@ impl Ledger {
     ) -> anyhow::Result<Stamp> {
         anyhow::ensure!(history.failure.is_none(), "{}", history.failure.as_deref().unwrap_or_default());
         let path = self.own_file()?;
-        let _lock = self.lock(&path, history.stamp)?;
+        let old = self.lock(&path, history.stamp)?;
         self.home.advance_horizon(retention.cutoff)?;
         self.replace(
             &path,
+            Some(&old),
             history.records(retention, kept).chain(history.has_base.then(|| Ok(Record::anchor(history.anchor)))),
         )
     }
 
-    fn replace(&self, path: &Path, records: impl Iterator<Item = io::Result<Record>>) -> anyhow::Result<Stamp> {
+    /// `compacted` is the old file, if the new one lacks only what is meant to go.
+    fn replace(
+        &self,
+        path: &Path,
+        compacted: Option<&File>,
+        records: impl Iterator<Item = io::Result<Record>>,
+    ) -> anyhow::Result<Stamp> {
         let mut new = None;
         self.home.files().replace_with(path, Durability::Synced, |file| {
             file.lock()?;
             self.write(file, 0, records)?;
+            compacted.map_or(Ok(()), |old| descent::note(&self.home, self.collection, old, file))?;
             crash::point("ledger-rewritten");
             file.try_clone().map(|file| new = Some(file))
         })?;
+        self.home.note_written();
         Ok(Stamp::of(&new.ok_or(Overtaken)?.metadata()?))
     }
 }

@@ -16,6 +16,7 @@ mod ledger;
 mod mempalace;
 mod mount;
 mod os;
+mod replica;
 mod snapshot;
 mod sqlite;
 mod store;

@@ -11,6 +11,7 @@ use crate::chroma::names;
 use crate::os::disk::{self, if_found};
 use crate::os::mounts;
 
+pub const CONFIG: &str = "config.json";
 const PALACE_VARIABLES: [&str; 3] = ["MEMPALACE_PALACE_PATH", "MEMPALACE_PALACE", "MEMPAL_PALACE_PATH"];
 
 fn variable(name: &str) -> Option<OsString> {
@@ -103,9 +104,25 @@ pub fn configured() -> Option<PathBuf> {
 }
 
 fn palace_in(dir: &Path) -> anyhow::Result<PathBuf> {
-    let config = dir.join("config.json");
+    let config = dir.join(CONFIG);
     let setting = palace_setting(&config).with_context(|| format!("cannot use {}", config.display()))?;
     Ok(setting.map_or_else(|| dir.join("palace"), |path| expand(path.as_ref())))
+}
+
+fn settings(config: &[u8]) -> serde_json::Result<serde_json::Map<String, serde_json::Value>> {
+    serde_json::from_slice(config.strip_prefix(b"\xef\xbb\xbf").unwrap_or(config))
+}
+
+/// The bytes of a `config.json` for `dir`, changed to lead to `palace` unless they lead to one that `stays`.
+pub fn config_leading_to(config: Vec<u8>, dir: &Path, palace: &Path, stays: impl Fn(&Path) -> bool) -> Vec<u8> {
+    let Ok(mut settings) = settings(&config) else { return config };
+    let named = settings.get("palace_path").and_then(|path| path.as_str());
+    let named = named.map_or_else(|| dir.join("palace"), |path| expand(path.as_ref()));
+    if disk::real_path(&named).is_ok_and(|named| named == palace || stays(&named)) {
+        return config;
+    }
+    settings.insert("palace_path".into(), palace.to_string_lossy().into());
+    serde_json::to_vec_pretty(&settings).unwrap_or(config)
 }
 
 /// Like MemPalace, this takes a file that it cannot read for one with no settings, and says so.
@@ -113,8 +130,7 @@ fn palace_setting(config: &Path) -> anyhow::Result<Option<String>> {
     let read = || {
         let is_file = if_found(config.metadata())?.is_some_and(|meta| meta.is_file());
         let bytes = if is_file { disk::read(&config.canonicalize()?, 64 << 20)? } else { b"{}".into() };
-        let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
-        anyhow::Ok(serde_json::from_slice::<serde_json::Map<_, _>>(text)?)
+        anyhow::Ok(settings(&bytes)?)
     };
     match read().map(|mut settings| settings.remove("palace_path")) {
         Ok(None) => Ok(None),

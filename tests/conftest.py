@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 
+import s3
+
 pytest.register_assert_rewrite("rig", "torture")
 
-from rig import Rig  # noqa: E402
+from rig import Rig, replicas  # noqa: E402
 
 
 @pytest.fixture
@@ -13,6 +15,24 @@ def rig():
     rig = Rig(Path(tempfile.mkdtemp(prefix="palacefs-test-")).resolve())
     yield rig
     rig.stop()
+
+
+@pytest.fixture(scope="session")
+def seaweed():
+    with tempfile.TemporaryDirectory(prefix="palacefs-test-") as directory:
+        server = s3.Seaweed(Path(directory))
+        try:
+            server.start()
+            yield server
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def store(rig, request):
+    store = replicas.Bucket(rig, request.getfixturevalue("seaweed")) if replicas.ON_S3 else replicas.Directory(rig)
+    yield store
+    store.close()
 
 
 @pytest.fixture(params=[False, True], ids=["journal", "wal"])

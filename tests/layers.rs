@@ -5,13 +5,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A module may import only those after it.
-const LAYERS: [&str; 13] = [
+const LAYERS: [&str; 14] = [
     "cli",
     "mount",
     "guard",
     "history",
     "heal",
     "snapshot",
+    "replica",
     "index",
     "ledger",
     "mempalace",

@@ -30,6 +30,8 @@ EVERY_CALL = os.environ.get("FAILING_CALLS") == "all"
 LONG_RUN = 3
 # Rust ignores an error from closing a file, and its standard library panics at one from closing a directory.
 NEVER_FAILED = {"execve", "close"}
+# A debug build asks this of each file that it is about to close. It is no call of the program that users run.
+ASSERTION = "F_GETFD"
 NEED_SPACE = {"write", "writev", "pwrite64", "pwritev", "copy_file_range", "ftruncate", "fallocate", "mkdir", "mkdirat"}
 # With these SQLite finds and locks a file, at each connection. The heals of an index fail them all.
 CONNECTING = frozenset({"newfstatat", "fcntl", "readlink"})
@@ -48,6 +50,7 @@ class Call:
     thread: str
     name: str
     paths: list
+    is_assertion: bool
     failed: bool = False
     # The same in every run: the call, its files, and how many such calls came before it.
     identity: tuple = None
@@ -64,7 +67,8 @@ def parse(trace):
         thread, _, name, rest = match.groups()
         if name:
             arguments = rest.rsplit(" = ", 1)[0]
-            latest[thread] = Call(thread, name, [opened or named for opened, named in PATH.findall(arguments)])
+            paths = [opened or named for opened, named in PATH.findall(arguments)]
+            latest[thread] = Call(thread, name, paths, ASSERTION in arguments)
             calls.append(latest[thread])
         if "(INJECTED)" in rest:
             latest[thread].failed = True
@@ -571,7 +575,7 @@ CASES = {
 def test_no_failing_call_loses_anything_or_passes_for_success(workplace, name, part):
     trial = Trial(CASES[name](*workplace))
     clean = trial.survey()
-    chosen = [call for call in choose(clean) if share(call) % trial.case.parts == part]
+    chosen = [call for call in choose(clean) if not call.is_assertion and share(call) % trial.case.parts == part]
     chosen = [call for call in chosen if EVERY_CALL or call.name not in trial.case.spared]
     reached, exits, problems = set(), collections.Counter(), collections.defaultdict(list)
     for wanted in chosen:

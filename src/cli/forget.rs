@@ -6,15 +6,20 @@ use serde_json::json;
 
 use super::output::{self, clean, say};
 use super::palace_client::{Daemons, PalaceClient};
-use super::{Exit, past, stores};
+use super::{Exit, past, replicas, stores};
 use crate::chroma::names;
 use crate::guard::upkeep::Daemon;
 use crate::history::{Past, forget};
+use crate::ledger::Home;
+use crate::replica::branch::Branch;
+use crate::replica::settings::Replica;
 use crate::store::audit::Verdict;
 
-/// Erase deleted drawers from the ledger for good, and name the snapshots that still hold them.
+/// Erase deleted drawers from the ledger and its replicas for good, and name the snapshots that still hold them.
 #[derive(clap::Args)]
-#[command(after_help = "Exit codes: 0 erased, 2 a drawer is unknown or is still in the palace, or it could not.")]
+#[command(
+    after_help = "Exit codes: 0 erased, 1 a replica still has it, 2 a drawer is unknown or is still in the palace, or it could not."
+)]
 pub struct Forget {
     /// The drawers, which must have been deleted. A last word that is a directory is the palace
     #[arg(long = "id", value_name = "ID", required = true, num_args = 1..)]
@@ -44,6 +49,9 @@ impl Forget {
         let forgotten = forget::forget(&Past::open(&Daemons.home(palace)?)?, &self.ids)?;
         let erased = format!("erased {} from the ledger", names::counted(forgotten.ids.len(), names::DRAWERS));
         Daemons.record(palace, "forget".into(), Verdict::Allowed, erased.clone());
+        let home = Daemons.home(palace)?;
+        let behind: Vec<_> = replicas::send_to_all(&home)?.iter().map(|error| format!("{error:#}")).collect();
+        let (branches, exit) = (other_branches(&home)?, if behind.is_empty() { Exit::Done } else { Exit::Attention });
 
         let has_store = palace.parent().is_some_and(|parent| parent.exists());
         let all = has_store.then(|| stores::open(palace)?.list_of(palace)).transpose()?.unwrap_or_default();
@@ -59,9 +67,9 @@ impl Forget {
         if self.json {
             let forget::Forgotten { ids, versions, damaged_copies, other_palaces, .. } = forgotten;
             output::json(
-                &json!({ "ids": ids, "versions": versions, "snapshots": holding, "later_snapshots": later, "damaged_copies": damaged_copies, "other_palaces": other_palaces }),
+                &json!({ "ids": ids, "versions": versions, "snapshots": holding, "later_snapshots": later, "damaged_copies": damaged_copies, "other_palaces": other_palaces, "replicas_behind": behind, "other_branches": branches }),
             )?;
-            return Ok(Exit::Done);
+            return Ok(exit);
         }
         say(erased);
         for (names, what) in [
@@ -69,10 +77,29 @@ impl Forget {
             (&later, "later snapshots, which may have its text in Chroma's queue or in free pages"),
             (&forgotten.damaged_copies, "copies of a damaged ledger that may hold it"),
             (&forgotten.other_palaces, "copies of the palace, in whose own history it is still to be forgotten"),
+            (&behind, "replicas that have it until the guard or `palacefs replica sync` gets through"),
+            (&branches, "other branches that may hold it, which `palacefs replica remove URL --branch ID` deletes"),
         ] {
             (!names.is_empty()).then(|| say(clean(format_args!("{what}: {}", names.join(", ")))));
         }
         say("Chroma's own files can keep a deleted text too; `palacefs restore --to DIR` writes a palace without it");
-        Ok(Exit::Done)
+        Ok(exit)
     }
+}
+
+/// In the replicas that can be reached.
+fn other_branches(home: &Home) -> anyhow::Result<Vec<String>> {
+    let mut found = Vec::new();
+    for replica in
+        Replica::all(home)?.into_iter().flatten().filter(|one| one.lag().is_ok_and(|lag| lag.error.is_none()))
+    {
+        let (own, url) = (replica.branch()?, replica.address());
+        match replica.connect().and_then(|remote| Branch::ids(&remote)) {
+            Ok(ids) => {
+                found.extend(ids.iter().filter(|id| Some(*id) != own.as_ref()).map(|id| format!("{id} in {url}")))
+            }
+            Err(_) => found.push(format!("any that there are in {url}")),
+        }
+    }
+    Ok(found)
 }

@@ -4,6 +4,7 @@ mod maintenance;
 mod mount;
 mod protection;
 mod run;
+mod send;
 mod service;
 mod settings;
 mod status;
@@ -11,7 +12,7 @@ mod status;
 use std::path::Path;
 
 use super::Exit;
-use crate::mount::daemon::scheduler;
+use crate::mount::daemon::{scheduler, senders};
 use crate::mount::sql_worker;
 
 #[derive(clap::Subcommand)]
@@ -24,6 +25,8 @@ pub enum Command {
     Service(service::Service),
     #[command(name = scheduler::COMMAND, hide = true)]
     Maintenance(maintenance::Maintenance),
+    #[command(name = senders::COMMAND, hide = true)]
+    Send(send::Send),
     #[command(name = sql_worker::COMMAND, hide = true)]
     SqlWorker,
 }
@@ -37,6 +40,7 @@ impl Command {
             Self::Run(command) => command.run(),
             Self::Service(command) => command.run(),
             Self::Maintenance(command) => command.run(),
+            Self::Send(command) => command.run(),
             Self::SqlWorker => Ok(sql_worker::child::serve().map(|()| Exit::Done)?),
         }
     }

@@ -65,10 +65,13 @@ pub fn local_time(time: jiff::Timestamp) -> String {
 }
 
 /// Asks on standard error, and reads the answer from standard input.
+pub fn ask(question: &str) -> std::io::Result<String> {
+    let (mut answer, _) = (String::new(), write!(std::io::stderr(), "{question}"));
+    std::io::stdin().read_line(&mut answer).map(|_| answer.trim().to_lowercase())
+}
+
 pub fn confirm(question: &str) -> std::io::Result<bool> {
-    let (mut answer, _) = (String::new(), write!(std::io::stderr(), "{question} [y/N] "));
-    std::io::stdin().read_line(&mut answer)?;
-    Ok(["y", "yes"].contains(&&*answer.trim().to_lowercase()))
+    Ok(["y", "yes"].contains(&&*ask(&format!("{question} [y/N] "))?))
 }
 
 pub fn status(status: Status) -> StyledObject<String> {
@@ -111,6 +114,11 @@ impl Meter {
             Event::Notice { action, reason, .. } => note(clean(format_args!("{action}: {reason}"))),
             Event::Plan { .. } => {}
         }
+    }
+
+    /// In thousands.
+    pub fn show_bytes(&self, done: u64, total: u64) {
+        self.show((done / 1000) as usize, (total / 1000) as usize);
     }
 
     pub fn show(&self, done: usize, total: usize) {

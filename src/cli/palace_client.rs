@@ -81,6 +81,13 @@ fn daemon_of(palace: &Path) -> Option<Client> {
 /// Stands for whichever daemon guards each palace.
 pub struct Daemons;
 
+impl Daemons {
+    /// Has the daemon look whether the palace's replicas are behind.
+    pub fn replicate(&self, palace: &Path) {
+        daemon_of(palace).map(|mut daemon| daemon.ask::<()>(&Request::Replicate { palace: palace.into() }, &|_| {}));
+    }
+}
+
 impl Daemon for Daemons {
     fn is_gated(&self, palace: &Path) -> bool {
         daemon_of(palace).is_some_and(|mut daemon| daemon.is_gated(palace))

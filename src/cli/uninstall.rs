@@ -12,6 +12,7 @@ use crate::guard::upkeep::Daemon;
 use crate::heal::report::Status;
 use crate::heal::{RepairMode, gc};
 use crate::os::removal::{Requested, remove, remove_below};
+use crate::replica::settings::Replica;
 use crate::snapshot::alarm;
 use crate::store::{self, StateDir};
 
@@ -71,6 +72,10 @@ impl Uninstall {
     fn tidy(&self, palace: &Path) -> anyhow::Result<()> {
         let home = Daemons.home(palace)?;
         let has_history = home.dir().exists();
+        for replica in Replica::all(&home)?.into_iter().flatten() {
+            say(clean(format_args!("{} gets nothing more; what it has stays", replica.address())));
+        }
+        Replica::names(&home)?.iter().try_for_each(|name| Replica::remove(&home, name))?;
         if has_history && self.delete_history {
             remove(home.dir(), &Requested)?;
         }

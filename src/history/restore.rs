@@ -1,7 +1,8 @@
 //! Makes a palace and MemPalace's other files again from the ledger, as they were at one moment.
 
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
@@ -20,6 +21,7 @@ use crate::ledger::catalogues::{self, Known};
 use crate::ledger::files::{FileVersion, Files, require_recorded};
 use crate::ledger::moment::Moment;
 use crate::ledger::{History, Home, Ledger, Origin, Scope, Version};
+use crate::mempalace;
 use crate::mempalace::files::{self, LOGSTREAM, Place, Places};
 use crate::os::disk::{self, Access};
 use crate::os::retry;
@@ -27,6 +29,7 @@ use crate::snapshot::alarm::has_shrunk;
 use crate::snapshot::manifest::Summary;
 use crate::snapshot::restore::{self, exported_name};
 use crate::snapshot::{SnapshotStore, StoreLock};
+use crate::sqlite::Direct;
 use crate::store::now;
 
 /// What a restore does to the drawers that the ledger last knew the palace to have.
@@ -40,6 +43,14 @@ pub struct Effect {
     pub returned: usize,
 }
 
+/// Whose ledger it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Provenance {
+    Own,
+    /// It is from a replica, and knows nothing of what this machine has, or where.
+    Replica,
+}
+
 pub struct Plan {
     pub moment: Moment,
     /// Set if the palace has no drawers any more, and the last moment at which it had some is taken for the latest.
@@ -48,6 +59,7 @@ pub struct Plan {
     pub is_older: bool,
     /// The logstream that is there was started afresh after a removal, and is behind the one among the files.
     replaces_logstream: bool,
+    provenance: Provenance,
     home: Home,
     stored: Files,
     files: Vec<FileVersion>,
@@ -56,7 +68,13 @@ pub struct Plan {
 
 impl Plan {
     /// `time` is `None` for the latest state. `in_place` is false for a copy, which has no peers.
-    pub fn new(past: &Past, time: Option<u64>, places: Places, in_place: bool) -> anyhow::Result<Self> {
+    pub fn new(
+        past: &Past,
+        time: Option<u64>,
+        places: Places,
+        in_place: bool,
+        provenance: Provenance,
+    ) -> anyhow::Result<Self> {
         let all = &past.catalogues.0;
         let mut at = all.iter().rposition(|(since, _)| time.is_none_or(|time| *since <= time)).unwrap_or(0);
         let (latest, mut emptied_at) = (all.len() - 1, None);
@@ -66,19 +84,23 @@ impl Plan {
             at = filled.find_map(Result::transpose).transpose()?.unwrap_or(latest);
             emptied_at = all.get(at + 1).map(|(since, _)| *since);
         }
-        let (mut moment, stored) = (Moment::read(&past.home, &all[at].1, time)?, Files::read(&past.home)?);
+        let is_own = provenance == Provenance::Own;
+        let read = if is_own { Moment::read } else { Moment::read_partly };
+        let (mut moment, stored) = (read(&past.home, &all[at].1, time)?, Files::read(&past.home)?);
         moment.damage.extend(catalogues::damage(&past.home)?.into_iter().chain(stored.damage.clone()));
-        let (home, places) = (past.home.clone(), places.with_recorded(stored.places()?.as_ref()));
+        let (home, places) = (past.home.clone(), places.with_recorded(stored.places()?.as_ref().filter(|_| is_own)));
         let is_past = |name: &Path, version: &Version| {
             time.is_none_or(|time| version.time <= time) || (in_place && name == Path::new(LOGSTREAM))
         };
         let (mut files, covered) = (stored.at(is_past)?, places.reached(|dir| home.location().reach(dir)));
         let replaces_logstream = time.is_none() && take_from_before_removal(&mut files, &stored, &all[at].1, &covered)?;
+        let replaces_logstream = if is_own { replaces_logstream } else { has_fresh_logstream(&files, &places) };
         Ok(Self {
             moment,
             emptied_at,
             is_older: all[at].1 != all[latest].1,
             replaces_logstream,
+            provenance,
             home,
             stored,
             files,
@@ -152,7 +174,8 @@ impl Plan {
         let mut all = Vec::new();
         for (file, path) in self.files.iter().filter_map(|file| Some((file, self.places.path(&file.address)?))) {
             let is_kept = self.keeps(&file.address.name) && path.try_exists()?;
-            all.extend((!is_kept && !self.stored.is_present(file, &path)?).then_some((file, path)));
+            let is_present = self.provenance == Provenance::Own && self.stored.is_present(file, &path)?;
+            all.extend((!is_kept && !is_present).then_some((file, path)));
         }
         all.sort_by(|(_, a), (_, b)| a.cmp(b));
         Ok(all)
@@ -182,22 +205,55 @@ impl Plan {
 
     fn write_files(&self, files: &[(&FileVersion, PathBuf)]) -> anyhow::Result<()> {
         restore::require_closed(&Vec::from_iter(files.iter().map(|(_, path)| path.clone())))?;
-        files.iter().try_for_each(|(file, path)| self.write_file(file, path))
+        let palace = self.places.dir(Place::Palace).context("there is no palace")?;
+        let has_moved = self.provenance == Provenance::Replica || self.stored.has_moved(palace)?;
+        for (file, path) in files {
+            let is_config = file.address.place == Place::Config && file.address.name == Path::new(mempalace::CONFIG);
+            let Some(dir) = path.parent().filter(|_| is_config && has_moved) else {
+                self.write_file(file, path)?;
+                continue;
+            };
+            let mut config = Vec::new();
+            self.stored.write(file, &mut config)?;
+            let stays = |named: &Path| self.provenance == Provenance::Own && names::is_any_palace(named);
+            let config = mempalace::config_leading_to(config, dir, palace, stays);
+            files::put(path, file.mode, |mut out| out.write_all(&config))
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(())
+    }
+
+    /// The files from a replica that have no place on this machine, where MemPalace has another palace.
+    pub fn unplaced(&self) -> impl Iterator<Item = &FileVersion> {
+        let is_unplaced = |file: &&FileVersion| self.places.dir(file.address.place).is_none();
+        self.files.iter().filter(is_unplaced).filter(|_| self.provenance == Provenance::Replica)
+    }
+
+    /// Writes files from outside the palace into the one at `dir`.
+    fn write_inside<'a>(&self, dir: &Path, files: impl Iterator<Item = &'a FileVersion>) -> anyhow::Result<()> {
+        let has_own_graph = dir.join(KNOWLEDGE_GRAPH).exists();
+        files
+            .filter(|file| disk::stays_inside(&file.address.name))
+            .try_for_each(|file| self.write_file(file, &dir.join(exported_name(&file.address, has_own_graph))))
     }
 
     /// Puts the palace and all files in their places. Returns the snapshot of what there was, if there was anything.
+    /// `ready` is run when the new palace is written, and the old one still in place.
     pub fn replace(
         &self,
         store: &SnapshotStore,
         lock: &StoreLock,
         progress: Progress<'_>,
+        ready: impl FnOnce() -> anyhow::Result<()>,
     ) -> anyhow::Result<(Gaps, Option<Summary>)> {
         let palace = store.uncover(self.places.dir(Place::Palace).context("there is no palace")?);
         let (mut outside, mut gaps) = (self.files_to_write()?, Gaps::default());
         outside.retain(|(file, _)| file.address.place != Place::Palace);
         let fill = |draft: &Path| {
             gaps = self.write_palace(draft, progress)?;
-            Ok(files::carry_over(&palace, draft, |name| self.keeps(name) || !draft.join(name).exists())?)
+            self.write_inside(draft, self.unplaced())?;
+            files::carry_over(&palace, draft, |name| self.keeps(name) || !draft.join(name).exists())?;
+            ready()
         };
         let paths: Vec<_> = outside.iter().map(|(_, path)| path.clone()).collect();
         let replaced = restore::replace(store, lock, &self.places, &paths, &|_, _| {}, fill)?;
@@ -213,14 +269,8 @@ impl Plan {
     /// Writes a palace that stands by itself at `target`, with the files from outside it.
     pub fn export(&self, target: &Path, progress: Progress<'_>) -> anyhow::Result<Gaps> {
         restore::write_new(target, |dir| {
-            let (gaps, has_own_graph) = (self.write_palace(dir, progress)?, dir.join(KNOWLEDGE_GRAPH).exists());
-            let mut outside = self
-                .files
-                .iter()
-                .filter(|file| file.address.place != Place::Palace && disk::stays_inside(&file.address.name));
-            outside
-                .try_for_each(|file| self.write_file(file, &dir.join(exported_name(&file.address, has_own_graph))))?;
-            Ok(gaps)
+            let gaps = self.write_palace(dir, progress)?;
+            self.write_inside(dir, self.files.iter().filter(|file| file.address.place != Place::Palace)).map(|()| gaps)
         })
     }
 
@@ -285,6 +335,14 @@ fn take_from_before_removal(
         }
     }
     Ok(replaces_logstream)
+}
+
+/// Whether the logstream that is there has fewer events than the one among `files`.
+fn has_fresh_logstream(files: &[FileVersion], places: &Places) -> bool {
+    let last_row = |path| files::last_event(&mut Direct::new(path, Duration::from_secs(1))).ok();
+    let is_ahead =
+        |file: &FileVersion| places.path(&file.address).and_then(last_row).is_some_and(|row| row < file.last_row);
+    files.iter().filter(|file| file.address.name == Path::new(LOGSTREAM)).any(is_ahead)
 }
 
 fn has_drawers(past: &Past, image: &Image) -> anyhow::Result<bool> {

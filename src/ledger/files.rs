@@ -19,10 +19,10 @@ use serde::{Deserialize, Serialize};
 pub use self::stored::Files;
 use super::{History, Home, Ledger, Reader, Record, Retention, Scope};
 use crate::chroma::{CollectionId, SeqId, catalogue, names};
-use crate::mempalace::files::{Address, LOGSTREAM, OtherFile, Place, Places};
+use crate::mempalace::files::{Address, LOGSTREAM, OtherFile, Place, Places, last_event};
 use crate::os::disk::Stamp;
 use crate::os::file::Stat;
-use crate::sqlite::{Database, Error, Exclusive, Mode, UnlockedDb, Value, copy, raw};
+use crate::sqlite::{Error, Exclusive, Mode, UnlockedDb, copy, raw};
 use crate::store;
 
 /// Stands for a collection in the name and the checksums of the file.
@@ -255,11 +255,8 @@ fn copy_database(path: &Path, scratch: &Path, home: &Home) -> anyhow::Result<(Fi
         Ok(()) | Err(Error::Corrupt(_)) => {}
         Err(error) => return Err(error.into()),
     }
-    let ask = || Exclusive { path: scratch.to_owned() }.select(Mode::Read, "SELECT max(rowid) FROM events", &[]).ok();
-    let last_row = match path.ends_with(LOGSTREAM).then(ask).flatten().unwrap_or_default().concat()[..] {
-        [Value::Integer(row)] => Some(row),
-        _ => None,
-    };
+    let ask = || last_event(&mut Exclusive { path: scratch.to_owned() }).ok()?;
+    let last_row = path.ends_with(LOGSTREAM).then(ask).flatten();
     Ok((File::open(scratch)?, last_row))
 }
 

@@ -163,15 +163,16 @@ impl<'a> Scanner<'a> {
         Ok(scanner)
     }
 
-    /// Hands `visit` all that it finds, and returns where the last whole frame ends. Only the payloads of batches with
-    /// an id that `is_needed` are read and checked.
+    /// Hands `visit` all that it finds from the frame at `from` on, and returns where the last whole frame ends. Only
+    /// the payloads of batches with an id that `is_needed` are read and checked.
     pub fn scan(
         &mut self,
+        from: u64,
         dimension: usize,
         is_needed: &dyn Fn(&str) -> bool,
         visit: &mut dyn FnMut(Found<'_>),
     ) -> io::Result<u64> {
-        let mut at = if self.stated_dimension.is_some() { HEADING_LEN as u64 } else { 0 };
+        let mut at = if self.stated_dimension.is_some() { from.max(HEADING_LEN as u64) } else { 0 };
         let (mut end, collection) = (at, self.collection);
         let start = self.view(0, HEADING_LEN)?;
         if at == 0 && (1..=FORMAT).any(|format| heading(format, collection, dimension).starts_with(start)) {

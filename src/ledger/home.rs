@@ -7,15 +7,18 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
 use serde::{Deserialize, Serialize};
 
 use super::frames::FORMAT;
+use crate::chroma::CollectionId;
 use crate::os::disk::{self, Access, Durability, if_found};
 use crate::os::file::{self, Stat};
 use crate::store::{self, LEDGER_NOTE, State, StateDir, TooNew, read_json};
 
 const ABOUT: &str = "ledger.json";
+const MOST_ERASED: usize = 256;
 
 /// Where ledgers are kept.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,6 +29,9 @@ pub struct Location {
     /// A mount's root, and the directory that it covers.
     #[serde(skip)]
     pub mount: Option<(PathBuf, Arc<File>)>,
+    /// Is sent the path of each palace whose ledger this process changes.
+    #[serde(skip)]
+    pub written: Option<Sender<PathBuf>>,
 }
 
 impl Location {
@@ -36,7 +42,7 @@ impl Location {
         let variable = std::env::var_os(Self::VARIABLE).filter(|value| !value.is_empty()).map(PathBuf::from);
         let chosen = chosen.or(variable.as_deref()).map(|dir| disk::real_path(&crate::mempalace::expand(dir)));
         let usual = dirs::data_local_dir().and_then(|dir| disk::real_path(&dir.join("palacefs")).ok());
-        Ok(Self { chosen: chosen.transpose()?, usual, mount: None })
+        Ok(Self { chosen: chosen.transpose()?, usual, ..Self::default() })
     }
 
     /// The way to a path that leads under the mount.
@@ -46,6 +52,10 @@ impl Location {
             .as_ref()
             .and_then(|(root, covered)| Some(disk::path_of(covered).join(path.strip_prefix(root).ok()?)));
         below.unwrap_or_else(|| path.to_owned())
+    }
+
+    pub fn note_written(&self, palace: &Path) {
+        let _ = self.written.as_ref().map(|written| written.send(palace.to_owned()));
     }
 
     /// The palaces that have a ledger here, whether or not they still exist.
@@ -67,13 +77,14 @@ impl Location {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct About {
     pub format: u32,
-    /// Tells this history from that of the same palace on another machine.
-    pub branch: String,
     pub palace: String,
     /// Of the palace's directory, which keeps it when it is moved.
     pub inode: u64,
     /// Versions that were superseded before this time may have been erased.
     pub horizon: u64,
+    /// The last collections whose files have expired, by which a replica tells those from files that were lost.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub erased: Vec<CollectionId>,
 }
 
 #[derive(Clone, Debug)]
@@ -93,7 +104,7 @@ pub struct Home {
 impl Home {
     /// It creates nothing.
     pub fn of(palace: &Path, state: Option<&State>, location: &Location) -> anyhow::Result<Self> {
-        let key = &blake3::hash(palace.as_os_str().as_encoded_bytes()).to_hex()[..32];
+        let key = &Self::key(palace);
         let owner = state.map_or_else(Access::own, State::files);
         let note = state.map(|state| disk::read(&state.file(LEDGER_NOTE), 1 << 16)).transpose().ok().flatten();
         let noted = note.map(|bytes| PathBuf::from(file::name_from_bytes(&bytes))).filter(|dir| {
@@ -119,7 +130,18 @@ impl Home {
         Ok(home)
     }
 
-    /// The same for a palace that may be gone.
+    pub(super) fn key(palace: &Path) -> String {
+        blake3::hash(palace.as_os_str().as_encoded_bytes()).to_hex()[..32].to_owned()
+    }
+
+    /// The ledger in this very directory, apart from any palace.
+    pub fn at(dir: &Path) -> anyhow::Result<Self> {
+        let (owner, palace) = (Access::of(&dir.metadata()?), about(dir)?.unwrap_or_default().palace.into());
+        let (shown, dir, location) = (dir.to_owned(), dir.to_owned(), Location::default());
+        Ok(Self { palace, state: None, shown, dir, earlier: Vec::new(), is_noted: false, owner, location })
+    }
+
+    /// [`Self::of`] for a palace that may be gone.
     pub fn find(palace: &Path, location: &Location) -> anyhow::Result<Self> {
         let dir = location.reach(palace);
         let state = if_found(dir.metadata())?.map(|_| State::of(&dir)).transpose()?;
@@ -215,16 +237,26 @@ impl Home {
         )?)
     }
 
-    pub(super) fn advance_horizon(&self, time: u64) -> anyhow::Result<()> {
+    pub(super) fn note_written(&self) {
+        self.location.note_written(&self.palace);
+    }
+
+    pub(super) fn note_erased(&self, collection: CollectionId) -> anyhow::Result<()> {
+        self.update(|about| {
+            about.erased.insert(0, collection);
+            about.erased.truncate(MOST_ERASED);
+        })
+    }
+
+    pub fn advance_horizon(&self, time: u64) -> anyhow::Result<()> {
         self.update(|about| about.horizon = about.horizon.max(time.min(store::now())))
     }
 
-    fn update(&self, change: impl FnOnce(&mut About)) -> anyhow::Result<()> {
+    pub(super) fn update(&self, change: impl FnOnce(&mut About)) -> anyhow::Result<()> {
         let lock = File::open(&self.dir)?;
         lock.lock()?;
         let before = about(&self.dir)?;
-        let branch = format!("{:032x}", fastrand::u128(..));
-        let mut about = before.clone().unwrap_or(About { format: FORMAT, branch, ..About::default() });
+        let mut about = before.clone().unwrap_or(About { format: FORMAT, ..About::default() });
         change(&mut about);
         if Some(&about) != before.as_ref() {
             self.files().replace(&self.dir.join(ABOUT), &serde_json::to_vec(&about)?, Durability::Synced)?;

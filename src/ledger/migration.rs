@@ -11,7 +11,7 @@ use super::frames::{self, FORMAT, HEADING_LEN, Scanner};
 use super::home::{self, Home};
 use super::record::{Origin, Record};
 use super::retirement::Name;
-use super::{DAMAGED, Ledger};
+use super::{DAMAGED, Ledger, REPLICA_FILES};
 use crate::chroma::{CollectionId, SeqId, names};
 use crate::os::crash;
 use crate::os::disk::{self, Durability, if_found};
@@ -37,6 +37,9 @@ pub fn settle(home: &Home) -> anyhow::Result<bool> {
             taken.extend((is_covered && is_its_own(home, state, dir)?).then(|| (dir, name.clone())));
             crash::point("ledger-copied");
         }
+        if !files.is_empty() && is_its_own(home, state, dir)? {
+            taken.extend(take_replicas(home, dir)?.into_iter().map(|name| (dir, name)));
+        }
         upgraded |= dir == format_1 && !files.is_empty();
     }
     if !taken.is_empty() || !home.is_linked() {
@@ -48,6 +51,15 @@ pub fn settle(home: &Home) -> anyhow::Result<bool> {
         crash::point("ledger-moved");
     }
     Ok(upgraded)
+}
+
+/// A palace that has moved keeps its replicas. Returns the files of theirs that the ledger now has.
+fn take_replicas(home: &Home, dir: &Path) -> io::Result<Vec<String>> {
+    let mut names = disk::names(dir)?;
+    names.retain(|name| name.starts_with(REPLICA_FILES) && !home.dir().join(name).exists());
+    let take =
+        |name: &String| home.files().replace(&home.dir().join(name), &fs::read(dir.join(name))?, Durability::Synced);
+    names.iter().try_for_each(take).map(|()| names)
 }
 
 /// Fails if a later palacefs has written any of the ledger's files.

@@ -50,13 +50,29 @@ pub fn start(home: &Home, catalogues: &Catalogues) -> anyhow::Result<Option<u64>
 impl Moment {
     /// With the catalogue `image`.
     pub fn read(home: &Home, image: &Image, time: Option<u64>) -> anyhow::Result<Self> {
+        Self::read_with(home, image, time, |unrecorded| anyhow::bail!(unrecorded))
+    }
+
+    /// The same, but a collection of which the ledger has nothing yet is empty, and counts as damage.
+    pub fn read_partly(home: &Home, image: &Image, time: Option<u64>) -> anyhow::Result<Self> {
+        Self::read_with(home, image, time, Ok)
+    }
+
+    fn read_with(
+        home: &Home,
+        image: &Image,
+        time: Option<u64>,
+        unrecorded: fn(String) -> anyhow::Result<String>,
+    ) -> anyhow::Result<Self> {
         let (mut histories, mut damage) = (Vec::new(), Vec::new());
         for Listed { id, name, dimension, .. } in &image.collections {
             let ledger = dimension.map(|dimension| Ledger::new(home, *id, dimension));
             let history = ledger.as_ref().map(Ledger::read).transpose()?.unwrap_or_default();
             ensure!(history.failure.is_none(), "{name}: {}", history.failure.as_deref().unwrap_or_default());
             let is_recorded = history.has_base || !history.damaged.is_empty();
-            ensure!(ledger.is_none() || is_recorded, "the ledger has never had the drawers of {name}");
+            if ledger.is_some() && !is_recorded {
+                damage.push(unrecorded(format!("the ledger has never had the drawers of {name}"))?);
+            }
             damage.extend(ledger.iter().flat_map(|ledger| ledger.damage(&history)));
             histories.push(history);
         }

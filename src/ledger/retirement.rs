@@ -34,14 +34,18 @@ impl<'a> Name<'a> {
         self.rest == ".log.new"
     }
 
+    /// Whether it is neither a draft nor a copy of a damaged file.
+    pub fn is_whole(&self) -> bool {
+        self.rest == ".log" || self.rest.starts_with(DROPPED)
+    }
+
     /// Whether it is the file of a collection, and that is not among `live`.
     fn is_gone(&self, live: &[CollectionId]) -> bool {
         ![catalogues::ID, files::ID].contains(&self.collection) && !live.contains(&self.collection)
     }
 
     fn is_unexplained(&self, acknowledged: u64) -> bool {
-        let is_whole = self.rest == ".log" || self.rest.starts_with(DROPPED);
-        is_whole && !self.rest.ends_with(SEEN) && self.since.is_none_or(|since| since > acknowledged)
+        self.is_whole() && !self.rest.ends_with(SEEN) && self.since.is_none_or(|since| since > acknowledged)
     }
 }
 
@@ -85,6 +89,7 @@ pub fn set_aside(home: &Home, live: &[CollectionId], dropped: &[CollectionId]) -
         if name.rest == ".log" {
             let (id, seen) = (name.collection, if dropped.contains(&name.collection) { SEEN } else { "" });
             std::fs::rename(dir.join(&text), dir.join(format!("{id}{DROPPED}{}{seen}", crate::store::now())))?;
+            home.note_written();
         } else if name.since.is_none() {
             remove_below(home.dir(), text.as_ref(), &crate::os::removal::Scratch)?;
         }
@@ -111,7 +116,9 @@ pub fn erase(
             false => !live.contains(&name.collection) && !name.is_unexplained(retention.acknowledged),
         };
         if is_spare && since <= retention.cutoff {
+            name.is_whole().then(|| home.note_erased(name.collection)).transpose().map_err(io::Error::other)?;
             remove_below(home.dir(), text.as_ref(), &Expired)?;
+            home.note_written();
         } else if is_spare {
             waiting.push(since);
         }

@@ -13,7 +13,7 @@ use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
 use crate::os::disk::{self, Access, Durability, if_found, with_suffix};
 use crate::os::file::{Stat, create_private_dir};
 use crate::os::removal::{Scratch, remove};
-use crate::sqlite::{Database, Direct, Mode, SIDECARS};
+use crate::sqlite::{Database, Direct, Error, Mode, SIDECARS, Value};
 
 /// Its peers keep their place in it by row number, so it must never be wound back.
 pub const LOGSTREAM: &str = "logstream.sqlite3";
@@ -94,6 +94,16 @@ impl Installation {
             first_home,
             configured: super::configured(),
         }
+    }
+
+    /// The same once `palace` is MemPalace's, unless that has another palace already.
+    pub fn moved_to(self, palace: &Path) -> Self {
+        if self.configured.as_deref().is_some_and(|own| own != palace && names::is_any_palace(own)) {
+            return self;
+        }
+        let usual = self.homes.iter().find(|home| self.configured.as_deref().and_then(Path::parent) == Some(home));
+        let install = self.install.clone().or_else(|| usual.or(self.homes.last()).cloned());
+        Self { install, configured: Some(palace.to_owned()), ..self }
     }
 
     /// The directories in which it may keep files.
@@ -223,6 +233,12 @@ pub fn is_data(name: &str) -> bool {
 pub fn bears_on_data(name: &std::ffi::OsStr) -> bool {
     name.to_str().is_some_and(|name| is_data(name.trim_end_matches("-wal")) && !name.starts_with(crate::store::DIR))
         && Part::named(name).is_none()
+}
+
+/// The last row of a logstream, if it has any.
+pub fn last_event(logstream: &mut dyn Database) -> Result<Option<i64>, Error> {
+    let rows = logstream.select(Mode::Read, "SELECT max(rowid) FROM events", &[])?;
+    Ok(if let [Value::Integer(row)] = rows.concat()[..] { Some(row) } else { None })
 }
 
 /// Gives the file at `path` what `fill` writes, in one step. The caller has kept what it had.

@@ -5,6 +5,7 @@ pub mod background;
 mod outside;
 pub mod preflight;
 pub mod scheduler;
+pub mod senders;
 mod server;
 pub mod supervisor;
 
@@ -33,6 +34,9 @@ use crate::store::audit::Verdict;
 const THREADS: usize = 8;
 /// How often a daemon that was told to stop tries again to unmount.
 const STOP_RETRY: Duration = Duration::from_millis(250);
+
+/// How long it waits for replicas before it unmounts, and afterwards. Together they are within the unit's time to stop.
+const FLUSH_TIMES: [Duration; 2] = [Duration::from_secs(60), Duration::from_secs(10)];
 
 /// What the main thread waits for.
 enum DaemonEvent {
@@ -100,7 +104,8 @@ pub fn serve(
     outside::watch(mount.clone());
     ready();
     let scheduler = scheduler::Scheduler::start(mount.clone(), schedule);
-    let unmount = |mount| scheduler.without(|| unmount(mount));
+    let (senders, is_sending) = (senders::Senders::start(mount.clone()), std::cell::Cell::new(true));
+    let unmount = |mount| scheduler.without(|| unmount(mount, &|| is_sending.set(senders.flush(FLUSH_TIMES[0]))));
 
     // Those who asked for the unmount see their connection close when this process ends.
     let (mut askers, mut stopping) = (Vec::new(), false);
@@ -125,7 +130,12 @@ pub fn serve(
             DaemonEvent::Ended(outcome) => {
                 // Whatever slipped in after the last look, or was left by an unmount that the daemon had no part in.
                 mount.attachment.end();
-                scheduler.without(|| in_parallel(&mount.guard.palaces(), settle));
+                let palaces = mount.guard.palaces();
+                scheduler.without(|| in_parallel(&palaces, settle));
+                undisturbed(&palaces, &|| {
+                    mount.attachment.fences.lower();
+                    senders.flush(if is_sending.get() { FLUSH_TIMES[1] } else { Duration::ZERO })
+                });
                 askers.iter().for_each(|asker| server::answer(asker, Ok(())));
                 std::mem::forget(askers);
                 return outcome.context("the connection to the kernel failed");
@@ -178,13 +188,14 @@ fn settle(palace: &Arc<PalaceGuard>) {
 }
 
 /// Never lazily: a client of a detached mount and one of the bare files would not see each other's locks.
-fn unmount(mount: &Mount) -> anyhow::Result<()> {
+fn unmount(mount: &Mount, flush: &dyn Fn()) -> anyhow::Result<()> {
     let root = &mount.guard.root.path();
     if mount.attachment.is_detached() {
         return Ok(());
     }
     let palaces = mount.guard.palaces();
     in_parallel(&palaces, settle);
+    flush();
     let mut outcome = Ok(());
     // A process that has just ended can take a moment to let go.
     let attempt = || {

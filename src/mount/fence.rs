@@ -39,6 +39,11 @@ impl Fences {
         Err(Errno::Busy.error())
     }
 
+    /// For a daemon that has done with all databases.
+    pub fn lower(&self) {
+        self.0.lock().clear();
+    }
+
     /// Lets go of the databases that have been removed, which frees their space.
     pub fn prune(&self) {
         self.0.lock().retain(|_, file| !file.metadata().is_ok_and(|meta| meta.links() == 0));

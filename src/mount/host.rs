@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::mpsc::{Receiver, channel, sync_channel};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -20,6 +20,8 @@ pub struct Mount {
     pub attachment: Arc<Attachment>,
     /// Has a message once some palace has changed.
     pub changes: Mutex<Receiver<()>>,
+    /// Has the path of each palace whose ledger or replicas have changed.
+    pub written: Mutex<Receiver<PathBuf>>,
     /// All the settings, each as a flag of `mount`.
     pub flags: Vec<String>,
     /// What has failed that is no one palace's, by its subject.
@@ -27,10 +29,19 @@ pub struct Mount {
 }
 
 impl Mount {
-    pub fn new(covered: File, options: Options, flags: Vec<String>) -> anyhow::Result<Self> {
+    pub fn new(covered: File, mut options: Options, flags: Vec<String>) -> anyhow::Result<Self> {
         let (attachment, (sender, changes)) = (Arc::new(Attachment::default()), sync_channel(1));
+        let (writer, written) = channel();
+        options.location.written = Some(writer);
         let guard = Guard::new(covered.into(), options, Arc::new(System(attachment.clone())), sender)?;
-        Ok(Self { guard, attachment, changes: changes.into(), flags, problems: Mutex::default() })
+        Ok(Self {
+            guard,
+            attachment,
+            changes: changes.into(),
+            written: written.into(),
+            flags,
+            problems: Mutex::default(),
+        })
     }
 }
 

@@ -38,6 +38,10 @@ pub enum Request {
     ReplaceDatabase {
         palace: OsString,
     },
+    /// Looks whether the palace's replicas are behind.
+    Replicate {
+        palace: OsString,
+    },
     /// Where the daemon keeps ledgers.
     Location,
     /// An entry for the audit log.

@@ -94,6 +94,15 @@ pub fn take_own_name() {
     let _ = nix::sys::prctl::set_name(OWN_NAME);
 }
 
+/// For a process started by a daemon, whose own mask is empty.
+pub fn take_usual_mask() {
+    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+}
+
+pub fn machine_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
 /// Makes this process the command. It returns only if that fails.
 pub fn exec(command: &mut std::process::Command) -> std::io::Error {
     std::os::unix::process::CommandExt::exec(command)

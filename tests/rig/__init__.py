@@ -186,7 +186,11 @@ class Rig:
 
     def ledgers(self, pattern="*"):
         """The ledger's files for collections."""
-        return [path for path in self.ledger_dir().glob(f"*-*-*-*-*.{pattern}") if not path.name.startswith("0000" * 2)]
+        return [
+            path
+            for path in self.ledger_dir().glob(f"????????-????-*.{pattern}")
+            if not path.name.startswith("0000" * 2)
+        ]
 
     def ledger(self):
         (path,) = self.ledgers("log")

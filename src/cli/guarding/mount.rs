@@ -237,6 +237,7 @@ impl Unmount {
                 daemon.ask::<()>(&Request::Unmount, &|_| {})?;
                 daemon.await_end();
                 say(format_args!("unmounted {shown}"));
+                crate::cli::replicas::warn_of_lags(&root);
             }
         }
         Ok(Exit::Done)

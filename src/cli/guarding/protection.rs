@@ -9,13 +9,14 @@ use serde::Serialize;
 use crate::chroma::names::{self, CLOSETS, DATABASE, DRAWERS};
 use crate::cli::output::{self, clean, say};
 use crate::cli::palace_client::Daemons;
-use crate::cli::{stores, time};
+use crate::cli::{replicas, stores, time};
 use crate::guard::PalaceStatus;
 use crate::guard::upkeep::Daemon;
 use crate::heal::recording::{self, DatabaseFiles};
 use crate::history::Past;
 use crate::os::disk;
 use crate::os::processes::shell_word;
+use crate::replica::settings::Lag;
 use crate::snapshot::alarm;
 use crate::sqlite::{Direct, Mode};
 use crate::store::{StateDir, now};
@@ -31,6 +32,9 @@ pub struct Protection {
     protected_until: Option<jiff::Timestamp>,
     history_from: Option<jiff::Timestamp>,
     copies: Vec<Copy>,
+    replicas: Vec<Lag>,
+    /// Of replicas whose settings cannot be read.
+    replica_problems: Vec<String>,
     /// What to do, if anything.
     advice: Option<String>,
 }
@@ -88,6 +92,7 @@ impl Protection {
             let path = store.root.join(StateDir::Snapshots.path()).to_string_lossy().into_owned();
             protection.copies.push(Copy { kind: "snapshots", path, bytes: store.usage() });
         }
+        (protection.replicas, protection.replica_problems) = home.as_ref().map(replicas::lags).unwrap_or_default();
         let named = shell_word(&protection.palace);
         protection.advice = match guarded {
             _ if !exists => Some(format!("the palace is gone; `palacefs restore {named}` brings it back")),
@@ -95,12 +100,19 @@ impl Protection {
             Some(status) if is_cut || !status.problems.is_empty() => {
                 Some(format!("it is not fully protected; see below, and run `palacefs check {named}`"))
             }
+            Some(_) if protection.has_failing_replica() => {
+                Some(format!("a replica is not getting the changes; run `palacefs replica sync {named}`"))
+            }
             Some(_) if home.is_some_and(|home| home.is_inside()) => {
                 Some("its ledger is inside the palace, and would be removed with it; --ledger-dir moves it".into())
             }
             Some(_) => None,
         };
         Some(protection)
+    }
+
+    pub fn has_failing_replica(&self) -> bool {
+        !self.replica_problems.is_empty() || self.replicas.iter().any(|lag| lag.overdue)
     }
 
     pub fn print(&self, with_name: bool) {
@@ -124,6 +136,11 @@ impl Protection {
         self.copies.iter().for_each(|Copy { kind, path, bytes }| {
             say(clean(format_args!("  {kind}: {} in {path}", output::size(*bytes))))
         });
+        for lag in &self.replicas {
+            let line = style(clean(replicas::describe(lag)));
+            say(format_args!("  {}", if lag.overdue { line.red() } else { line }));
+        }
+        self.replica_problems.iter().for_each(|problem| say(format_args!("  {}", style(clean(problem)).red())));
         self.advice.iter().for_each(|advice| say(format_args!("  {}", style(clean(advice)).yellow())));
     }
 }

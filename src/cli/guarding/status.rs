@@ -31,7 +31,7 @@ const LOOK: Duration = Duration::from_secs(1);
 /// Show whether your memories are safe, where their copies are, who is using the palace, and how often the guard has stepped in.
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit codes: 0 mounted or not, 1 a shrink alarm stands, the daemon has died or something is not protected, 2 could not tell."
+    after_help = "Exit codes: 0 mounted or not, 1 a shrink alarm stands, the daemon has died, a replica has been behind for a day or something is not protected, 2 could not tell."
 )]
 pub struct Status {
     /// The mounted directory, or a palace in it [default: that of MemPalace's palace]
@@ -77,8 +77,9 @@ impl Status {
         } else {
             print(&report);
         }
-        let has_problem =
-            !report.problems.is_empty() || report.palaces.iter().any(|palace| !palace.problems.is_empty());
+        let has_problem = !report.problems.is_empty()
+            || report.palaces.iter().any(|palace| !palace.problems.is_empty())
+            || report.protection.iter().any(Protection::has_failing_replica);
         Ok(if report.dead || has_problem || !report.alarms.is_empty() { Exit::Attention } else { Exit::Done })
     }
 }

@@ -9,7 +9,7 @@ use super::{CHUNK, COLLECTIONS, FILE, FileVersion, PLACES, key, ledger, version_
 use crate::chroma::image::Image;
 use crate::chroma::{CollectionId, SeqId};
 use crate::ledger::{History, Home, Version};
-use crate::mempalace::files::Places;
+use crate::mempalace::files::{Place, Places};
 use crate::os::disk::if_found;
 
 pub struct Files {
@@ -27,6 +27,16 @@ impl Files {
 
     pub fn places(&self) -> io::Result<Option<Places>> {
         super::last_version(&self.history, PLACES)
+    }
+
+    /// Whether the palace has had another path than this.
+    pub fn has_moved(&self, palace: &Path) -> io::Result<bool> {
+        let (mut reader, mut has_moved) = (self.history.reader(), false);
+        for version in self.history.versions(PLACES) {
+            let places: Option<Places> = version_in(&mut reader, version)?;
+            has_moved |= places.is_some_and(|places| places.dir(Place::Palace) != Some(palace));
+        }
+        Ok(has_moved)
     }
 
     /// The number of the last versions that were recorded while the palace had one of these collections.

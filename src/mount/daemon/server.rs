@@ -96,6 +96,10 @@ fn converse(stream: UnixStream, asker: Pid, mount: &Mount, orders: &Sender<Daemo
             Ok(Request::ReplaceDatabase { palace }) => {
                 answer(&stream, find(&palace).and_then(|palace| palace.coordinator.replace_database(&events)));
             }
+            Ok(Request::Replicate { palace }) => {
+                mount.guard.root.options.location.note_written(palace.as_ref());
+                answer(&stream, Ok(()));
+            }
             Ok(Request::Location) => answer(&stream, Ok(&mount.guard.root.options.location)),
             Ok(Request::Record { palace, action, verdict, reason }) => {
                 mount.guard.root.log(palace, Some(asker), action, verdict, reason);

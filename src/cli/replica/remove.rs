@@ -1,0 +1,78 @@
+//! `palacefs replica remove`.
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+
+use super::Palace;
+use crate::cli::output::{self, clean, note, say};
+use crate::cli::{Exit, replicas};
+use crate::os::removal::Requested;
+use crate::replica::address::Address;
+use crate::replica::branch::{self, Branch};
+use crate::replica::settings::Replica;
+
+/// Stop sending to a replica, and remove its credentials and key from this machine. Its objects stay unless you say otherwise.
+#[derive(clap::Args)]
+#[command(after_help = "Exit codes: 0 done, 1 you said no, 2 could not.")]
+pub struct Remove {
+    /// As `replica list` shows it
+    url: String,
+    /// Delete this palace's branch in the store too
+    #[arg(long)]
+    delete_objects: bool,
+    /// Only delete this other branch, such as that of a machine that is gone, and go on sending
+    #[arg(long, value_name = "ID", conflicts_with = "delete_objects")]
+    branch: Option<String>,
+    /// Do not ask
+    #[arg(short, long)]
+    yes: bool,
+    #[command(flatten)]
+    palace: Palace,
+}
+
+impl Remove {
+    pub fn run(self) -> anyhow::Result<Exit> {
+        let (address, home) = (Address::parse(&self.url)?, self.palace.home_with_replicas()?);
+        let name = Replica::name_of(&address);
+        ensure!(Replica::names(&home)?.contains(&name), "{address} is no replica of {}", home.palace().display());
+        let mut deleted = None;
+        if self.delete_objects || self.branch.is_some() {
+            let replica = Replica::load(&home, &name)?.context("it has just been removed")?;
+            let remote = replica.connect().with_context(|| format!("cannot reach {address}"))?;
+            let own = replica.branch()?.map(|id| id.to_string());
+            ensure!(self.branch.is_none() || self.branch != own, "that is this palace's branch; use --delete-objects");
+            let wanted = self.branch.clone().or(own).unwrap_or_default();
+            let id = Branch::ids(&remote)?.into_iter().find(|id| id.to_string() == wanted);
+            let id = id
+                .with_context(|| format!("{address} has no branch {wanted:?}; `palacefs replica verify` lists them"))?;
+            let described = replicas::describe_branch(&Branch::read(&remote, id.clone())?.summary());
+            if !self.yes && !output::confirm(&clean(format_args!("Delete branch {described}, for good?")))? {
+                note("nothing was changed");
+                return Ok(Exit::Attention);
+            }
+            let lock = replica.lock()?;
+            if self.delete_objects {
+                replica.forget_branch(&lock)?;
+            }
+            branch::erase(&remote, &id, &Requested)?;
+            if self.delete_objects {
+                Replica::remove(&home, &name)?;
+            }
+            deleted = Some(wanted);
+        } else {
+            Replica::remove(&home, &name)?;
+        }
+        if self.palace.json {
+            output::json(
+                &json!({ "url": address.to_string(), "removed": self.branch.is_none(), "deleted_branch": deleted }),
+            )?;
+            return Ok(Exit::Done);
+        }
+        say(clean(match (deleted, self.branch.is_some()) {
+            (Some(id), true) => format!("deleted branch {id} of {address}"),
+            (Some(id), false) => format!("{address} gets nothing more, and its branch {id} is deleted"),
+            (None, _) => format!("{address} gets nothing more; what it has stays, and `restore --from` reads it"),
+        }));
+        Ok(Exit::Done)
+    }
+}
