@@ -1,6 +1,7 @@
 """Chroma's everyday work on bare disk, bindfs and palacefs, in turns, as ratios over bare disk."""
 
 import contextlib
+import os
 import shutil
 import statistics
 import subprocess
@@ -8,17 +9,24 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import BINARY, Bench, row, spread
+from bench import BINARY, Bench, row, spread, unmount
 
-PLACES = ["bare", "bindfs", "palacefs"]
+# Another build of palacefs, to take the place of bindfs.
+BEFORE = os.environ.get("PALACEFS_BEFORE")
+PLACES = ["bare", "before" if BEFORE else "bindfs", "palacefs"]
 
 
 def copies(bench: Bench, template: Path, name: str) -> dict[str, Path]:
     """The same palace in each of the three places. palacefs has every protection on."""
     base = bench.home / name
-    for place in ("bare", "source", "palacefs"):
+    for place in ("bare", "before" if BEFORE else "source", "palacefs"):
         shutil.copytree(template, base / place / "palace", ignore=shutil.ignore_patterns(".palacefs"))
-    bench.bindfs(base / "source", base / "bindfs")
+    if BEFORE:
+        bench.cleanup.callback(unmount, base / "before")
+        bench.measure(BEFORE, "mount", base / "before")
+        bench.measure(BEFORE, "snapshot", "create", base / "before")
+    else:
+        bench.bindfs(base / "source", base / "bindfs")
     bench.mount(base / "palacefs")
     # The first automatic snapshot is taken once, and would be charged to whoever ran beside it.
     while not bench.ask("snapshot", "list", base / "palacefs")["snapshots"]:
@@ -49,7 +57,7 @@ def run(bench: Bench, count: int, rounds: int) -> None:
     bench.generate(template, count, searchable_text=True)
     bench.measure(BINARY, "heal", template)
     palaces = copies(bench, template, "healthy")
-    row(f"{count:,} drawers", "bare, one call", "bindfs ÷ bare", "palacefs ÷ bare")
+    row(f"{count:,} drawers", "bare, one call", f"{PLACES[1]} ÷ bare", "palacefs ÷ bare")
     row(*["---"] * 4)
     warm(palaces)
     compare("cold open and first query", rounds, lambda place, _: [bench.cold_open(palaces[place])])

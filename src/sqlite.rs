@@ -1,5 +1,5 @@
 //! Ways to reach a SQLite file. Each runs a batch of statements as one transaction and then lets go of the file,
-//! so palacefs never holds a lock, or a descriptor, between two calls.
+//! so palacefs never holds a lock between two calls. Only a [`Follower`] keeps a descriptor.
 
 pub mod copy;
 mod direct;
@@ -10,7 +10,7 @@ mod unlocked;
 use derive_more::From;
 pub use direct::{Direct, field_hash, is_in_wal_mode};
 use serde::{Deserialize, Serialize};
-pub use unlocked::{Exclusive, UnlockedDb, open_private};
+pub use unlocked::{Exclusive, Follower, UnlockedDb, open_private};
 
 /// End the names of the files that SQLite keeps beside a database.
 pub const SIDECARS: [&str; 3] = ["-journal", "-wal", "-shm"];

@@ -20,7 +20,7 @@ LARGE = random.Random(0).randbytes(9 << 20)
 
 
 def fall_behind(rig, store, work):
-    """Leaves an upload of several parts to be made, with or without a compaction. Returns the drawers that were sent."""
+    """Leaves several parts to be sent, with or without a compaction. Returns the drawers that were sent before."""
     rig.seed()
     rig.client().delete(0, 2).close()
     rig.run("heal")

@@ -1,4 +1,4 @@
-"""Replicas in everyday use. `tests/run --s3` runs these against a real S3 server, and the plain run against a directory."""
+"""Replicas in everyday use. `tests/run --s3` has a real S3 server for these, and the plain run a directory."""
 
 import json
 import os

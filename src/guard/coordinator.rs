@@ -207,6 +207,7 @@ impl Coordinator {
                 turns.1.checker.publisher.rest();
                 drop(turns);
                 palace.activity().loads.prune();
+                palace.recent_rows.lock().rest();
                 crate::os::memory::release();
                 Ok(())
             }

@@ -12,7 +12,7 @@ use crate::chroma::queue::{self, Change};
 use crate::chroma::{CollectionId, Dialect, SeqId};
 use crate::heal::redo::Setback;
 use crate::ledger::{Anchor, Home, Ledger, catalogues};
-use crate::sqlite::{Mode, Row, UnlockedDb};
+use crate::sqlite::{Follower, Mode, Row};
 
 /// More bytes than this go to the ledger at once.
 const ROOM: usize = 64 << 20;
@@ -53,6 +53,7 @@ pub struct RecentRows {
     /// Each with its metadata watermark at the last look.
     collections: Vec<(Collection, Option<SeqId>)>,
     chains: FxHashMap<CollectionId, Chain>,
+    follower: Follower,
 }
 
 impl RecentRows {
@@ -80,7 +81,8 @@ impl RecentRows {
         home: &dyn Fn() -> anyhow::Result<Home>,
         note: &dyn Fn(Setback) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let db = &mut UnlockedDb { path: database.to_owned() };
+        let mut follower = std::mem::take(&mut self.follower);
+        let db = &mut follower.look(database);
         let tips: Vec<_> = self.chains.values().filter_map(Chain::tip).map(|tip| tip.seq).collect();
         let latest = queue::latest(db, self.cursor.unwrap_or(SeqId(i64::MAX.cast_unsigned())), &tips)?;
         if latest.collections != self.listing {
@@ -91,7 +93,7 @@ impl RecentRows {
             }
             self.listing.clone_from(&latest.collections);
         }
-        self.cursor = Some(latest.top);
+        (self.cursor, self.follower) = (Some(latest.top), follower);
         let mut outcome = Ok(());
         for (collection, applied) in self.collections.iter_mut().filter(|(one, _)| one.dialect == Dialect::Rust) {
             let marks = std::mem::replace(applied, latest.applied(collection)).zip(*applied);
@@ -127,6 +129,11 @@ impl RecentRows {
                 None => {}
             }
         }
+    }
+
+    /// Lets go of the database's file.
+    pub fn rest(&mut self) {
+        self.follower = Follower::default();
     }
 
     /// Gives the ledger the rows of one collection, or of all.

@@ -142,6 +142,10 @@ pub(super) fn uri(path: &Path, query: &str) -> String {
 }
 
 pub(super) fn transact(db: &Connection, mode: Mode, batch: &[Statement]) -> rusqlite::Result<Vec<Vec<Row>>> {
+    define_functions(db).and_then(|()| answer(db, mode, batch))
+}
+
+pub(super) fn define_functions(db: &Connection) -> rusqlite::Result<()> {
     // Lets a statement compare texts without carrying them out of SQLite.
     db.create_scalar_function("text_hash", 1, FunctionFlags::SQLITE_DETERMINISTIC, |call| {
         Ok(call.get_raw(0).as_bytes().ok().map(|text| xxh3_64(text).cast_signed()))
@@ -156,11 +160,15 @@ pub(super) fn transact(db: &Connection, mode: Mode, batch: &[Statement]) -> rusq
             ValueRef::Text(text) => !is_json_object(text),
             _ => true,
         })
-    })?;
+    })
+}
+
+/// [`transact`], on a connection that has its functions.
+pub(super) fn answer(db: &Connection, mode: Mode, batch: &[Statement]) -> rusqlite::Result<Vec<Vec<Row>>> {
     db.execute_batch(if mode == Mode::Write { "BEGIN IMMEDIATE" } else { "BEGIN" })?;
     let mut answers = Vec::new();
     for statement in batch {
-        let mut prepared = db.prepare(&statement.sql)?;
+        let mut prepared = db.prepare_cached(&statement.sql)?;
         let columns = prepared.column_count();
         let rows = prepared.query_map(rusqlite::params_from_iter(&statement.params), |row| {
             (0..columns).map(|column| row.get_ref(column).map(Value::from)).collect()

@@ -7,17 +7,22 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, ffi};
 
-use super::direct::{transact, uri};
+use super::direct::{answer, define_functions, is_in_wal_mode, transact, uri};
 use super::{Database, Error, Mode, Row, Statement};
 use crate::os::disk::{if_found, with_suffix};
+use crate::os::file::{FileAt, FileId, Stat};
 
 const VFS: &CStr = c"palacefs-unlocked";
+/// The same, and it finds no journal.
+const BLIND_VFS: &CStr = c"palacefs-blind";
+static REGISTERED: Once = Once::new();
 
 pub struct UnlockedDb {
     /// A path through `/proc/self/fd`, which leads under the mount.
@@ -35,6 +40,53 @@ impl Database for UnlockedDb {
         // that cannot write, makes SQLite accept a first page that already counts pages still to be written.
         db.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA writable_schema = ON")?;
         Ok(transact(&db, Mode::Inspect, batch)?)
+    }
+}
+
+/// The same look at one commit after another. Reading the schema and the statements costs far more than running them, so
+/// outside WAL mode it keeps those from one commit to the next.
+#[derive(Default)]
+pub struct Follower(Option<(FileId, u32, Connection)>);
+
+/// A [`Follower`] at one commit.
+pub struct Look<'a> {
+    follower: &'a mut Follower,
+    plain: UnlockedDb,
+}
+
+impl Follower {
+    pub fn look(&mut self, path: &Path) -> Look<'_> {
+        Look { follower: self, plain: UnlockedDb { path: path.to_owned() } }
+    }
+
+    /// `None` if it takes a new connection to say.
+    fn run(&mut self, path: &Path, batch: &[Statement]) -> Option<Vec<Vec<Row>>> {
+        let (kept, file, mut counter) = (self.0.take(), File::open(path).ok()?, [0; 4]);
+        file.read_exact_at(&mut counter, 24).ok().filter(|()| is_in_wal_mode(&file).is_ok_and(|is_wal| !is_wal))?;
+        let (id, counter) = (file.metadata().ok()?.id(), u32::from_be_bytes(counter));
+        let db = match kept {
+            // Otherwise the file may have been overwritten, with another schema.
+            Some((same, last, db)) if same == id && counter.wrapping_sub(last) <= 1 => db,
+            _ => {
+                REGISTERED.call_once(register);
+                let access = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI;
+                let db = Connection::open_with_flags_and_vfs(uri(path, ""), access, BLIND_VFS).ok()?;
+                db.execute_batch("PRAGMA writable_schema = ON")
+                    .and_then(|()| define_functions(&db))
+                    .ok()
+                    .map(|()| db)?
+            }
+        };
+        let rows = answer(&db, Mode::Inspect, batch).ok()?;
+        // No page is kept: a commit that is rolled back leaves its number to the next.
+        self.0 = db.release_memory().ok().map(|()| (id, counter, db));
+        Some(rows)
+    }
+}
+
+impl Database for Look<'_> {
+    fn run(&mut self, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
+        self.follower.run(&self.plain.path, batch).map_or_else(|| self.plain.run(mode, batch), Ok)
     }
 }
 
@@ -60,7 +112,6 @@ pub fn open_private(path: &Path) -> rusqlite::Result<Connection> {
 
 /// Opens a database by the very path given, and never locks it.
 pub(super) fn open_unlocked(path: &Path, query: &str, access: OpenFlags) -> rusqlite::Result<Connection> {
-    static REGISTERED: Once = Once::new();
     REGISTERED.call_once(register);
     Connection::open_with_flags_and_vfs(uri(path, query), access | OpenFlags::SQLITE_OPEN_URI, VFS)
 }
@@ -73,8 +124,16 @@ fn register() {
     unsafe {
         let Some(plain) = ffi::sqlite3_vfs_find(c"unix-none".as_ptr()).as_ref() else { return };
         let vfs = ffi::sqlite3_vfs { zName: VFS.as_ptr(), xFullPathname: Some(keep_path), ..*plain };
+        let blind = ffi::sqlite3_vfs { zName: BLIND_VFS.as_ptr(), xAccess: Some(find_nothing), ..vfs };
         ffi::sqlite3_vfs_register(Box::leak(Box::new(vfs)), 0);
+        ffi::sqlite3_vfs_register(Box::leak(Box::new(blind)), 0);
     }
+}
+
+unsafe extern "C" fn find_nothing(_: *mut ffi::sqlite3_vfs, _: *const c_char, _: c_int, found: *mut c_int) -> c_int {
+    // SAFETY: SQLite passes a place for the answer.
+    unsafe { *found = 0 };
+    ffi::SQLITE_OK
 }
 
 unsafe extern "C" fn keep_path(_: *mut ffi::sqlite3_vfs, path: *const c_char, room: c_int, out: *mut c_char) -> c_int {
@@ -87,5 +146,35 @@ unsafe extern "C" fn keep_path(_: *mut ffi::sqlite3_vfs, path: *const c_char, ro
         } else {
             ffi::SQLITE_CANTOPEN
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_follower_sees_each_commit_also_in_a_file_that_has_grown_or_been_overwritten() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, other, mut follower) = (dir.path().join("a"), dir.path().join("b"), Follower::default());
+        let write = |path: &Path, sql| Connection::open(path).unwrap().execute_batch(sql).unwrap();
+        let mut total = || {
+            let rows = follower.look(&path).select(Mode::Inspect, "SELECT sum(length(x)) FROM t", &[]).unwrap();
+            (rows[0][0].integer().unwrap(), follower.0.is_some())
+        };
+        write(&path, "CREATE TABLE t (x); CREATE TABLE u (x); INSERT INTO t VALUES ('a')");
+        assert_eq!(total(), (1, true));
+        let before = std::fs::read(&path).unwrap();
+        write(&path, "INSERT INTO t VALUES (zeroblob(100000))");
+        std::fs::write(with_suffix(&path, "-journal"), [1; 1000]).unwrap();
+        assert_eq!(total(), (100_001, true));
+        std::fs::write(with_suffix(&path, "-journal"), []).and_then(|()| std::fs::write(&path, before)).unwrap();
+        write(&path, "INSERT INTO t VALUES (zeroblob(100001))");
+        assert_eq!(total(), (100_002, true));
+        write(&other, "CREATE TABLE u (x); CREATE TABLE t (x); INSERT INTO t VALUES ('abc')");
+        std::fs::write(&path, std::fs::read(other).unwrap()).unwrap();
+        assert_eq!(total(), (3, true));
+        write(&path, "PRAGMA journal_mode = WAL; INSERT INTO t VALUES ('d')");
+        assert_eq!(total(), (4, false));
     }
 }
