@@ -15,3 +15,4 @@ pub mod remote;
 pub mod send;
 mod sent;
 pub mod settings;
+pub mod verify;

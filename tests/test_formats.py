@@ -1,5 +1,7 @@
 """What a released palacefs stored opens whole. Each archive was made by the release that introduced its format.
 
+`replica/` has the same palace as a replica, beside the settings of the machine that wrote it.
+
 Snapshot `first` has drawers 0 to 249. Then 0 to 9 were updated and 10 to 19 deleted, before `second`.
 """
 
@@ -76,3 +78,21 @@ def test_format_2_has_its_history_and_its_other_files(rig):
     assert (rig.root / "identity.txt").read_text() == "I remember."
     rig.run("undo", "--yes", "--since", "2026-01-01", rig.palace)
     rig.audit(FIRST)
+
+
+@pytest.mark.parametrize("format", sorted(path.name.split(".")[0] for path in ARCHIVES.glob("replica/*.tar.xz")))
+def test_a_stored_replica_restores_and_its_settings_still_reach_it(rig, format):
+    with tarfile.open(ARCHIVES / f"replica/{format}.tar.xz") as packed:
+        packed.extractall(rig.home, filter="data")
+    replica = rig.home / "replica"
+    rig.run("restore", "--from", replica, rig.palace, env={"PALACEFS_PASSPHRASE": "a sample"})
+    rig.audit(SECOND)
+    assert [action for action, _ in story(rig, 15)] == ["found", "deleted"]
+    assert graph(rig.root / "knowledge_graph.sqlite3") == ["a fact"]
+
+    name = f"replica-{blake3(os.fsencode(replica)).hexdigest()[:16]}"
+    settings = (rig.home / "settings.json").read_text().replace("DIRECTORY", str(replica))
+    (rig.ledger_dir() / f"{name}.json").write_text(settings)
+    shutil.copy(rig.home / "settings.sent", rig.ledger_dir() / f"{name}.sent")
+    rig.run("replica", "sync")
+    assert len(rig.json("replica", "verify")["replicas"][0]["branches"]) == 1

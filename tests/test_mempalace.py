@@ -158,7 +158,7 @@ def test_mempalaces_own_embedder_makes_lost_vectors_again(rig, stack):
 
 
 @pytest.mark.parametrize("home", [".mempalace", ".config/mempalace"])
-def test_accidents_are_undone_under_a_running_server_and_a_removal_is_restored(rig, home):
+def test_accidents_are_undone_under_a_running_server_and_a_removal_is_restored(rig, store, home):
     mempalace = MemPalace(rig, "new", fresh=home != ".mempalace")
     rig.root, rig.palace = rig.home / home, rig.home / home / "palace"
     mempalace.serve()
@@ -195,16 +195,25 @@ def test_accidents_are_undone_under_a_running_server_and_a_removal_is_restored(r
     ]:
         tool(accident, **arguments)
         assert drawers() != whole
+        # It has the ledger take in the accident, which the log then judges.
+        rig.run("history")
         assert any("wing work" in alarm["reason"] for alarm in rig.entries("alarm")) == (accident == "delete_drawers")
         rig.run("undo", "--yes", *filters)
         assert (drawers(), found()) == (whole, results)
 
     mempalace.server.communicate()
+    store.add()
     rig.run("unmount")
     for directory in (".mempalace", ".config"):
         shutil.rmtree(rig.home / directory, ignore_errors=True)
     rig.run("restore")
-    mempalace.serve()
-    assert (drawers(), found(), knowledge()) == (whole, results, known)
-    mempalace.server.communicate()
-    rig.run("unmount")
+    # A new machine has the later layout, whichever the old one had.
+    for machine in (rig, store.machine()):
+        if machine is not rig:
+            machine.root.mkdir()
+            mempalace = MemPalace(machine, "new", fresh=True)
+            machine.run("restore", "--from", store.url, env=store.env)
+        mempalace.serve()
+        assert (drawers(), found(), knowledge()) == (whole, results, known)
+        mempalace.server.communicate()
+        machine.run("unmount")

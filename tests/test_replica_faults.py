@@ -95,6 +95,17 @@ def test_an_upload_and_a_restore_go_on_where_they_were_interrupted(rig, store):
     assert held(store.restore(machine=new)) == rig.live and (new.root / "diary.jsonl").read_bytes() == LARGE
 
 
+def test_a_manifest_whose_answer_was_lost_is_known_again_after_a_compaction(rig, store):
+    rig.seed()
+    store.add()
+    rig.client().delete(0, 1).close()
+    store.sync(env={"PALACEFS_CRASH_AT": "replica-manifest-sent"}, exit=-9)
+    report = rig.json("forget", "--id", "drawer_0")
+    assert report["other_branches"] == report["replicas_behind"] == []
+    new = store.restore()
+    new.run("history", "--id", "drawer_0", new.palace, exit=1)
+
+
 def harm(store, name, how):
     data = store.read(name)
     if how == "missing":
@@ -293,8 +304,10 @@ else:
         store.add(under=failing("linkat", "EPERM", []))
         rig.client().put(250, 255).close()
         store.go_away()
+        (store.point / ".keep").touch()
         assert "plug in its disk" in store.sync(exit=2).stderr
         assert "plug in its disk" in store.add(exit=2).stderr
+        (store.point / ".keep").unlink()
         store.come_back()
         store.sync(under=failing("linkat", "EPERM", []))
         assert held(store.restore()) == rig.live

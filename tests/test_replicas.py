@@ -172,7 +172,10 @@ def test_restore_goes_back_to_a_time_and_can_write_elsewhere(rig, store):
     new.run("restore", "--from", store.url, "--at", then, "--to", new.home / "copy", env=store.env)
     new.palace = new.home / "copy"
     assert held(new) == live and (new.palace / "other_files/home/identity.txt").read_text() == "then"
-    assert "before the history starts" in store.restore("--at", "2020-01-01", exit=2).done.stderr
+    new = store.restore("--at", "2020-01-01", "--dry-run", exit=2)
+    assert "before the history starts" in new.done.stderr and set(files(new.home)) == {"daemon.log"}
+    said = store.restore("--at", moment(), "--dry-run").done.stderr
+    assert "last written" in said and "before the time that you ask for" in said
 
 
 def test_restore_under_a_fresh_mount_and_over_a_fresh_palace(rig, store):
@@ -210,6 +213,7 @@ def test_restore_under_a_fresh_mount_and_over_a_fresh_palace(rig, store):
 def test_restore_leaves_another_palaces_files_alone_and_leads_a_fresh_mempalace_to_its_own(rig, store):
     rig.seed()
     (rig.root / "config.json").write_text("{}")
+    (rig.root / "notes.txt").write_text("MemPalace's")
     graph(rig.root / GRAPH, "old")
     store.add()
     graph(rig.root / GRAPH, "new")
@@ -220,9 +224,13 @@ def test_restore_leaves_another_palaces_files_alone_and_leads_a_fresh_mempalace_
 
     new = store.machine()
     new.palace = new.home / "data/memories"
+    new.palace.parent.mkdir()
+    (new.home / "data/notes.txt").write_text("the user's")
     assert "MEMPALACE_PALACE_PATH" not in store.restore(machine=new).done.stdout
     assert json.loads((new.home / ".config/mempalace/config.json").read_text()) == {"palace_path": str(new.palace)}
     assert graph(new.home / ".mempalace" / GRAPH) == ["old"]
+    notes = [(new.home / directory / "notes.txt").read_text() for directory in ("data", ".config/mempalace")]
+    assert notes == ["the user's", "MemPalace's"]
     assert "is not empty" in new.run("restore", "--from", store.url, new.home / ".local", env=store.env, exit=2).stderr
 
 
@@ -244,6 +252,10 @@ def test_two_machines_keep_a_branch_each_and_the_user_chooses(rig, store):
 
     assert new.json("forget", "--id", "drawer_4", new.palace)["other_branches"][0].startswith(ids[rig])
     new.run("replica", "remove", store.url, "--branch", ids[new], "--yes", new.palace, exit=2)
+    # Its own has to be whole before another goes.
+    for name in store.names():
+        if ids[new] in name and not name.endswith("head"):
+            store.delete(name)
     new.run("replica", "remove", store.url, "--branch", ids[rig], new.palace, input="n\n", exit=1)
     new.run("replica", "remove", store.url, "--branch", ids[rig], "--yes", new.palace)
     assert branches(store) == [ids[new]] and held(store.restore()) == new.live
@@ -265,6 +277,7 @@ def test_a_clone_that_was_overtaken_starts_its_own_branch(rig, store, rounds):
     for name in (".mempalace", ".local"):
         shutil.rmtree(rig.home / name)
         (saved / name).rename(rig.home / name)
+    assert "a clone" in rig.run("replica", "remove", store.url, "--delete-objects", "--yes", exit=2).stderr
     rig.client().put(400, 405).close()
     assert "another machine has written" in store.sync().stderr
     assert objects.items() <= store.contents().items()
@@ -272,7 +285,7 @@ def test_a_clone_that_was_overtaken_starts_its_own_branch(rig, store, rounds):
         assert held(store.restore("--branch", branch)) == live
 
 
-@pytest.mark.parametrize("harm", ["cut", "removed", "rotten"])
+@pytest.mark.parametrize("harm", ["cut", "cut and compacted", "removed", "rotten"])
 def test_a_damaged_ledger_never_takes_the_place_of_its_copy(rig, store, harm):
     rig.seed()
     store.add()
@@ -284,9 +297,13 @@ def test_a_damaged_ledger_never_takes_the_place_of_its_copy(rig, store, harm):
             "cut": lambda: file.truncate(5000),
             "removed": ledger.unlink,
             "rotten": lambda: os.pwrite(file.fileno(), b"rot", 5000),
-        }[harm]()
+        }[harm.split()[0]]()
     rig.run("heal")
-    assert f"branch {branch} stays as it is" in store.sync().stderr
+    if harm == "cut and compacted":
+        rig.client().put(900, 901).delete(900, 901).close()
+        rig.run("forget", "--id", "drawer_900")
+        assert store.lag()["branch"] != branch
+    assert harm == "cut and compacted" or f"branch {branch} stays as it is" in store.sync().stderr
     assert objects.items() <= store.contents().items()
     assert [action for action, _ in story(store.restore("--branch", branch), 1)] == ["found", "deleted"]
 
@@ -314,6 +331,35 @@ def test_remove_takes_the_secrets_away_and_add_goes_on_where_it_was(rig, store):
     assert "has no replica" in store.sync(exit=2).stderr
     store.add()
     assert len(branches(store)) == 1 and set(before) <= set(store.names())
+    rig.run("replica", "remove", store.url)
+    rig.client().delete(0, 1).close()
+    assert rig.json("forget", "--id", "drawer_0")["removed_replicas"][0].startswith(branches(store)[0])
+    store.add()
     rig.run("replica", "remove", store.url, "--delete-objects", "--yes")
     assert store.names() == ["replica-copy.json", "replica.json"]
     assert "no whole copy" in store.restore(exit=2).done.stderr
+
+
+def test_what_the_ledger_lacks_or_has_damaged_is_not_called_sent(rig, store):
+    rig.seed()
+    with (rig.root / "diary.jsonl").open("w") as file:
+        file.truncate(2 << 30)
+    assert "no replica has it" in store.add(exit=1).stderr
+    (rig.root / "diary.jsonl").unlink()
+
+    rig.client().put(250, 255).close()
+    rig.run("heal")
+    shutil.rmtree(rig.palace)
+    with rig.ledger().open("r+b") as file:
+        os.pwrite(file.fileno(), b"rot", rig.ledger().stat().st_size - 300)
+    for _ in range(2):
+        assert "is damaged, and so its copy is" in store.sync(exit=2).stderr and not store.lag()["up_to_date"]
+
+
+def test_a_ledger_among_mempalaces_files_is_not_one_of_them(rig, store):
+    rig.env["PALACEFS_LEDGER_DIR"] = str(rig.root / "ledgers")
+    rig.seed()
+    store.add()
+    before = store.names()
+    store.sync()
+    assert store.names() == before and not (store.restore().root / "ledgers").exists()

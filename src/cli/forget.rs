@@ -11,6 +11,7 @@ use crate::chroma::names;
 use crate::guard::upkeep::Daemon;
 use crate::history::{Past, forget};
 use crate::ledger::Home;
+use crate::ledger::download::Download;
 use crate::replica::branch::Branch;
 use crate::replica::settings::Replica;
 use crate::store::audit::Verdict;
@@ -18,7 +19,7 @@ use crate::store::audit::Verdict;
 /// Erase deleted drawers from the ledger and its replicas for good, and name the snapshots that still hold them.
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit codes: 0 erased, 1 a replica still has it, 2 a drawer is unknown or is still in the palace, or it could not."
+    after_help = "Exit codes: 0 erased, 1 a replica could not be reached, 2 a drawer is unknown or is still in the palace, or it could not."
 )]
 pub struct Forget {
     /// The drawers, which must have been deleted. A last word that is a directory is the palace
@@ -52,6 +53,8 @@ impl Forget {
         let home = Daemons.home(palace)?;
         let behind: Vec<_> = replicas::send_to_all(&home)?.iter().map(|error| format!("{error:#}")).collect();
         let (branches, exit) = (other_branches(&home)?, if behind.is_empty() { Exit::Done } else { Exit::Attention });
+        let removed = Vec::from_iter(Replica::removed(&home)?.into_iter().map(|(url, id)| format!("{id} in {url}")));
+        let downloads = Vec::from_iter(Download::all(home.location()).iter().map(|dir| dir.display().to_string()));
 
         let has_store = palace.parent().is_some_and(|parent| parent.exists());
         let all = has_store.then(|| stores::open(palace)?.list_of(palace)).transpose()?.unwrap_or_default();
@@ -67,7 +70,7 @@ impl Forget {
         if self.json {
             let forget::Forgotten { ids, versions, damaged_copies, other_palaces, .. } = forgotten;
             output::json(
-                &json!({ "ids": ids, "versions": versions, "snapshots": holding, "later_snapshots": later, "damaged_copies": damaged_copies, "other_palaces": other_palaces, "replicas_behind": behind, "other_branches": branches }),
+                &json!({ "ids": ids, "versions": versions, "snapshots": holding, "later_snapshots": later, "damaged_copies": damaged_copies, "other_palaces": other_palaces, "replicas_behind": behind, "other_branches": branches, "removed_replicas": removed, "downloads": downloads }),
             )?;
             return Ok(exit);
         }
@@ -79,6 +82,11 @@ impl Forget {
             (&forgotten.other_palaces, "copies of the palace, in whose own history it is still to be forgotten"),
             (&behind, "replicas that have it until the guard or `palacefs replica sync` gets through"),
             (&branches, "other branches that may hold it, which `palacefs replica remove URL --branch ID` deletes"),
+            (
+                &removed,
+                "branches of removed replicas that may hold it, and that `palacefs replica add` brings up to date",
+            ),
+            (&downloads, "downloads of an unfinished `restore --from` that may hold it, and can be deleted"),
         ] {
             (!names.is_empty()).then(|| say(clean(format_args!("{what}: {}", names.join(", ")))));
         }

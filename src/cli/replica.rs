@@ -82,7 +82,7 @@ impl Palace {
 
     fn sync(&self) -> anyhow::Result<Exit> {
         let home = self.home_with_replicas()?;
-        let is_level = !names::is_palace(home.palace()) || past::try_to_level(home.palace());
+        let is_level = replicas::level(&home);
         let failures = replicas::send_to_all(&home)?;
         self.list(&home)?;
         failures.iter().for_each(output::complain);

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::output::{self, Meter, clean, note};
 use super::palace_client::Daemons;
+use crate::chroma::names;
 use crate::guard::upkeep::Daemon;
-use crate::ledger::Home;
+use crate::ledger::{Home, files};
 use crate::replica::branch::Summary;
 use crate::replica::send;
 use crate::replica::settings::{Lag, Lock, Replica};
@@ -31,6 +32,8 @@ pub fn send(replica: &Replica, lock: &Lock) -> anyhow::Result<()> {
         note(clean(&notice));
         Daemons.record(palace, format!("send to {}", replica.address()), Verdict::Reported, notice);
     };
+    // Before it too, so that the guard goes on if this process is interrupted.
+    Daemons.replicate(palace);
     let outcome = send::send(replica, lock, &|done, total| meter.show_bytes(done, total), &notice);
     Daemons.replicate(palace);
     outcome
@@ -46,9 +49,19 @@ pub fn send_to_all(home: &Home) -> anyhow::Result<Vec<anyhow::Error>> {
     Ok(Replica::all(home)?.into_iter().filter_map(|replica| send_to(replica).err()).collect())
 }
 
+/// Has the ledger take in all that the palace holds, if that is there. Returns whether it has, and says what it lacks.
+pub fn level(home: &Home) -> bool {
+    if !names::is_palace(home.palace()) {
+        return true;
+    }
+    let (is_level, unrecorded) = (super::past::try_to_level(home.palace()), files::unrecorded(home));
+    unrecorded.iter().for_each(|problem| note(clean(format_args!("{problem}, so no replica has it"))));
+    is_level && unrecorded.is_empty()
+}
+
 /// For the end of a guard.
 pub fn warn_of_lags(root: &Path) {
-    for home in crate::chroma::names::find_palaces(root).iter().filter_map(|palace| Daemons.home(palace).ok()) {
+    for home in names::find_palaces(root).iter().filter_map(|palace| Daemons.home(palace).ok()) {
         for lag in lags(&home).0.iter().filter(|lag| !lag.up_to_date) {
             note(clean(format_args!("{}; `palacefs replica sync` sends the rest", describe(lag))));
         }

@@ -77,8 +77,11 @@ impl Restore {
         let palace = &target.clone().map_or_else(|| source::destination(self.palace.as_deref()), Ok)?;
         let location = if target.is_some() { Location::new(None)? } else { Daemons.home(palace)?.location().clone() };
         let arrival = self.source.fetch(palace, &location, self.at.map(|when| when.start))?;
-        let exit = self.restore(palace, target, Some(&arrival))?;
-        Ok(arrival.download.remove().map(|()| exit)?)
+        let outcome = self.restore(palace, target, Some(&arrival));
+        if outcome.is_ok() || self.dry_run {
+            arrival.download.remove()?;
+        }
+        outcome
     }
 
     fn restore(&self, palace: &Path, target: Option<PathBuf>, arrival: Option<&Arrival>) -> anyhow::Result<Exit> {

@@ -94,6 +94,9 @@ impl Plan {
         };
         let (mut files, covered) = (stored.at(is_past)?, places.reached(|dir| home.location().reach(dir)));
         let replaces_logstream = time.is_none() && take_from_before_removal(&mut files, &stored, &all[at].1, &covered)?;
+        if !is_own && in_place {
+            files.iter_mut().for_each(|file| file.address.place = places.place_for(&file.address));
+        }
         let replaces_logstream = if is_own { replaces_logstream } else { has_fresh_logstream(&files, &places) };
         Ok(Self {
             moment,

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
@@ -10,6 +10,8 @@ use super::export;
 use super::home::{Home, Location};
 use crate::os::disk::{self, Access, Durability};
 use crate::os::removal::{Scratch, remove};
+
+const DIR: &str = "downloads";
 
 pub struct Download {
     home: Home,
@@ -21,10 +23,16 @@ impl Download {
     pub fn open(palace: &Path, location: &Location) -> anyhow::Result<Self> {
         let base = location.chosen.as_ref().or(location.usual.as_ref());
         let base = base.with_context(|| format!("there is no data directory; set HOME or {}", Location::VARIABLE))?;
-        let dir = location.reach(base).join("downloads").join(Home::key(palace));
+        let dir = location.reach(base).join(DIR).join(Home::key(palace));
         Access::own().with_mode(0o700).ensure_dirs(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
         let home = Home::at(&dir)?;
         Ok(Self { _lock: home.lock("download")?, home })
+    }
+
+    /// Those that are waiting for a restore to be run again.
+    pub fn all(location: &Location) -> Vec<PathBuf> {
+        let dir = location.chosen.as_ref().or(location.usual.as_ref()).map(|base| base.join(DIR)).unwrap_or_default();
+        disk::names(&location.reach(&dir)).unwrap_or_default().iter().map(|name| dir.join(name)).collect()
     }
 
     pub fn home(&self) -> &Home {

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 
-pub use super::descent::Identity;
 use super::descent::ancestor;
-use super::frames::{Found, Scanner};
+pub use super::descent::{Identity, Mark, leave_marks};
+use super::frames::{Found, HEADING_LEN, Scanner};
 use super::home::Home;
 use super::retirement::Name;
 use super::{catalogues, files};
@@ -51,7 +51,7 @@ impl Source {
             // An append that fails is taken back before its lock is.
             let stamp = file.lock_shared().and_then(|()| file.metadata()).map(|meta| Stamp::of(&meta));
             let (stamp, identity) = (file.unlock().and(stamp)?, Identity::of(&file)?);
-            Ok(Self { name, collection, stamp, identity, ancestor: ancestor(home, collection, identity)?, file })
+            Ok(Self { name, collection, stamp, identity, ancestor: ancestor(home, collection, &file)?, file })
         };
         names(home)?.into_iter().map(open).collect()
     }
@@ -59,11 +59,17 @@ impl Source {
     /// Where its last whole frame ends, and whether it has damage, from the frame at `start` on.
     pub fn examine(&self, start: u64) -> anyhow::Result<(u64, bool)> {
         let (mut scanner, mut is_damaged) = (Scanner::new(&self.file, self.stamp.len, self.collection)?, false);
-        let Some(dimension) = scanner.stated_dimension else { return Ok((self.stamp.len, true)) };
+        let Some(dimension) = scanner.stated_dimension else {
+            return Ok((self.stamp.len, self.stamp.len > HEADING_LEN as u64));
+        };
         let end = scanner.scan(start, dimension, &|_| true, &mut |found| {
             is_damaged |= matches!(found, Found::Damage(_));
         })?;
         Ok((end, is_damaged))
+    }
+
+    pub fn mark(&self, at: u64) -> io::Result<Mark> {
+        Mark::new(&self.file, at)
     }
 
     /// `None` if it is shorter than that.

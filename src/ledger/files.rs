@@ -67,6 +67,9 @@ struct Seen {
     signatures: BTreeMap<String, String>,
     /// Since when each of the files has been missing whose removal is not recorded yet.
     missing: BTreeMap<String, u64>,
+    /// Why some were not recorded.
+    #[serde(default)]
+    problems: Vec<String>,
 }
 
 fn key(address: &Address) -> String {
@@ -111,6 +114,11 @@ pub fn require_recorded(home: &Home, places: &Places, needed: &[&Address]) -> an
 /// Records the files that have changed. Returns why some were not.
 pub fn record(home: &Home, places: &Places) -> anyhow::Result<Vec<String>> {
     Ok(record_seeing(home, places)?.0)
+}
+
+/// The same answer, from the last time.
+pub fn unrecorded(home: &Home) -> Vec<String> {
+    home.recall::<Seen>(SEEN).unwrap_or_default().problems
 }
 
 fn record_seeing(home: &Home, places: &Places) -> anyhow::Result<(Vec<String>, Seen)> {
@@ -177,7 +185,7 @@ fn record_seeing(home: &Home, places: &Places) -> anyhow::Result<(Vec<String>, S
         }
     }
     appender.flush()?;
-    now.ledger = appender.stamp;
+    (now.ledger, now.problems) = (appender.stamp, problems.clone());
     home.remember(SEEN, &now)?;
     Ok((problems, now))
 }

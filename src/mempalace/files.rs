@@ -157,6 +157,14 @@ impl Places {
         self.dir(*place).filter(|_| disk::stays_inside(name) && name.file_name().is_some()).map(|dir| dir.join(name))
     }
 
+    /// Where a file from another machine belongs. One that only happened to be beside the palace goes to MemPalace's own
+    /// directory, since here the palace's parent may be any directory.
+    pub fn place_for(&self, Address { place, name }: &Address) -> Place {
+        let is_known = KNOWN.iter().any(|(_, names)| names.iter().any(|known| name == Path::new(known)));
+        let is_own = [Place::Config, Place::Home].iter().any(|own| self.dir(*own) == self.dir(Place::Beside));
+        if *place == Place::Beside && !is_known && !is_own { Place::Config } else { *place }
+    }
+
     /// These, and those that were recorded for the same palace: the settings that led to them may be gone.
     pub fn with_recorded(mut self, recorded: Option<&Self>) -> Self {
         let recorded = recorded.filter(|recorded| recorded.dir(Place::Palace) == self.dir(Place::Palace));
@@ -208,9 +216,9 @@ impl Places {
     }
 }
 
-/// Whether a directory is neither MemPalace's working state, nor a palace, an index, a backup or a program.
+/// Whether a directory is neither MemPalace's working state, nor a palace, a ledger, an index, a backup or a program.
 fn holds_data(dir: &Path, name: &str) -> bool {
-    let marks = Part::ALL.map(Part::name).into_iter().chain(["pyvenv.cfg"]);
+    let marks = Part::ALL.map(Part::name).into_iter().chain(["pyvenv.cfg", "ledger.json"]);
     !(NO_DATA.contains(&name)
         || name.starts_with('.')
         || names::origin(name).is_some()

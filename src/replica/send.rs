@@ -6,17 +6,14 @@
 //! A branch is continued only by a ledger that has all that it has, less what was erased on purpose. Any other starts a new
 //! one: that of a cloned machine that was overtaken, or one that has been damaged.
 
-use std::collections::BTreeSet;
-
 use anyhow::{bail, ensure};
 
-use super::branch::Branch;
-use super::fetch::{Fetched, Progress};
+use super::fetch::Progress;
 use super::key::FORMAT;
 use super::manifest::{BranchId, LedgerFile, Manifest, PART_LEN, Part};
 use super::objects::Listing;
 use super::plan::{Step, plan};
-use super::remote::{Damage, LABELS, Remote};
+use super::remote::{LABELS, Remote};
 use super::sent::{Sent, SentFile};
 use super::settings::{Lock, Replica};
 use crate::ledger::export::{self, Source};
@@ -37,6 +34,7 @@ struct Diverged(String);
 pub fn send(replica: &Replica, lock: &Lock, progress: Progress<'_>, notice: &dyn Fn(String)) -> anyhow::Result<()> {
     let (mut sent, started) = (replica.sent()?, now());
     let lag = replica.lag()?;
+    sent.url = lag.url;
     if sent.behind_since.is_none() && !lag.up_to_date {
         sent.behind_since = Some(started.saturating_sub(lag.lag_seconds));
         replica.note(lock, &sent)?;
@@ -48,29 +46,6 @@ pub fn send(replica: &Replica, lock: &Lock, progress: Progress<'_>, notice: &dyn
     sent.behind_since = sent.error.as_ref().map(|_| sent.behind_since.unwrap_or(started));
     let noted = replica.note(lock, &sent);
     outcome.and(noted.map_err(Into::into))
-}
-
-/// Reads the whole replica. What is damaged in this ledger's branch, or in the labels, is noted for the next [`send`].
-pub fn verify(replica: &Replica, progress: Progress<'_>) -> anyhow::Result<(Vec<Damage>, Vec<Fetched>)> {
-    let (before, remote) = (replica.sent()?, replica.connect()?);
-    let all = Branch::all(&remote)?.into_iter().map(|branch| Fetched::read(&remote, branch, None, progress));
-    let (all, mut damage) = (all.collect::<anyhow::Result<Vec<_>>>()?, remote.label_damage()?);
-    let own = all.iter().map(|one| &one.branch).find(|branch| Some(&branch.id) == before.branch.as_ref());
-    // Only this side can tell that the store has gone back to an earlier state.
-    if let Some(id) = before.branch.filter(|_| own.map_or(0, |own| own.manifest.number) < before.manifest.number) {
-        damage.push(Damage::new(&id.manifest(before.manifest.number), "is missing"));
-    }
-    let found = damage.iter().chain(own.iter().flat_map(|own| &own.damage));
-    let found: BTreeSet<_> = found.map(|damage| damage.object.clone()).collect();
-    if !found.is_empty() {
-        let lock = replica.lock()?;
-        let mut sent = replica.sent()?;
-        sent.error = Some("objects were found damaged, and are to be sent again".into());
-        sent.behind_since.get_or_insert_with(now);
-        sent.lost.extend(found);
-        replica.note(&lock, &sent)?;
-    }
-    Ok((damage, all))
 }
 
 struct Sender<'a> {
@@ -86,6 +61,12 @@ impl Sender<'_> {
         if LABELS.iter().any(|label| self.sent.lost.contains(*label)) {
             self.remote.write_labels()?;
         }
+        if let Some((branch, (manifest, files))) = self.sent.branch.clone().zip(self.sent.pending.clone()) {
+            if self.remote.manifest(&branch.manifest(manifest.number))?.is_ok_and(|found| found == manifest) {
+                (self.sent.manifest, self.sent.files) = (manifest, files);
+            }
+            self.sent.pending = None;
+        }
         for _ in 0..8 {
             let branch = self.sent.branch.clone().map_or_else(|| self.start_branch(), Ok)?;
             match self.attempt(&branch) {
@@ -94,16 +75,28 @@ impl Sender<'_> {
                     let new = self.start_branch()?;
                     notice(format!("{error}; branch {branch} stays as it is, and this palace goes on in branch {new}"));
                 }
-                outcome => return outcome,
+                outcome => return outcome.and_then(|()| self.require_undamaged()),
             }
         }
         bail!("the store does not keep what is written to it")
     }
 
+    fn require_undamaged(&self) -> anyhow::Result<()> {
+        let Some((name, _)) = self.sent.files.iter().find(|(_, file)| file.is_damaged) else { return Ok(()) };
+        bail!("the ledger's {name} is damaged, and so its copy is; run `palacefs heal`")
+    }
+
     fn start_branch(&mut self) -> anyhow::Result<BranchId> {
         let (branch, replica) = (BranchId::generate()?, self.sent.replica.clone());
         let (behind_since, error) = (self.sent.behind_since.or(Some(now())), self.sent.error.take());
-        *self.sent = Sent { replica, branch: Some(branch.clone()), behind_since, error, ..Sent::default() };
+        *self.sent = Sent {
+            replica,
+            url: self.sent.url.clone(),
+            branch: Some(branch.clone()),
+            behind_since,
+            error,
+            ..Sent::default()
+        };
         Ok(self.replica.note(self.lock, self.sent).map(|()| branch)?)
     }
 
@@ -137,7 +130,7 @@ impl Sender<'_> {
         self.remote.objects().put(&branch.head(), self.remote.seal(&branch.head(), Some(manifest), &[])?)
     }
 
-    /// Goes on from a manifest that this side has no note of. Unless the ledger has all of it, the next attempt diverges.
+    /// Goes on from a manifest that this side has no note of. The ledger must have all of it.
     fn take_over(&mut self, branch: &BranchId, number: u64) -> anyhow::Result<()> {
         ensure!(number > self.sent.manifest.number, "the store refuses a manifest that it does not list");
         let manifest =
@@ -161,8 +154,13 @@ impl Sender<'_> {
         Ok(true)
     }
 
-    /// The steps that make `source` of the file that was `sent`.
-    fn steps(&self, branch: &BranchId, source: &Source, sent: Option<&LedgerFile>) -> anyhow::Result<Vec<Step>> {
+    /// The steps that make `source` of the file that was `sent`, and whether it is known to have damage.
+    fn steps(
+        &self,
+        branch: &BranchId,
+        source: &Source,
+        sent: Option<&LedgerFile>,
+    ) -> anyhow::Result<(Vec<Step>, bool)> {
         let lacks = || Diverged(format!("the ledger's {} has lost or changed what was sent of it", source.name));
         let (nothing, last) = (LedgerFile { name: String::new(), parts: Vec::new() }, &self.sent.manifest);
         let (file, known) = (sent.unwrap_or(&nothing), sent.and_then(|file| self.sent.files.get(&file.name)));
@@ -176,14 +174,14 @@ impl Sender<'_> {
                 |known: &SentFile| known.identity != source.identity && known.ancestor == source.ancestor;
             let (len, is_damaged) = source.examine(0)?;
             ensure!(known.is_some_and(is_compacted) && !is_damaged, lacks());
-            return Ok(plan(&nothing, len, None, |_| false));
+            return Ok((plan(&nothing, len, None, |_| false), false));
         }
-        let (len, sent_at) = (source.examine(file.len())?.0, (last.number > 0).then_some(last.time));
+        let ((len, is_damaged), sent_at) = (source.examine(file.len())?, (last.number > 0).then_some(last.time));
         let steps = plan(file, len.max(file.len()), sent_at, |part| self.sent.lost.contains(&branch.object(part)));
         // Rot must not take the place of a good copy.
         let resent = file.placed().enumerate().filter(|(n, _)| !matches!(steps.get(*n), Some(Step::Keep(_))));
         ensure!(self.has(source, resent.map(|(_, placed)| placed))?, lacks());
-        Ok(steps)
+        Ok((steps, is_damaged || known.is_some_and(|known| known.is_damaged)))
     }
 
     /// Sends the next manifest with its parts, if anything has changed. False if its number is taken.
@@ -198,7 +196,9 @@ impl Sender<'_> {
             let is_its = |file: &&LedgerFile| source_of(file, last, sources).is_some_and(|one| one.name == source.name);
             self.steps(branch, source, last.files.iter().find(is_its))
         };
-        let steps = sources.iter().map(steps).collect::<anyhow::Result<Vec<_>>>()?;
+        let (steps, damaged): (Vec<_>, Vec<_>) = sources.iter().map(steps).collect::<anyhow::Result<_>>()?;
+        let files =
+            sources.iter().zip(damaged).map(|(one, is_damaged)| (one.name.clone(), SentFile::of(one, is_damaged)));
         let (machine, palace, horizon) = (processes::machine_name(), about.palace, about.horizon);
         let mut next = Manifest { format: FORMAT, number: 0, time, machine, palace, horizon, files: Vec::new() };
         if last.number == 0 {
@@ -207,17 +207,24 @@ impl Sender<'_> {
         next.number = last.number + 1;
         let inline = self.write_parts(branch, &mut next, sources, steps)?;
         let name = branch.manifest(next.number);
-        if next.files != last.files || last.number == 0 || self.sent.lost.contains(&branch.manifest(last.number)) {
-            if !self.remote.objects().create(&name, self.remote.seal(&name, Some(&next), &inline)?)? {
+        let is_new =
+            next.files != last.files || last.number == 0 || self.sent.lost.contains(&branch.manifest(last.number));
+        let marks = sources.iter().zip(&next.files).map(|(source, file)| source.mark(file.len()));
+        self.replica.leave_marks(&marks.collect::<Result<Vec<_>, _>>()?)?;
+        self.sent.behind_since.get_or_insert(time);
+        if is_new {
+            self.sent.pending = Some((next.clone(), files.clone().collect()));
+            self.replica.note(self.lock, self.sent)?;
+            let is_written = self.remote.objects().create(&name, self.remote.seal(&name, Some(&next), &inline)?)?;
+            crash::point("replica-manifest-sent");
+            self.sent.pending = None;
+            if !is_written {
                 return Ok(false);
             }
-            crash::point("replica-manifest-sent");
             self.sent.manifest = next;
         }
-        self.sent.files = sources.iter().map(|source| (source.name.clone(), SentFile::of(source))).collect();
-        self.sent.behind_since.get_or_insert(time);
-        self.sent.lost.clear();
-        Ok(self.replica.note(self.lock, self.sent).map(|()| true)?)
+        self.sent.files = files.collect();
+        Ok(true)
     }
 
     /// Lists the files in `next`, and sends their new parts. Returns the last of those, which goes with the manifest.

@@ -14,11 +14,14 @@ pub struct SentFile {
     pub stamp: Stamp,
     pub identity: Identity,
     pub ancestor: Identity,
+    /// It had damage by then.
+    #[serde(default)]
+    pub is_damaged: bool,
 }
 
 impl SentFile {
-    pub fn of(source: &Source) -> Self {
-        Self { stamp: source.stamp, identity: source.identity, ancestor: source.ancestor }
+    pub fn of(source: &Source, is_damaged: bool) -> Self {
+        Self { stamp: source.stamp, identity: source.identity, ancestor: source.ancestor, is_damaged }
     }
 }
 
@@ -26,10 +29,16 @@ impl SentFile {
 pub struct Sent {
     /// The id of the replica's label.
     pub replica: String,
+    /// For when the replica has been removed.
+    #[serde(default)]
+    pub url: String,
     pub branch: Option<BranchId>,
     /// The last that the store has taken.
     pub manifest: Manifest,
     pub files: BTreeMap<String, SentFile>,
+    /// The same two for a manifest that the store may or may not have taken.
+    #[serde(default)]
+    pub pending: Option<(Manifest, BTreeMap<String, SentFile>)>,
     /// Of its objects, as the store has listed them.
     pub sizes: BTreeMap<String, u64>,
     /// Objects that were found missing or damaged, and are to be sent again.

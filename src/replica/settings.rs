@@ -8,6 +8,7 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use super::address::{Address, Variables};
+use super::branch::Branch;
 use super::key::{self, FORMAT, Key, Label};
 use super::manifest::BranchId;
 use super::remote::Remote;
@@ -136,6 +137,28 @@ impl Replica {
 
     pub(super) fn note(&self, _: &Lock, sent: &Sent) -> io::Result<()> {
         self.home.files().replace(&self.path("sent"), &serde_json::to_vec(sent)?, Durability::Synced)
+    }
+
+    pub(super) fn leave_marks(&self, marks: &[export::Mark]) -> io::Result<()> {
+        export::leave_marks(&self.home, &self.name, marks)
+    }
+
+    /// Whether this ledger has written the last manifest of `branch`, and no clone of it.
+    pub fn has_written(&self, branch: &Branch) -> io::Result<bool> {
+        let sent = self.sent()?;
+        let last = sent.pending.map_or(sent.manifest.number, |(pending, _)| pending.number);
+        Ok(branch.manifest.number <= last && !branch.is_outdated)
+    }
+
+    /// The URL and the branch of each that has been removed, and has kept its objects.
+    pub fn removed(home: &Home) -> io::Result<Vec<(String, BranchId)>> {
+        let (names, mut found) = (disk::names(home.dir())?, Vec::new());
+        let is_removed =
+            |name: &&String| name.strip_suffix(".sent").is_some_and(|name| !names.contains(&format!("{name}.json")));
+        for name in names.iter().filter(is_removed) {
+            found.extend(read_json::<Sent>(&home.dir().join(name))?.and_then(|sent| Some((sent.url, sent.branch?))));
+        }
+        Ok(found)
     }
 
     /// For when its branch has been erased.

@@ -14,7 +14,7 @@ use crate::guard::upkeep::Daemon;
 use crate::ledger::Home;
 use crate::mempalace::files::{Installation, Place, Places};
 use crate::os::file::Stat;
-use crate::os::{disk, mounts};
+use crate::os::mounts;
 use crate::replica::address::{Address, Variables};
 use crate::replica::remote::{Locked, Remote};
 use crate::replica::settings::Replica;
@@ -40,15 +40,14 @@ impl Add {
         let palace = home.palace();
         ensure!(names::is_palace(palace) || home.about()?.is_some(), "{} is no palace of Chroma", palace.display());
         let (remote, variables) = self.reach(&address, &home).with_context(|| format!("cannot add {address}"))?;
-        let level = || past::level(&mut PalaceClient::beside_others(palace)?);
-        let is_level = home.is_linked() && (!names::is_palace(palace) || past::try_to_level(palace));
-        let is_level = is_level || (!home.is_linked() && level().map(|()| true)?);
+        if names::is_palace(palace) && !home.is_linked() {
+            past::level(&mut PalaceClient::beside_others(palace)?)?;
+        }
+        let is_level = replicas::level(&home);
 
         let replica = Replica::new(&Daemons.home(palace)?, &address, variables, &remote);
         replica.save()?;
         let lock = replica.lock()?;
-        // So that the guard goes on if this process is interrupted.
-        Daemons.replicate(palace);
         let sent = replicas::send(&replica, &lock).with_context(|| format!("{address} is added, and is behind"));
         self.palace.list(replica.home())?;
         Ok(if sent.inspect_err(output::complain).is_ok() && is_level { Exit::Done } else { Exit::Attention })
@@ -59,13 +58,10 @@ impl Add {
         let variables = Variables::from_env(address)?;
         let known = Replica::load(home, &Replica::name_of(address)).ok().flatten();
         let mut chosen = None;
-        // The directory may be where a disk is mounted, or on one.
-        if let (Some(_), Address::Directory(dir)) = (&known, address) {
-            ensure!(
-                !disk::names(dir)?.is_empty(),
-                "the replica is not there; plug in its disk, or to start it anew run `palacefs replica remove` first"
-            );
-        }
+        // It may be where a disk is mounted, or on one.
+        let is_expected = known.is_some() && matches!(address, Address::Directory(_));
+        let absent =
+            "the replica is not there; plug in its disk, or to start it anew run `palacefs replica remove` first";
         let choose = || {
             note(
                 "Keep the passphrase off this machine too. It cannot be recovered, and without it the replica is useless.",
@@ -75,11 +71,13 @@ impl Add {
         if let Address::Directory(dir) = address {
             require_apart(dir, home)?;
             if !dir.try_exists()? {
+                ensure!(!is_expected, absent);
                 chosen = Some(choose()?);
                 std::fs::create_dir_all(dir)?;
             }
         }
         let found = Locked::find(address, &variables, known.as_ref().map(Replica::label))?;
+        ensure!(!is_expected || found.label().is_some(), absent);
         let is_other = |known: &Replica| {
             known.variables().endpoint() != variables.endpoint() && found.label() != Some(known.label())
         };

@@ -45,7 +45,16 @@ impl Remove {
             let id = Branch::ids(&remote)?.into_iter().find(|id| id.to_string() == wanted);
             let id = id
                 .with_context(|| format!("{address} has no branch {wanted:?}; `palacefs replica verify` lists them"))?;
-            let described = replicas::describe_branch(&Branch::read(&remote, id.clone())?.summary());
+            let found = Branch::read(&remote, id.clone())?;
+            if self.delete_objects {
+                let advice =
+                    "a clone of this machine has gone on with the branch; remove the replica without --delete-objects";
+                ensure!(replica.has_written(&found)?, advice);
+            } else {
+                let kept = replicas::send(&replica, &replica.lock()?);
+                kept.context("no branch is deleted until this palace's own is whole")?;
+            }
+            let described = replicas::describe_branch(&found.summary());
             if !self.yes && !output::confirm(&clean(format_args!("Delete branch {described}, for good?")))? {
                 note("nothing was changed");
                 return Ok(Exit::Attention);

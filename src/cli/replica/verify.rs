@@ -10,7 +10,6 @@ use crate::ledger::Home;
 use crate::replica::branch::Summary;
 use crate::replica::fetch::Fetched;
 use crate::replica::remote::Damage;
-use crate::replica::send;
 use crate::replica::settings::{Lag, Replica};
 
 /// Fields may be added, never changed.
@@ -61,7 +60,7 @@ pub fn run(home: &Home, as_json: bool) -> anyhow::Result<Exit> {
 
 fn verify(replica: &Replica) -> anyhow::Result<Report> {
     let meter = Meter::new("reading, in kB");
-    let (mut damage, all) = send::verify(replica, &|done, total| meter.show_bytes(done, total))?;
+    let (mut damage, all) = crate::replica::verify::verify(replica, &|done, total| meter.show_bytes(done, total))?;
     damage.extend(all.iter().flat_map(|one| one.branch.damage.clone()));
     let report = |one: &Fetched| BranchReport {
         summary: one.branch.summary(),

@@ -13,7 +13,7 @@ use crate::ledger::download::Download;
 use crate::ledger::{Home, Location};
 use crate::os::disk;
 use crate::replica::address::{Address, Variables};
-use crate::replica::branch::Branch;
+use crate::replica::branch::{Branch, Summary};
 use crate::replica::fetch::Fetched;
 use crate::replica::remote::{Damage, Locked, Remote};
 
@@ -34,7 +34,7 @@ pub struct Source {
 
 pub struct Arrival {
     pub address: Address,
-    pub branch: String,
+    pub branch: Summary,
     pub download: Download,
     /// The moment to restore.
     pub time: Option<u64>,
@@ -70,7 +70,11 @@ impl Source {
             damage.iter().for_each(|damage| note(clean(format_args!("the replica's {damage}"))));
             let (time, is_complete) = (self.moment(&fetched, download.home(), time)?, fetched.is_complete());
             let is_moment_whole = time.is_some() && time <= fetched.whole_until();
-            let (address, branch) = (address.clone(), fetched.branch.id.to_string());
+            let (address, branch) = (address.clone(), fetched.branch.summary());
+            note(clean(format_args!("from branch {}", replicas::describe_branch(&branch))));
+            if time.map(time::timestamp) > branch.time {
+                note("that is before the time that you ask for; it lacks whatever was changed in between");
+            }
             anyhow::Ok(Arrival { address, branch, download, time, damage, is_complete, is_moment_whole })
         };
         fetch().with_context(|| format!("cannot restore from {address}"))
