@@ -33,12 +33,14 @@ def sender_peak(daemon: int, work: Callable[[], object]) -> int:
     peak, thread = 0, threading.Thread(target=work)
     thread.start()
     while thread.is_alive():
-        for children in Path(f"/proc/{daemon}/task").glob("*/children"):
+        for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError, IndexError):
-                for child in (Path("/proc", pid) for pid in children.read_text().split()):
-                    if b"\0send\0" in (child / "cmdline").read_bytes():
-                        peak = max(peak, int((child / "status").read_text().split("VmHWM:")[1].split()[0]) << 10)
-        time.sleep(0.02)
+                if b"\0send\0" in (process / "cmdline").read_bytes():
+                    status = (process / "status").read_text()
+                    if f"PPid:\t{daemon}\n" in status:
+                        peak = max(peak, int(status.split("VmHWM:")[1].split()[0]) << 10)
+        time.sleep(0.05)
+    assert peak, "the sender was too quick to be seen"
     return peak
 
 
@@ -60,9 +62,9 @@ def run(bench: Bench, count: int) -> None:
     restic = [str(TOOLS / "restic/bin/restic"), "-q", "-r", f"s3:{relays['restic'].url}/{s3.BUCKET}/restic"]
     litestream, config = TOOLS / "litestream/bin/litestream", home / "litestream.yml"
     replica = {"url": f"s3://{s3.BUCKET}/litestream", "endpoint": relays["litestream"].url, "force-path-style": True}
-    config.write_text(
-        json.dumps({"dbs": [{"path": str(database), "meta-path": str(home / "meta"), "replica": replica}]})
-    )
+    watched = {"path": str(database), "meta-path": str(home / "meta"), "replica": replica}
+    # So that its compactions, which send the first copy again, are not counted against it.
+    config.write_text(json.dumps({"dbs": [watched], "levels": [{"interval": "24h"}]}))
 
     def is_sent() -> bool:
         return bool(bench.ask("replica", "list", palace)["replicas"][0]["up_to_date"])
