@@ -249,7 +249,7 @@ def test_the_passphrase_comes_from_a_file_as_people_save_it_or_from_the_terminal
     for text, cause in [("", "is empty"), ("a\nb", "one line"), ("a" * 5000, "longer than")]:
         (new.home / "secret").write_text(text)
         assert cause in store.restore("--passphrase-file=~/secret", machine=new, env=env, exit=2).done.stderr
-    (new.home / "secret").write_bytes(f"\ufeff{PASSPHRASE}\r\n".encode())
+    (new.home / "secret").write_bytes(f"\ufeff{PASSPHRASE} \r\n \r\n".encode())
     assert held(store.restore("--passphrase-file=~/secret", machine=new, env=env)) == rig.live
 
 

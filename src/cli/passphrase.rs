@@ -40,8 +40,8 @@ impl Passphrase {
             (None, Some(value)) => value.into_string().ok().with_context(|| format!("{VARIABLE} is not UTF-8"))?,
             (None, None) => ask()?,
         };
-        let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
-        ensure!(!text.trim().is_empty(), "the passphrase is empty");
+        let text = text.trim_start_matches('\u{feff}').trim_end();
+        ensure!(!text.is_empty(), "the passphrase is empty");
         ensure!(text.len() <= LONGEST, "the passphrase is longer than {LONGEST} bytes");
         // It may have to be typed on the next machine.
         ensure!(!text.contains(char::is_control), "the passphrase must be one line, with no control characters");

@@ -1,11 +1,13 @@
 //! Which stretches of a file to send, so that its parts stay few however often it grows.
 //!
-//! All parts but the last few are full. The small ones are joined by sending their bytes again from the ledger, so
+//! All parts but the last few are large. The small ones are joined by sending their bytes again from the ledger, so
 //! nothing is ever downloaded.
 
 use super::manifest::{LedgerFile, PART_LEN, Part};
 
-/// A file has at most this many parts that are not full.
+/// A part of this length is never sent again, so a small change costs little more than this.
+const LARGE: u64 = PART_LEN / 4;
+/// A file has at most this many parts that are smaller.
 const MOST_SMALL: usize = 32;
 
 #[derive(Debug)]
@@ -33,8 +35,8 @@ pub fn plan(file: &LedgerFile, len: u64, sent_at: Option<u64>, is_lost: impl Fn(
 
 /// How many of the last parts are sent again with `added` bytes.
 fn to_join(parts: &[Part], added: u64) -> usize {
-    let small: Vec<_> = parts.iter().rev().map(|part| part.len).take_while(|len| *len < PART_LEN).collect();
-    if added + small.iter().sum::<u64>() >= PART_LEN {
+    let small: Vec<_> = parts.iter().rev().map(|part| part.len).take_while(|len| *len < LARGE).collect();
+    if added + small.iter().sum::<u64>() >= LARGE {
         return small.len();
     }
     if added == 0 || small.len() < MOST_SMALL {
@@ -71,7 +73,7 @@ mod tests {
             file.parts = plan(&file, len, Some(time as u64), |_| false).into_iter().map(part).collect();
             lengths.push(len);
             assert_eq!(file.len(), len);
-            assert!(file.parts.len() as u64 <= len / PART_LEN + MOST_SMALL as u64);
+            assert!(file.parts.len() as u64 <= len / LARGE + MOST_SMALL as u64);
         }
         sent
     }
@@ -84,6 +86,11 @@ mod tests {
         ) {
             grow(&appends);
         }
+    }
+
+    #[test]
+    fn a_small_change_does_not_send_the_end_of_the_first_copy_again() {
+        assert_eq!(grow(&[2 * PART_LEN - 1, 20_000]), 2 * PART_LEN - 1 + 20_000);
     }
 
     #[test]
