@@ -87,7 +87,7 @@ def test_an_upload_and_a_restore_go_on_where_they_were_interrupted(rig, store):
     new = store.restore(env=store.env | {"PALACEFS_CRASH_AT": "replica-part-fetched:4"}, exit=-9)
     assert not new.root.exists()
     # Had it to read this again, it would fail.
-    (downloaded,) = new.home.glob(".local/share/palacefs/downloads/*/*f.log")
+    (downloaded,) = new.home.glob(".local/share/palacefs/downloads/*/*0000000f.log")
     assert LARGE[:1000] in downloaded.read_bytes()
     for name in before:
         store.delete(name)

@@ -127,7 +127,7 @@ def test_objects_stay_few_and_what_has_expired_goes(rig, store):
     rig.client(name="other_collection").call("drop")
     rig.close_clients()
     rig.run("acknowledge")
-    until(lambda: sum(path.stat().st_size for path in rig.ledger_dir().glob("*f.log")) < 50_000, "the erasure")
+    until(lambda: sum(path.stat().st_size for path in rig.ledger_dir().glob("*0000000f.log")) < 50_000, "the erasure")
     until(lambda: len(rig.ledgers()) == 1, "the dropped collection to expire")
     rig.unmount()
     assert sum(map(len, store.contents().values())) < size / 4 and len(branches(store)) == 1
