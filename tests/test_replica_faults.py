@@ -51,7 +51,7 @@ def assert_catches_up(rig, store):
 @pytest.mark.parametrize(
     ("work", "step"),
     [("upload", "part-sent"), ("upload", "manifest-sent")]
-    + [("compaction", step) for step in ("part-sent", "manifest-sent", "head-sent")],
+    + [("compaction", step) for step in ("part-sent", "manifest-sent", "head-sent", "cleared")],
 )
 def test_a_killed_guard_leaves_a_true_state(rig, store, work, step):
     sent = fall_behind(rig, store, work)
@@ -227,6 +227,33 @@ def test_settings_that_cannot_be_read_are_reported(rig, store):
     rig.run("status")
 
 
+def test_a_guard_that_could_not_read_the_settings_tries_again_by_itself(rig, store):
+    rig.seed().mount()
+    store.add()
+    (settings,) = rig.ledger_dir().glob("replica-*.json")
+    whole = settings.read_bytes()
+    settings.write_text("{")
+    rig.client().put(250, 255)
+    until(lambda: any("is damaged" in entry["reason"] for entry in rig.entries("failed")), "the failure")
+    settings.write_bytes(whole)
+    until(lambda: store.lag()["up_to_date"], "the replica to catch up")
+    assert held(store.restore()) == rig.live
+
+
+def test_no_other_branch_is_deleted_while_this_one_has_an_altered_object(rig, store):
+    rig.seed()
+    store.add()
+    old, new = store.lag()["branch"], store.restore()
+    store.add(new)
+    harm(store, next(name for name in store.names() if old not in name and name.endswith(".manifest")), "altered")
+    before, removal = store.contents(), ["replica", "remove", store.url, "--branch", old, "--yes", new.palace]
+    assert "own is whole" in new.run(*removal, exit=2).stderr
+    assert {name for name in before if old in name} <= set(store.names())
+    new.run("replica", "verify", new.palace, exit=1)
+    new.run(*removal)
+    assert held(store.restore()) == rig.live and not any(old in name for name in store.names())
+
+
 def test_the_passphrase_comes_from_a_file_as_people_save_it_or_from_the_terminal(rig, store):
     rig.seed()
     env = {name: value for name, value in store.env.items() if name != "PALACEFS_PASSPHRASE"}
@@ -296,6 +323,21 @@ else:
         rig.client().put(280, 330).close()
         subprocess.run(["mount", "-o", "remount,size=200m", store.disk], check=True)
         assert_catches_up(rig, store)
+
+    def test_a_deletion_that_fails_half_way_is_not_sent_again_and_can_be_repeated(rig, store):
+        three_states(rig, store)
+        rig.mount()
+        (last,) = store.dir.glob("branches/*/*3.manifest")
+        last = store.point / last.relative_to(store.disk)
+        removal = ["replica", "remove", store.url, "--delete-objects", "--yes"]
+        assert "is left" in rig.run(*removal, under=failing("unlink", "EIO", [last]), exit=2).stderr
+        left = store.contents()
+        rig.client().put(250, 255).close()
+        rig.unmount()
+        assert store.contents() == left and last.exists()
+        store.add()
+        rig.run(*removal)
+        assert store.names() == LABELS
 
     def test_a_whole_disk_with_no_hard_links_serves_and_its_mount_point_is_not_filled(rig, store):
         rig.seed()

@@ -77,7 +77,7 @@ impl Palace {
                 say("nothing is guarding the palace, so its changes are sent only by `palacefs replica sync`");
             }
         }
-        Ok(!problems.is_empty() || lags.iter().any(|lag| lag.overdue))
+        Ok(replicas::are_failing(&lags, &problems))
     }
 
     fn sync(&self) -> anyhow::Result<Exit> {

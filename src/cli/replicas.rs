@@ -25,6 +25,11 @@ pub fn lags(home: &Home) -> (Vec<Lag>, Vec<String>) {
     (lags, problems)
 }
 
+/// Whether what [`lags`] has found needs attention.
+pub fn are_failing(lags: &[Lag], problems: &[String]) -> bool {
+    !problems.is_empty() || lags.iter().any(|lag| lag.overdue)
+}
+
 /// Sends what the replica lacks, with its progress. A guard goes on trying after a failure.
 pub fn send(replica: &Replica, lock: &Lock) -> anyhow::Result<()> {
     let (meter, palace) = (Meter::new("sending, in kB"), replica.home().palace());

@@ -3,7 +3,6 @@
 
 use std::io;
 use std::path::Path;
-use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +18,7 @@ use crate::chroma::{SeqId, tables};
 use crate::ledger::catalogues::Catalogues;
 use crate::ledger::{Anchor, Content, Home, Ledger, Origin, Record, Scope, catalogues, migration};
 use crate::os::disk::{Stamp, if_found, with_suffix};
-use crate::os::file::Stat;
+use crate::os::file::Identity;
 use crate::sqlite::{Database, Mode};
 use crate::store::audit::Verdict;
 
@@ -32,7 +31,7 @@ const COMPARED: &str = "compared.json";
 pub struct DatabaseFiles {
     stamps: [Option<Stamp>; 2],
     /// Tells a file that was emptied from a new one.
-    identity: Option<(u64, Option<SystemTime>)>,
+    identity: Option<Identity>,
 }
 
 impl DatabaseFiles {
@@ -40,7 +39,7 @@ impl DatabaseFiles {
         let database = palace.join(DATABASE);
         let (meta, log) = (if_found(database.symlink_metadata())?, Stamp::at(&with_suffix(&database, "-wal"))?);
         let stamps = [meta.as_ref().map(Stamp::of), log.filter(|log| log.len > 0)];
-        Ok(Self { stamps, identity: meta.map(|meta| (meta.inode(), meta.created().ok())) })
+        Ok(Self { stamps, identity: meta.as_ref().map(Identity::of) })
     }
 
     /// As they were when the ledger was last known to have all that is in them. If its own files have changed since,

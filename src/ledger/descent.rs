@@ -5,7 +5,6 @@
 
 use std::fs::File;
 use std::io;
-use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
@@ -13,21 +12,11 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::home::Home;
 use crate::chroma::CollectionId;
 use crate::os::disk::{self, Durability};
-use crate::os::file::{FileAt, Stat};
+use crate::os::file::{FileAt, Identity};
 use crate::store::read_json;
 
 /// Ends the names of the files in which those who copy the ledger leave their marks.
 const MARKS: &str = ".marks";
-
-/// A file's inode, and when that was made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity(u64, Option<SystemTime>);
-
-impl Identity {
-    pub(super) fn of(file: &File) -> io::Result<Self> {
-        file.metadata().map(|meta| Self(meta.inode(), meta.created().ok()))
-    }
-}
 
 /// A place in a file, with the checksum of the bytes just before it. A file that was cut and has grown again lacks it.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -42,7 +31,7 @@ impl Mark {
         let mut bytes = vec![0; at.min(4096) as usize];
         let start = at - bytes.len() as u64;
         let checksum = (at <= file.metadata()?.len()).then(|| file.read_exact_at(&mut bytes, start)).transpose()?;
-        Ok(Self { file: Identity::of(file)?, at, checksum: checksum.map(|()| xxh3_64(&bytes)) })
+        Ok(Self { file: Identity::of(&file.metadata()?), at, checksum: checksum.map(|()| xxh3_64(&bytes)) })
     }
 
     fn is_in(&self, file: &File) -> io::Result<bool> {
@@ -56,7 +45,7 @@ pub fn leave_marks(home: &Home, reader: &str, marks: &[Mark]) -> io::Result<()> 
 }
 
 fn has_its_marks(home: &Home, file: &File) -> io::Result<bool> {
-    let (identity, mut has_all) = (Identity::of(file)?, true);
+    let (identity, mut has_all) = (Identity::of(&file.metadata()?), true);
     for name in disk::names(home.dir())?.iter().filter(|name| name.ends_with(MARKS)) {
         let marks = read_json::<Vec<Mark>>(&home.dir().join(name))?.unwrap_or_default();
         for mark in marks.iter().filter(|mark| mark.file == identity) {
@@ -81,7 +70,7 @@ fn note_name(collection: CollectionId) -> String {
 
 /// The file from which compactions alone have led to this one.
 pub fn ancestor(home: &Home, collection: CollectionId, file: &File) -> io::Result<Identity> {
-    let identity = Identity::of(file)?;
+    let identity = Identity::of(&file.metadata()?);
     Ok(match read_json::<Descent>(&home.dir().join(note_name(collection)))? {
         Some(descent) if descent.old == identity || descent.new.is_in(file)? => descent.ancestor,
         _ => identity,
@@ -92,6 +81,6 @@ pub fn ancestor(home: &Home, collection: CollectionId, file: &File) -> io::Resul
 pub fn note(home: &Home, collection: CollectionId, old: &File, new: &File) -> io::Result<()> {
     let new = Mark::new(new, new.metadata()?.len())?;
     let ancestor = if has_its_marks(home, old)? { ancestor(home, collection, old)? } else { new.file };
-    let note = serde_json::to_vec(&Descent { ancestor, old: Identity::of(old)?, new })?;
+    let note = serde_json::to_vec(&Descent { ancestor, old: Identity::of(&old.metadata()?), new })?;
     home.files().replace(&home.dir().join(note_name(collection)), &note, Durability::Synced)
 }

@@ -5,14 +5,14 @@ use std::fs::File;
 use std::io;
 
 use super::descent::ancestor;
-pub use super::descent::{Identity, Mark, leave_marks};
+pub use super::descent::{Mark, leave_marks};
 use super::frames::{Found, HEADING_LEN, Scanner};
 use super::home::Home;
 use super::retirement::Name;
 use super::{catalogues, files};
 use crate::chroma::CollectionId;
 use crate::os::disk::{self, Stamp, if_found};
-use crate::os::file::FileAt;
+use crate::os::file::{FileAt, Identity};
 use crate::store::Overtaken;
 
 /// The collection whose file this is, if it is one that a copy of the ledger has.
@@ -49,8 +49,8 @@ impl Source {
         let open = |(name, collection): (String, CollectionId)| {
             let file = if_found(disk::options().open(home.dir().join(&name)))?.ok_or(Overtaken)?;
             // An append that fails is taken back before its lock is.
-            let stamp = file.lock_shared().and_then(|()| file.metadata()).map(|meta| Stamp::of(&meta));
-            let (stamp, identity) = (file.unlock().and(stamp)?, Identity::of(&file)?);
+            let meta = file.lock_shared().and_then(|()| file.metadata());
+            let (stamp, identity) = file.unlock().and(meta).map(|meta| (Stamp::of(&meta), Identity::of(&meta)))?;
             Ok(Self { name, collection, stamp, identity, ancestor: ancestor(home, collection, &file)?, file })
         };
         names(home)?.into_iter().map(open).collect()

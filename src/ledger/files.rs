@@ -10,7 +10,6 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
-use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use rustc_hash::FxHashSet;
@@ -21,7 +20,7 @@ use super::{History, Home, Ledger, Reader, Record, Retention, Scope};
 use crate::chroma::{CollectionId, SeqId, catalogue, names};
 use crate::mempalace::files::{Address, LOGSTREAM, OtherFile, Place, Places, last_event};
 use crate::os::disk::Stamp;
-use crate::os::file::Stat;
+use crate::os::file::{Identity, Stat};
 use crate::sqlite::{Error, Exclusive, Mode, UnlockedDb, copy, raw};
 use crate::store;
 
@@ -46,8 +45,7 @@ pub struct FileVersion {
     pub mode: u32,
     len: u64,
     chunks: Vec<String>,
-    /// The file's inode, and when that was made.
-    identity: (u64, Option<SystemTime>),
+    identity: Identity,
     /// Of the logstream's events.
     pub last_row: Option<i64>,
 }
@@ -55,7 +53,7 @@ pub struct FileVersion {
 impl FileVersion {
     /// Whether the file that this is a version of is still at `path`, as opposed to gone or made anew.
     pub fn has_survived(&self, path: &Path) -> bool {
-        path.metadata().is_ok_and(|meta| (meta.inode(), meta.created().ok()) == self.identity)
+        path.metadata().is_ok_and(|meta| Identity::of(&meta) == self.identity)
     }
 }
 
@@ -237,7 +235,7 @@ impl Appender {
         let before = source.metadata()?;
         let size = (before.len() / 512).next_power_of_two().max(16 << 10);
         let (mode, len) = (file.meta.permission_bits(), before.len());
-        let (address, identity) = (file.address.clone(), (file.meta.inode(), file.meta.created().ok()));
+        let (address, identity) = (file.address.clone(), Identity::of(&file.meta));
         let mut version = FileVersion { address, mode, len, chunks: Vec::new(), identity, last_row };
         for at in (0..len).step_by(size as usize) {
             let mut chunk = vec![0; size.min(len - at) as usize];

@@ -8,13 +8,25 @@ use std::os::unix::ffi::OsStrExt;
 pub use std::os::unix::fs::FileExt as FileAt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
+use std::time::SystemTime;
 
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
+use serde::{Deserialize, Serialize};
 
 /// Tells a file from every other on this machine, whatever its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FileId(u64, u64);
+
+/// A file's inode, and when that was made. Unlike a [`FileId`] it can be stored, and tells a file from a later one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity(u64, Option<SystemTime>);
+
+impl Identity {
+    pub fn of(meta: &Metadata) -> Self {
+        Self(meta.inode(), meta.created().ok())
+    }
+}
 
 pub trait Stat {
     fn device(&self) -> u64;

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::manifest::{BranchId, Manifest};
-use crate::ledger::export::{Identity, Source};
+use crate::ledger::export::Source;
 use crate::os::disk::Stamp;
+use crate::os::file::Identity;
 
 /// One of the ledger's files, as it was when it was sent.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::branch::Branch;
 use super::fetch::{Fetched, Progress};
-use super::remote::Damage;
+use super::remote::{Damage, Remote};
 use super::settings::Replica;
 use crate::store::now;
 
@@ -29,4 +29,10 @@ pub fn verify(replica: &Replica, progress: Progress<'_>) -> anyhow::Result<(Vec<
         replica.note(&lock, &sent)?;
     }
     Ok((damage, all))
+}
+
+/// Reads this ledger's branch, and returns whether that has all that was sent.
+pub fn is_whole(replica: &Replica, remote: &Remote, progress: Progress<'_>) -> anyhow::Result<bool> {
+    let Some(id) = replica.branch()? else { return Ok(false) };
+    Ok(Fetched::read(remote, Branch::read(remote, id)?, None, progress)?.is_complete())
 }

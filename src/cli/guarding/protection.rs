@@ -112,7 +112,7 @@ impl Protection {
     }
 
     pub fn has_failing_replica(&self) -> bool {
-        !self.replica_problems.is_empty() || self.replicas.iter().any(|lag| lag.overdue)
+        replicas::are_failing(&self.replicas, &self.replica_problems)
     }
 
     pub fn print(&self, with_name: bool) {

@@ -3,7 +3,6 @@
 //! Each attempt is a process of its own, so no store can hold up the daemon, and an idle one has no connection open.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, BufReader};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -54,20 +53,28 @@ impl Senders {
     fn follow(self: Arc<Self>) {
         let (written, mut palaces) = (self.mount.written.lock(), self.palaces());
         loop {
-            for target in palaces.iter().flat_map(|palace| self.targets(palace)) {
-                let (mut running, (wake, woken), own) = (self.running.lock(), sync_channel(1), self.clone());
-                if let Some(thread) = running.get(&target) {
-                    let _ = thread.try_send(());
-                } else if self.behind(&target).is_some() {
-                    let key = target.clone();
-                    let started = std::thread::Builder::new().spawn(move || own.catch_up(&target, &woken));
-                    running.extend(started.ok().map(|_| (key, wake)));
-                }
-            }
-            let Ok(first) = written.recv() else { return };
+            // Those that could not be seen to are tried again.
+            palaces.retain(|palace| self.targets(palace).and_then(|all| self.wake(all)).is_err());
+            let wait = if palaces.is_empty() { Duration::MAX } else { LONGEST_PAUSE };
+            palaces.extend(written.recv_timeout(wait));
             std::thread::sleep(GATHER);
-            palaces = written.try_iter().chain([first]).collect();
+            palaces.extend(written.try_iter());
         }
+    }
+
+    /// Makes sure that each replica that may be behind has a thread.
+    fn wake(self: &Arc<Self>, targets: Vec<Target>) -> anyhow::Result<()> {
+        for target in targets {
+            let (mut running, (wake, woken), own) = (self.running.lock(), sync_channel(1), self.clone());
+            if let Some(thread) = running.get(&target) {
+                let _ = thread.try_send(());
+            } else if !matches!(self.behind(&target), Ok(None)) {
+                let key = target.clone();
+                std::thread::Builder::new().spawn(move || own.catch_up(&target, &woken))?;
+                running.insert(key, wake);
+            }
+        }
+        Ok(())
     }
 
     /// Those that have been removed have a ledger too.
@@ -77,31 +84,29 @@ impl Senders {
         known.chain(self.mount.guard.palaces().iter().map(|palace| palace.path())).collect()
     }
 
-    fn home(&self, palace: &Path) -> Option<Home> {
-        Home::find(palace, &self.mount.guard.root.location()).ok()
+    fn home(&self, palace: &Path) -> anyhow::Result<Home> {
+        Home::find(palace, &self.mount.guard.root.location())
     }
 
-    fn targets(&self, palace: &Path) -> Vec<Target> {
-        let names = self.home(palace).and_then(|home| Replica::names(&home).ok()).unwrap_or_default();
-        names.into_iter().map(|name| (palace.to_owned(), name)).collect()
+    fn targets(&self, palace: &Path) -> anyhow::Result<Vec<Target>> {
+        Ok(Replica::names(&self.home(palace)?)?.into_iter().map(|name| (palace.to_owned(), name)).collect())
     }
 
-    /// Settings that cannot be read are for `status` to report.
-    fn behind(&self, (palace, name): &Target) -> Option<(Home, Lag)> {
+    /// `None` if it is up to date, or has been removed.
+    fn behind(&self, (palace, name): &Target) -> anyhow::Result<Option<(Home, Lag)>> {
         let home = self.home(palace)?;
-        let lag = Replica::load(&home, name).ok()??.lag().ok()?;
-        (!lag.up_to_date).then_some((home, lag))
+        let lag = Replica::load(&home, name)?.map(|replica| replica.lag()).transpose()?;
+        Ok(lag.filter(|lag| !lag.up_to_date).map(|lag| (home, lag)))
     }
 
+    /// The log gets the first failure and the recovery. `status` has the latest cause.
     fn catch_up(&self, target: &Target, woken: &Receiver<()>) {
         let (mut pause, mut has_alarmed) = (None, false);
         loop {
             let mut running = self.running.lock();
-            let Some((home, Lag { url, .. })) = self.behind(target) else {
-                return drop(running.remove(target));
-            };
+            let Some(behind) = self.behind(target).transpose() else { return drop(running.remove(target)) };
             drop(running);
-            let (attempt, started) = (attempt(&home, &target.1), Instant::now());
+            let ((attempt, url), started) = (attempt(behind, &target.1), Instant::now());
             let error = loop {
                 let outcome = attempt.recv_timeout(LONGEST_PAUSE);
                 has_alarmed = has_alarmed || self.raise_alarm(target);
@@ -119,14 +124,15 @@ impl Senders {
             pause = error.map(|_| pause.map_or(GATHER / 2, |last: Duration| LONGEST_PAUSE.min(2 * last)));
             let until = pause.map_or(started + GATHER, |pause| Instant::now() + pause);
             // A command may get through meanwhile.
-            let is_cured = || pause.is_some() && self.behind(target).is_none_or(|(_, lag)| lag.error.is_none());
+            let has_no_error = |behind: Option<(Home, Lag)>| behind.is_none_or(|(_, lag)| lag.error.is_none());
+            let is_cured = || pause.is_some() && self.behind(target).is_ok_and(has_no_error);
             while woken.recv_timeout(until.saturating_duration_since(Instant::now())).is_ok() && !is_cured() {}
         }
     }
 
     /// Returns whether the replica has been behind for long enough.
     fn raise_alarm(&self, target: &Target) -> bool {
-        let Some((_, lag)) = self.behind(target).filter(|(_, lag)| lag.overdue) else { return false };
+        let Some((_, lag)) = self.behind(target).ok().flatten().filter(|(_, lag)| lag.overdue) else { return false };
         let (hours, error) = (lag.lag_seconds / 3600, lag.error.as_deref().unwrap_or("it is slow"));
         let reason = format!("it has been behind for {hours} hours, and lacks what came since: {error}");
         self.log(target, &lag.url, Verdict::Alarm, reason);
@@ -146,10 +152,10 @@ impl Senders {
     /// Makes an attempt for each replica that is behind, and waits that long at most. What takes longer goes on by itself.
     /// Returns whether all have succeeded.
     pub fn flush(&self, limit: Duration) -> bool {
-        let (until, targets) = (Instant::now() + limit, self.palaces().into_iter().flat_map(|one| self.targets(&one)));
-        let start = |target| self.behind(&target).map(|(home, lag)| (attempt(&home, &target.1), lag.url, target));
-        let mut succeeded = true;
-        for (attempt, url, target) in targets.filter_map(start).collect::<Vec<_>>() {
+        let (until, mut succeeded) = (Instant::now() + limit, true);
+        let targets = self.palaces().into_iter().flat_map(|palace| self.targets(&palace).unwrap_or_default());
+        let start = |target| self.behind(&target).transpose().map(|behind| (attempt(behind, &target.1), target));
+        for ((attempt, url), target) in targets.filter_map(start).collect::<Vec<_>>() {
             let outcome = attempt.recv_timeout(until.saturating_duration_since(Instant::now()));
             succeeded &= outcome.is_ok_and(|outcome| self.report(&target, &url, outcome).is_none());
         }
@@ -157,17 +163,18 @@ impl Senders {
     }
 }
 
-/// The ledger's directory is the process's own, which is how it gets to one under the mount.
-fn attempt(home: &Home, name: &str) -> Receiver<Outcome> {
+/// Returns the way to its outcome, and the URL. The ledger's directory is the process's own, which is how it gets to one
+/// under the mount.
+fn attempt(behind: anyhow::Result<(Home, Lag)>, name: &str) -> (Receiver<Outcome>, String) {
     let (mut command, (done, outcome)) = (processes::own_command(), channel());
-    command.args([COMMAND, name]).current_dir(home.dir()).process_group(0);
-    let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
+    let url = behind.as_ref().map_or("a replica", |(_, lag)| &lag.url).to_owned();
+    command.args([COMMAND, name]).process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let child = behind.and_then(|(home, _)| Ok(command.current_dir(home.dir()).spawn()?));
     let wait = || {
         let output = child?.wait_with_output()?;
-        let ended = || io::Error::other(format!("its process ended with {}", output.status));
-        wire::receive(&mut BufReader::new(&output.stdout[..])).map_err(|_| ended())
+        wire::receive(&mut &output.stdout[..]).map_err(|_| anyhow::anyhow!("its process ended with {}", output.status))
     };
-    let failed = |error: io::Error| Outcome { error: Some(error.to_string()), notices: Vec::new() };
+    let failed = |error: anyhow::Error| Outcome { error: Some(format!("{error:#}")), notices: Vec::new() };
     let _ = std::thread::Builder::new().spawn(move || done.send(wait().unwrap_or_else(failed)));
-    outcome
+    (outcome, url)
 }
