@@ -43,6 +43,16 @@ struct Object {
     sql: String,
 }
 
+impl Object {
+    fn of(row: &Row) -> Self {
+        Self { kind: text(&row[0]), name: text(&row[1]), sql: text(&row[2]) }
+    }
+}
+
+fn text(value: &Value) -> String {
+    value.text().unwrap_or_default().to_owned()
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Table {
     columns: Vec<String>,
@@ -62,9 +72,7 @@ impl Image {
     /// `None` for a database that has no whole catalogue of a known schema, or whose catalogue is changing.
     pub fn read(db: &mut dyn Database, mode: Mode, file: &Path) -> anyhow::Result<Option<Self>> {
         let Schema::Known(collections) = catalogue::read(db, mode)? else { return Ok(None) };
-        let text = |value: &Value| value.text().unwrap_or_default().to_owned();
-        let object = |row: &Row| Object { kind: text(&row[0]), name: text(&row[1]), sql: text(&row[2]) };
-        let objects: Vec<_> = db.select(mode, OBJECTS, &[])?.iter().map(object).collect();
+        let objects: Vec<_> = db.select(mode, OBJECTS, &[])?.iter().map(Object::of).collect();
         let has = |table: &&str| objects.iter().any(|object| object.kind == "table" && object.name == *table);
         if !["collections", "segments", "embeddings", "embeddings_queue"].iter().all(has) {
             return Ok(None);
@@ -93,6 +101,19 @@ impl Image {
         let is_whole = rows.len() == collections.len() && collections.iter().all(has_row);
         let is_wal = sqlite::is_in_wal_mode(&std::fs::File::open(file)?)?;
         Ok(is_whole.then_some(Self { is_wal, objects, tables, collections }))
+    }
+
+    /// Whether [`Self::read`] would give this again. It takes one transaction, where that takes three.
+    pub fn is_current(&self, db: &mut dyn Database, mode: Mode, file: &Path) -> anyhow::Result<bool> {
+        let tables = self.tables.keys().map(|name| Statement::all_of(name));
+        let mut answers = match db.run(mode, &Vec::from_iter(tables.chain([Statement::new(OBJECTS, [])]))) {
+            // One of the tables may be gone.
+            Err(sqlite::Error::Failed(_)) => return Ok(false),
+            answers => answers?,
+        };
+        Ok(answers.pop().is_some_and(|rows| rows.iter().map(Object::of).eq(self.objects.iter().cloned()))
+            && self.tables.values().map(|table| &table.rows).eq(&answers)
+            && self.is_wal == sqlite::is_in_wal_mode(&std::fs::File::open(file)?)?)
     }
 
     pub fn collection(&self, id: CollectionId) -> Option<&Listed> {

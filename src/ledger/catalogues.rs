@@ -24,10 +24,16 @@ pub fn damage(home: &Home) -> anyhow::Result<Vec<String>> {
 /// Appends the catalogue of the database at `file` if it has changed, and if nobody has appended a later one meanwhile.
 pub fn record(home: &Home, db: &mut dyn Database, mode: Mode, file: &Path) -> anyhow::Result<()> {
     let (ledger, history) = (ledger(home), ledger(home).read()?);
-    let Some(image) = Image::read(db, mode, file)? else { return Ok(()) };
-    let (body, mut reader) = (serde_json::to_vec(&image)?, history.reader());
+    let mut reader = history.reader();
     let last = history.current(NAME).map(|last| reader.body(last)).transpose()?.flatten();
-    if last == Some(&body) && history.damaged.is_empty() {
+    let last = last.filter(|_| history.damaged.is_empty());
+    let known = last.and_then(|last| serde_json::from_slice::<Image>(last).ok());
+    if known.map(|known| known.is_current(db, mode, file)).transpose()? == Some(true) {
+        return Ok(());
+    }
+    let Some(image) = Image::read(db, mode, file)? else { return Ok(()) };
+    let body = serde_json::to_vec(&image)?;
+    if last == Some(&body) {
         return Ok(());
     }
     anyhow::ensure!(history.failure.is_none(), "{}", history.failure.as_deref().unwrap_or_default());

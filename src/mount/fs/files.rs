@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -139,10 +140,15 @@ impl Passthrough {
         self.mount.attachment.require(palace)?;
         palace.committed(*process);
         // The guard reads the commit while the disk takes it.
-        std::thread::scope(|scope| {
-            let see = || palace.see_commit(*process, *is_log);
-            std::thread::Builder::new().spawn_scoped(scope, see).map_or_else(|_| see(), drop);
-            sync()
-        })
+        handle.file().into_iter().for_each(start_writing);
+        palace.see_commit(*process, *is_log);
+        sync()
     }
+}
+
+/// Sends a file's dirty pages to the disk, and does not wait. The sync that follows reports any error.
+#[expect(unsafe_code, reason = "nix lacks this call")]
+fn start_writing(file: &File) {
+    // SAFETY: it takes an open descriptor and integers.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
