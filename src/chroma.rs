@@ -13,6 +13,7 @@ pub mod links;
 pub mod names;
 pub mod parameters;
 pub mod pickle;
+pub mod purge;
 pub mod queue;
 pub mod resend;
 pub mod salvage;
@@ -91,6 +92,21 @@ uuid_type!(
     SegmentId
 );
 uuid_type!(CollectionId);
+
+impl SegmentId {
+    /// Its last group of digits, in which the ids that one collection's index has in turn differ.
+    const OWN_BITS: u32 = 48;
+
+    /// A new id for the same collection's index.
+    pub fn successor(self) -> Self {
+        Self(Uuid::from_u128(self.0.as_u128() ^ fastrand::u128(1..1 << Self::OWN_BITS)))
+    }
+
+    /// Whether they are one, or one comes from the other by [`Self::successor`].
+    pub fn is_kin(self, other: Self) -> bool {
+        (self.0.as_u128() ^ other.0.as_u128()) >> Self::OWN_BITS == 0
+    }
+}
 
 /// Why a file cannot be taken for what its name says.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

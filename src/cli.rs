@@ -4,7 +4,6 @@ mod check;
 mod embed;
 mod forget;
 mod gc;
-#[cfg(mount)]
 mod guarding;
 mod heal;
 mod history;
@@ -46,9 +45,16 @@ pub enum Exit {
     NotFound = 127,
 }
 
+impl Exit {
+    /// That of another palacefs, which does not run a command.
+    fn of(code: u8) -> Self {
+        [Self::Done, Self::Attention].get(usize::from(code)).copied().unwrap_or(Self::Failed)
+    }
+}
+
 /// Keeps every memory in a MemPalace recoverable.
 ///
-/// Mount it over the directory that holds the palace, and use MemPalace exactly as before.
+/// Mount it over the directory that holds the palace, or have it watch that, and use MemPalace exactly as before.
 #[derive(Parser)]
 #[command(name = "palacefs", version, after_long_help = EPILOGUE)]
 struct Cli {
@@ -68,7 +74,6 @@ Set PALACEFS_LOG=debug for diagnostics.";
 
 #[derive(Subcommand)]
 enum Command {
-    #[cfg(mount)]
     #[command(flatten)]
     Guarding(guarding::Command),
     History(history::History),
@@ -95,7 +100,6 @@ pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     start_tracing(&command);
     let outcome = match command {
-        #[cfg(mount)]
         Command::Guarding(command) => command.run(),
         Command::History(command) => command.run(),
         Command::Undo(command) => command.run(),
@@ -123,8 +127,7 @@ pub fn main() -> ExitCode {
 
 fn start_tracing(command: &Command) {
     let default = match command {
-        #[cfg(mount)]
-        Command::Guarding(guarding::Command::Mount(_)) => "error,palacefs=info",
+        Command::Guarding(guarding::Command::Mount(_) | guarding::Command::Watch(_)) => "error,palacefs=info",
         _ => "error,palacefs=warn",
     };
     let filter = ["PALACEFS_LOG", "RUST_LOG"].iter().find_map(|name| EnvFilter::try_from_env(name).ok());

@@ -1,5 +1,5 @@
 //! What each palace allows, and when it is checked and mended. A front end gives it a [`Host`], and tells it what
-//! programs do.
+//! programs do. A mount tells it before each call takes effect; a watcher can only have it look afterwards.
 //!
 //! Each palace has three locks, taken in this order:
 //!
@@ -19,12 +19,16 @@ mod fold;
 mod foreign;
 mod host;
 mod index_file;
+mod leftovers;
 mod loads;
+mod mender;
 #[cfg(test)]
 mod model;
+mod observer;
 mod palace;
 mod persist;
 mod publisher;
+mod purger;
 mod rebuilder;
 mod recent_rows;
 mod rename;
@@ -39,6 +43,7 @@ mod turn;
 mod uncommitted;
 pub mod upkeep;
 mod validation;
+mod verifier;
 
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -55,8 +60,8 @@ pub use index_file::{IndexFile, Private};
 pub use loads::Opening;
 pub use palace::OpenHandle;
 pub use rename::{End, rename};
-pub use root::Options;
 use root::Root;
+pub use root::{Base, Options};
 pub use status::PalaceStatus;
 
 use crate::chroma::SegmentId;
@@ -76,15 +81,15 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn new(dir: Arc<File>, options: Options, host: Arc<dyn Host>, changes: SyncSender<()>) -> anyhow::Result<Self> {
-        let audit = Audit::open(State::of(&disk::path_of(&dir))?)?.into();
-        let root = Root { dir, options, host, audit, changes };
+    pub fn new(base: Base, options: Options, host: Arc<dyn Host>, changes: SyncSender<()>) -> anyhow::Result<Self> {
+        let audit = Audit::open(State::of(&base.dir())?)?.into();
+        let root = Root { base, options, host, audit, changes, named: Default::default(), wake: Default::default() };
         Ok(Self { root: Arc::new(root), palaces: DashMap::new() })
     }
 
     /// The palaces of other backends than Chroma, backups aside, by their paths through the mount.
     pub fn other_palaces(&self) -> Vec<PathBuf> {
-        let covered = disk::path_of(&self.root.dir);
+        let covered = self.root.dir();
         let found = names::find_any_palaces(&covered).into_iter().filter(|dir| !names::is_palace(dir));
         let found = found.filter_map(|dir| Some(self.root.path().join(dir.strip_prefix(&covered).ok()?)));
         let is_copy = |palace: &Path| names::looks_like_backup(palace.strip_prefix(self.root.path()).unwrap_or(palace));
@@ -104,7 +109,7 @@ impl Guard {
 
     /// The palace at a path in the mount, found without going through the mount.
     pub fn palace_at(&self, path: &Path) -> anyhow::Result<Arc<PalaceGuard>> {
-        let dir = File::open(disk::path_of(&self.root.dir).join(path.strip_prefix(self.root.path())?))?;
+        let dir = File::open(self.root.dir().join(path.strip_prefix(self.root.path())?))?;
         self.palace(&dir).ok_or_else(|| anyhow::anyhow!("it holds no {DATABASE}"))
     }
 
@@ -121,7 +126,8 @@ impl Guard {
 
     /// Every palace that has been used, or that a search of the mount finds.
     pub fn palaces(&self) -> Vec<Arc<PalaceGuard>> {
-        let found = names::find_palaces(&disk::path_of(&self.root.dir));
+        let mut found = names::find_palaces(&self.root.dir());
+        found.extend(self.root.named.lock().iter().cloned());
         for dir in found.iter().filter_map(|path| File::open(path).ok()) {
             self.palace(&dir);
         }
@@ -129,6 +135,15 @@ impl Guard {
         palaces.retain(|palace| names::is_palace(palace.dir()));
         palaces.sort_by_cached_key(|palace| palace.path());
         palaces
+    }
+
+    /// For a watcher, which is told of no removal: lets go of the palaces that are no longer below the root.
+    pub fn forget_removed(&self) {
+        self.palaces.retain(|id, palace| {
+            let path = palace.path();
+            let is_there = path.starts_with(self.root.path()) && path.metadata().is_ok_and(|meta| meta.id() == *id);
+            (!is_there).then(|| palace.schedule.close()).is_none()
+        });
     }
 
     /// One of MemPalace's other files may have changed. If it was only `removed`, it has no version to save.

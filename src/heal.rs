@@ -24,25 +24,31 @@ mod salvage;
 pub mod seal;
 mod vector_set;
 
+use std::time::Duration;
+
 use anyhow::Context;
 
-pub use self::context::{Event, Events, PalaceContext};
+pub use self::context::{Event, Events, PalaceContext, Sharing};
 
 use self::diagnosis::Diagnosis;
 use self::evidence::Supplied;
 use self::plan::Step;
 use self::recording::DatabaseFiles;
-use self::report::{CollectionReport, PalaceReport};
+use self::report::{CollectionReport, PalaceReport, Status};
 use self::seal::Seal;
 use crate::chroma::catalogue::{self, Collection};
 use crate::chroma::integrity::Damage;
+use crate::chroma::names::DATABASE;
+use crate::chroma::purge;
 use crate::ledger::{Home, Ledger, files};
 use crate::mempalace::files::{Installation, Places};
-use crate::sqlite::Mode;
+use crate::sqlite::{Direct, Held, Mode};
 use crate::store::Overtaken;
 
 /// How often to start over when the palace changes in mid-heal.
 const ATTEMPTS: usize = 5;
+/// How long to wait for a transaction of a program that shares the palace.
+const HOLD_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a pass over a palace may change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +84,19 @@ pub struct Outcome {
 
 /// Diagnoses one collection, and does as much of the plan as the repair mode allows.
 pub fn heal_collection(
+    context: &mut PalaceContext<'_>,
+    collection: &Collection,
+    repair: RepairMode,
+    supplied: &Supplied,
+) -> anyhow::Result<Outcome> {
+    if context.sharing == Sharing::Exclusive {
+        return diagnose_and_apply(context, collection, repair, supplied);
+    }
+    let held = &mut Held::new(Direct::new(context.dir.join(DATABASE), HOLD_TIMEOUT));
+    diagnose_and_apply(&mut context.with_database(held), collection, repair, supplied)
+}
+
+fn diagnose_and_apply(
     context: &mut PalaceContext<'_>,
     collection: &Collection,
     repair: RepairMode,
@@ -131,9 +150,16 @@ pub fn level(context: &mut PalaceContext<'_>) -> anyhow::Result<()> {
     if let Some(fault) = rebuild::fault(context, true)? {
         anyhow::bail!("{fault}; run `palacefs heal`");
     }
+    heal_palace(context, RepairMode::Record, &Supplied::default()).require_done()
+}
+
+/// Lets Chroma purge again in a palace whose watcher has died, once the ledger has all of it. Returns how healthy it is.
+pub fn hand_back(context: &mut PalaceContext<'_>) -> anyhow::Result<Status> {
+    context.sharing = Sharing::Shared;
     let report = heal_palace(context, RepairMode::Record, &Supplied::default());
-    let errors = report.collections.iter().filter_map(|collection| collection.error.as_ref());
-    report.error.iter().chain(errors).next().map_or(Ok(()), |error| anyhow::bail!("{error}"))
+    report.require_done()?;
+    purge::give_back(context.db)?;
+    Ok(report.status)
 }
 
 /// Records MemPalace's other files, with no guard.
@@ -161,8 +187,11 @@ pub fn heal_palace(context: &mut PalaceContext<'_>, repair: RepairMode, supplied
         if repair.records() {
             recording::begin(context)?;
         }
+        let mut live = Vec::new();
         for collection in &collections {
             let outcome = heal_collection(context, collection, repair, supplied);
+            let sealed = outcome.as_ref().ok().and_then(|done| done.seal.as_ref());
+            live.push(sealed.map_or(collection.segment, |seal| seal.segment).to_string());
             report
                 .collections
                 .push(outcome.map_or_else(|error| CollectionReport::failed(collection, &error), |done| done.report));
@@ -171,7 +200,7 @@ pub fn heal_palace(context: &mut PalaceContext<'_>, repair: RepairMode, supplied
             files.note_compared(&context.home);
         }
         report.directories = report::directories(context.dir)?;
-        report.directories.retain(|dir| collections.iter().all(|live| live.segment.to_string() != dir.name));
+        report.directories.retain(|dir| !live.contains(&dir.name));
         anyhow::Ok(())
     };
     let outcome = run().and(report.list_conflicts(context.dir).map_err(Into::into));

@@ -8,6 +8,7 @@
 
 mod chroma;
 mod cli;
+mod daemon;
 mod guard;
 mod heal;
 mod history;
@@ -20,6 +21,7 @@ mod replica;
 mod snapshot;
 mod sqlite;
 mod store;
+mod watch;
 
 pub use cli::main;
 

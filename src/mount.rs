@@ -1,10 +1,8 @@
-//! The FUSE front end: the filesystem, the daemon that serves it, and the way to that daemon. It needs Linux.
+//! The FUSE front end: the filesystem, and the daemon that serves it. It needs Linux.
 
 #[cfg(mount)]
 mod attachment;
-#[cfg_attr(not(mount), path = "mount/no_control.rs")]
-pub mod control;
-#[cfg(mount)]
+#[cfg_attr(not(mount), path = "mount/absent.rs")]
 pub mod daemon;
 #[cfg(mount)]
 mod fence;
@@ -12,7 +10,8 @@ mod fence;
 mod fs;
 #[cfg(mount)]
 mod host;
-pub mod request;
 #[cfg(mount)]
-pub mod sql_worker;
-pub mod wire;
+mod sql_worker;
+
+/// The hidden command that runs [`daemon::serve_sql`]. Process lists show it.
+pub const SQL_COMMAND: &str = "helper";

@@ -9,6 +9,8 @@ pub mod memory;
 pub mod mounts;
 pub mod processes;
 pub mod removal;
+pub mod service;
+pub mod socket;
 pub mod window;
 
 use std::io;

@@ -35,6 +35,7 @@ pub struct SnapshotStore {
     /// The way to the same directory that leads under any mount.
     covered: PathBuf,
     _handle: Option<File>,
+    is_guarded: bool,
     state: State,
 }
 
@@ -60,12 +61,27 @@ impl SnapshotStore {
             }
         }
         let state = State::of(root).with_context(|| format!("cannot use {}", root.display()))?;
-        Ok(Self { root: root.to_owned(), covered: root.to_owned(), _handle: None, state })
+        Ok(Self { root: root.to_owned(), covered: root.to_owned(), _handle: None, is_guarded: false, state })
     }
 
     pub fn under_mount(root: &Path, covered: File) -> anyhow::Result<Self> {
         let path = disk::path_of(&covered);
-        Ok(Self { root: root.to_owned(), state: State::of(&path)?, covered: path, _handle: Some(covered) })
+        Ok(Self {
+            root: root.to_owned(),
+            state: State::of(&path)?,
+            covered: path,
+            _handle: Some(covered),
+            is_guarded: true,
+        })
+    }
+
+    pub fn under_watcher(root: &Path) -> anyhow::Result<Self> {
+        let state = State::of(root).with_context(|| format!("cannot use {}", root.display()))?;
+        Ok(Self { root: root.to_owned(), covered: root.to_owned(), _handle: None, is_guarded: true, state })
+    }
+
+    pub fn is_guarded(&self) -> bool {
+        self.is_guarded
     }
 
     pub fn is_mounted(&self) -> bool {

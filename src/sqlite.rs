@@ -1,14 +1,16 @@
 //! Ways to reach a SQLite file. Each runs a batch of statements as one transaction and then lets go of the file,
-//! so palacefs never holds a lock between two calls. Only a [`Follower`] keeps a descriptor.
+//! so palacefs never holds a lock between two calls. Only a [`Follower`] keeps a descriptor, and only [`Held`] a lock.
 
 pub mod copy;
 mod direct;
+mod held;
 pub mod raw;
 pub mod rebuild;
 mod unlocked;
 
 use derive_more::From;
-pub use direct::{Direct, field_hash, is_in_wal_mode};
+pub use direct::{Direct, count_of_commits, field_hash, is_in_wal_mode};
+pub use held::Held;
 use serde::{Deserialize, Serialize};
 pub use unlocked::{Exclusive, Follower, UnlockedDb, open_private};
 

@@ -5,9 +5,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A module may import only those after it.
-const LAYERS: [&str; 14] = [
+const LAYERS: [&str; 16] = [
     "cli",
     "mount",
+    "watch",
+    "daemon",
     "guard",
     "history",
     "heal",
@@ -109,7 +111,7 @@ fn only_os_and_mount_know_the_system() {
 }
 
 #[test]
-fn only_four_files_know_whether_the_mount_is_built() {
+fn only_two_files_know_whether_the_mount_is_built() {
     let sources = sources_in(Path::new("src")).unwrap();
     let knows = |source: &&Source| {
         ["(mount)", "\"mount\")"]
@@ -118,5 +120,5 @@ fn only_four_files_know_whether_the_mount_is_built() {
     };
     let mut found: Vec<_> = sources.iter().filter(knows).map(|source| source.path.as_path()).collect();
     found.sort();
-    assert_eq!(found, ["src/cli/uninstall.rs", "src/cli.rs", "src/lib.rs", "src/mount.rs"].map(Path::new));
+    assert_eq!(found, ["src/lib.rs", "src/mount.rs"].map(Path::new));
 }

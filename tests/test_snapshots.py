@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import blake3
 import pytest
 
-from rig import WITHOUT_MOUNT, damage, failing, files, until
+from rig import damage, failing, files, until
 from rig.disks import FragileDisk, SmallDisk
 
 
@@ -28,7 +28,7 @@ def listed(rig):
 def alarms(rig, standing):
     """The build without the mount has no `status`, and shows them in `check` alone."""
     found = rig.json("check", rig.root, exit=None)["alarms"]
-    assert WITHOUT_MOUNT or rig.json("status", rig.root, exit=int(standing))["alarms"] == found
+    assert rig.json("status", rig.root, exit=int(standing))["alarms"] == found
     assert bool(found) == standing
     return found
 

@@ -31,8 +31,8 @@ def test_run_mounts_once_and_leaves_streams_signals_and_status_alone(rig):
 def test_run_guards_the_commands_own_palace_or_does_not_start_it(rig):
     rig.run("run", "--", "true", "--palace", rig.home / "work/memories")
     assert mounts_below(rig.home) == [rig.home / "work"]
-    holder = rig.seed().client()
-    assert f"(pid {holder.pid})" in rig.run("run", "--", "touch", rig.home / "ran", exit=125).stderr
+    (rig.seed().root / ".palacefs").symlink_to(rig.home)
+    assert "is a symlink" in rig.run("run", "--", "touch", rig.home / "ran", exit=125).stderr
     assert not (rig.home / "ran").exists()
 
 

@@ -8,7 +8,11 @@ FAULTS, SEED = int(os.environ.get("TORTURE_FAULTS", 20)), int(os.environ.get("TO
 
 
 @pytest.mark.timeout(240 + 10 * FAULTS)
-def test_torture_loses_nothing_and_leaks_nothing(rig, wal):
-    counts = Torture(rig, SEED, wal).run(FAULTS)
+@pytest.mark.parametrize("guard", ["mount", "watcher"])
+def test_torture_loses_nothing_and_leaks_nothing(rig, wal, guard):
+    counts = Torture(rig, SEED, wal, guard == "watcher").run(FAULTS)
     print(counts)
-    assert counts["acknowledged changes"] > 10 * FAULTS and counts["absorbed persists"] > 0
+    assert (
+        counts["acknowledged changes"] > 10 * FAULTS
+        and counts["heals" if guard == "watcher" else "absorbed persists"] > 0
+    )

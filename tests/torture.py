@@ -24,8 +24,9 @@ FAULTS = ["kill client"] * 4 + ["kill daemon", "fill disk"] * 2 + ["stop client"
 
 
 class Torture:
-    def __init__(self, rig, seed, wal):
+    def __init__(self, rig, seed, wal, watch):
         self.rig, self.chance, self.counts = rig, random.Random(seed), collections.Counter()
+        self.start = rig.watch if watch else rig.mount
         rig.env["PALACEFS_SNAPSHOT_EVERY"] = "3s"
         self.disk = SmallDisk(rig, 256)
         rig.options = {"sync": 25}
@@ -72,10 +73,14 @@ class Torture:
             if fault == "kill daemon":
                 self.rig.daemon.kill()
                 self.rig.daemon.wait()
+                # Without a mount they go on, and for a while unwatched.
+                if self.rig.is_watched():
+                    victims = []
+                    time.sleep(self.chance.uniform(0, 0.5))
                 for client in victims:
                     client.signal(signal.SIGKILL)
                 until(lambda: not any(os.path.exists(f"/proc/{client.pid}") for client in victims), "clients to die")
-                self.rig.mount("--grace", "5s")
+                self.start("--grace", "5s")
             elif fault == "kill client" and victim:
                 victim.signal(signal.SIGKILL)
             elif fault == "stop client" and victim:
@@ -92,13 +97,14 @@ class Torture:
 
     def descriptors(self):
         """Those that the daemon holds once a remount has made the kernel forget its inodes."""
-        subprocess.run(["mount", "-i", "-o", "remount", self.rig.root], check=True)
+        if not self.rig.is_watched():
+            subprocess.run(["mount", "-i", "-o", "remount", self.rig.root], check=True)
         fds = f"/proc/{self.rig.daemon.pid}/fd"
         with contextlib.suppress(FileNotFoundError):
             return [os.readlink(f"{fds}/{name}") for name in os.listdir(fds)]
 
     def run(self, faults):
-        rig = self.rig.mount("--grace", "5s")
+        rig = self.start("--grace", "5s")
         with ThreadPoolExecutor() as pool:
             workers = [pool.submit(self.work, n, random.Random(self.chance.random())) for n in range(WORKERS)]
             try:
@@ -114,6 +120,8 @@ class Torture:
         for worker in workers:
             worker.result()
 
+        if rig.is_watched():
+            rig.mended()
         client = rig.client()
         rig.live = {n: version for n, version, _ in client.call("contents")}
         client.close()
@@ -124,7 +132,8 @@ class Torture:
         # Standard streams, /dev/fuse twice, the control socket, the mount table, the root, the palace, its locked
         # database, its helper and its index, and three to watch the files outside the mount.
         until(lambda: len(self.descriptors() or range(99)) <= 15, f"descriptors to be closed: {self.descriptors()}")
-        self.counts["absorbed persists"] = rig.json("status", rig.root, exit=None)["interventions"]["absorbed"]
+        interventions = rig.json("status", rig.root, exit=None)["interventions"]
+        self.counts.update({"absorbed persists": interventions["absorbed"], "heals": interventions["healed"]})
         self.counts["drawers"] = len(rig.live)
         rig.verdict()
         rig.run("snapshot", "verify", rig.palace)

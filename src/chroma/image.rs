@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::catalogue::{self, Schema};
 use super::integrity::{FULL_TEXT, REBUILD_FULL_TEXT};
-use super::{CollectionId, SegmentId};
+use super::{CollectionId, SegmentId, purge};
 use crate::sqlite::{self, Database, Mode, Row, Statement, Value, quoted};
 
 /// The tables whose rows are kept, each after those that it refers to.
@@ -20,7 +20,7 @@ const TABLES: [&str; 9] = [
     "collection_metadata",
     "segments",
     "segment_metadata",
-    "embeddings_queue_config",
+    purge::TABLE,
     "maintenance_log",
 ];
 /// SQLite makes a full-text table's own tables along with it.
@@ -139,7 +139,9 @@ impl Image {
     /// Makes the tables in an empty database, and fills in the catalogue.
     pub fn begin(&self, db: &Connection) -> anyhow::Result<()> {
         self.create(db, |kind| kind == "table")?;
-        Ok(self.insert(db, |row| Some(row.clone()))?)
+        self.insert(db, |row| Some(row.clone()))?;
+        self.tables.contains_key(purge::TABLE).then(|| db.execute(purge::GIVE_BACK, [])).transpose()?;
+        Ok(())
     }
 
     /// Once the drawers are in, makes the full-text index, SQLite's own indexes and whatever else there was.

@@ -136,6 +136,17 @@ impl Files {
         Ok(self.fingerprint()?.is_blank() && (self.len(Part::Header) > 0 || self.len(Part::Data) == 0))
     }
 
+    /// The most bytes that its link file can have. With no header that goes by the data file.
+    pub fn most_links(&self) -> u64 {
+        let header = self.header().ok().and_then(Result::ok);
+        header.map_or(self.len(Part::Data).min(64 << 20), |header| header.max_links_len())
+    }
+
+    /// Whether a persist has taken a wrong size for a distance, and may be filling the disk with the link file.
+    pub fn is_runaway(&self) -> bool {
+        self.len(Part::Links) > self.most_links().max(self.len(Part::Data))
+    }
+
     /// The header, the files' sizes and the pickle's envelope. `Ok(None)` is an unflushed segment.
     pub fn sniff(&self) -> anyhow::Result<Option<Header>> {
         if let Some(flaw) = &self.misfit {

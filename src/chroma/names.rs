@@ -163,6 +163,16 @@ pub fn origin(name: &str) -> Option<SegmentId> {
     SegmentId::parse(name.get(..36)?)
 }
 
+/// Whether a directory is this segment, or one that it was, or was set aside or copied from either.
+pub fn comes_from(name: &str, segment: SegmentId) -> bool {
+    origin(name).is_some_and(|origin| origin.is_kin(segment))
+}
+
+/// The name that a quarantined directory had.
+pub fn before_quarantine(name: &str) -> Option<&str> {
+    QUARANTINE_MARKS.iter().filter_map(|mark| name.find(mark)).min().map(|at| &name[..at])
+}
+
 /// Whether nothing but quarantines made this name from a segment's. A quarantined backup, or a quarantined directory that
 /// someone renamed, has other words in it.
 pub fn is_quarantined_segment(name: &str) -> bool {

@@ -255,6 +255,11 @@ pub fn reach(db: &mut dyn Database, collection: &Collection) -> Result<(SeqId, S
     Ok((SeqId(number(&first)), decode_marks(&marks).metadata.usable().unwrap_or_default()))
 }
 
+/// The highest number in the queue, of any collection.
+pub fn top(db: &mut dyn Database) -> Result<SeqId, Error> {
+    Ok(SeqId(number(&db.select(Mode::Inspect, "SELECT max(seq_id) FROM embeddings_queue", &[])?)))
+}
+
 /// The last row that the tables have taken in, by the metadata segment's watermark.
 pub fn applied(db: &mut dyn Database, collection: &Collection) -> Result<Option<SeqId>, Error> {
     let rows = db.select(
@@ -379,9 +384,14 @@ pub type Replayed = FxHashMap<DrawerId, Option<Vector>>;
 
 /// What Chroma makes of the rows above `watermark`, starting from `index`.
 pub fn replay(changes: &[Change], watermark: SeqId, index: Option<&Index>) -> Replayed {
+    replay_onto(changes, watermark, &|id| index.is_some_and(|index| index.has(id)))
+}
+
+/// The same, given which drawers the index `has`.
+pub fn replay_onto(changes: &[Change], watermark: SeqId, has: &dyn Fn(&str) -> bool) -> Replayed {
     let mut outcome = Replayed::default();
     for Change { id, operation, .. } in changes.iter().filter(|change| change.seq > watermark) {
-        let exists = outcome.get(id).map_or_else(|| index.is_some_and(|index| index.has(id)), Option::is_some);
+        let exists = outcome.get(id).map_or_else(|| has(id), Option::is_some);
         if operation.kind().applies(exists) && !matches!(operation, Operation::Touch | Operation::Unreadable) {
             outcome.insert(id.clone(), operation.vector().cloned());
         }

@@ -75,6 +75,16 @@ pub fn clear(segment: SegmentId) -> Statement {
     Statement::new(sql, [segment.into()])
 }
 
+/// Gives a vector segment another id, and no watermark. A running Chroma 1.x loads that directory at its next call.
+pub fn rename_segment(from: SegmentId, to: SegmentId) -> [Statement; 3] {
+    let rename = |sql| Statement::new(sql, [to.into(), from.into()]);
+    [
+        clear(from),
+        rename("UPDATE segments SET id = ? WHERE id = ?"),
+        rename("UPDATE segment_metadata SET segment_id = ? WHERE segment_id = ?"),
+    ]
+}
+
 /// Makes the queue's numbering go on after `seq`, with a row that updates nothing on a drawer that cannot exist.
 pub fn continue_after(collection: &Collection, seq: SeqId) -> Statement {
     let sql = "INSERT INTO embeddings_queue (seq_id, operation, topic, id, metadata)

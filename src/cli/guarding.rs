@@ -1,4 +1,4 @@
-//! The commands that exist only where there is a mount.
+//! The commands that start, stop and ask a guard.
 
 mod maintenance;
 mod mount;
@@ -7,18 +7,21 @@ mod run;
 mod send;
 mod service;
 mod settings;
+mod start;
 mod status;
+mod watch;
 
 use std::path::Path;
 
 use super::Exit;
-use crate::mount::daemon::{scheduler, senders};
-use crate::mount::sql_worker;
+use crate::daemon::{scheduler, senders};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     Mount(mount::Mount),
     Unmount(mount::Unmount),
+    Watch(watch::Watch),
+    Unwatch(watch::Unwatch),
     Status(status::Status),
     Run(run::Run),
     #[command(subcommand)]
@@ -27,7 +30,7 @@ pub enum Command {
     Maintenance(maintenance::Maintenance),
     #[command(name = senders::COMMAND, hide = true)]
     Send(send::Send),
-    #[command(name = sql_worker::COMMAND, hide = true)]
+    #[command(name = crate::mount::SQL_COMMAND, hide = true)]
     SqlWorker,
 }
 
@@ -36,18 +39,20 @@ impl Command {
         match self {
             Self::Mount(command) => command.run(),
             Self::Unmount(command) => command.run(),
+            Self::Watch(command) => command.run(),
+            Self::Unwatch(command) => command.run(),
             Self::Status(command) => command.run(),
             Self::Run(command) => command.run(),
             Self::Service(command) => command.run(),
             Self::Maintenance(command) => command.run(),
             Self::Send(command) => command.run(),
-            Self::SqlWorker => Ok(sql_worker::child::serve().map(|()| Exit::Done)?),
+            Self::SqlWorker => crate::mount::daemon::serve_sql().map(|()| Exit::Done),
         }
     }
 }
 
-/// For `uninstall`. The unmount comes first, since stopping the service would kill a daemon whose palace is in use.
+/// For `uninstall`. The guard is stopped first, since stopping the service would kill a daemon whose palace is in use.
 pub fn stop(root: &Path) -> anyhow::Result<()> {
-    mount::Unmount { dir: root.exists().then(|| root.to_owned()), after_stop: false }.run()?;
+    service::stop_guard(root)?;
     service::uninstall().map(drop)
 }

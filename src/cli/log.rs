@@ -10,9 +10,8 @@ use console::style;
 use super::output::{self, clean};
 use super::{Exit, palace_client};
 use crate::chroma::names;
-use crate::mount::control::Client;
-use crate::mount::request::Request;
-use crate::os::mounts;
+use crate::daemon::control;
+use crate::daemon::request::Request;
 use crate::store::State;
 use crate::store::audit::{self, Entry, Verdict};
 
@@ -21,7 +20,7 @@ const POLL: Duration = Duration::from_millis(250);
 /// Show what was tried, by which process, and what the guard did about it.
 #[derive(clap::Args)]
 pub struct Log {
-    /// The mounted directory, or a palace in it [default: that of MemPalace's palace]
+    /// The guarded directory, or a palace in it [default: that of MemPalace's palace]
     dir: Option<PathBuf>,
     /// Keep printing new entries
     #[arg(short, long)]
@@ -57,11 +56,11 @@ impl Log {
     }
 }
 
-/// The directory that is, or would be, mounted for `dir`.
+/// The directory that is, or would be, guarded for `dir`.
 pub fn root_of(dir: Option<&Path>) -> anyhow::Result<PathBuf> {
     let path = palace_client::resolve(dir)?;
-    if let Some(mount) = mounts::guarding(&path) {
-        return Ok(mount.point);
+    if let Some(running) = control::find(&path) {
+        return Ok(running.root);
     }
     if dir.is_some() {
         path.read_dir().with_context(|| format!("cannot read {}", path.display()))?;
@@ -71,8 +70,8 @@ pub fn root_of(dir: Option<&Path>) -> anyhow::Result<PathBuf> {
 }
 
 fn read(root: &Path, after: u64) -> anyhow::Result<Vec<Entry>> {
-    if let Some(mount) = mounts::guarding(root) {
-        return Client::connect(&mount)?.ask(&Request::Log { after }, &|_| {});
+    if let Some(running) = control::find(root) {
+        return running.connect()?.ask(&Request::Log { after }, &|_| {});
     }
     let mut entries = if root.exists() { audit::read(&State::of(root)?)?.entries } else { Vec::new() };
     entries.retain(|entry| entry.number > after);

@@ -1,4 +1,4 @@
-//! Which palaces a command is about, and who does the work on each: its daemon if it is mounted, else this process.
+//! Which palaces a command is about, and who does the work on each: its daemon if it is guarded, else this process.
 
 use std::ffi::OsString;
 use std::fs::{File, TryLockError};
@@ -10,18 +10,18 @@ use serde::de::DeserializeOwned;
 
 use crate::chroma::SegmentId;
 use crate::chroma::names::{self, DATABASE};
+use crate::daemon::control::{self, Client, FrontEnd};
+use crate::daemon::request::Request;
 use crate::guard::upkeep::Daemon;
 use crate::heal::evidence::Supplied;
 use crate::heal::rebuild::{self, Rebuilt};
 use crate::heal::report::PalaceReport;
-use crate::heal::{self, Events, PalaceContext, RepairMode, gc, quarantine};
+use crate::heal::{self, Events, PalaceContext, RepairMode, Sharing, gc, quarantine};
 use crate::index::draft::WriterLock;
 use crate::ledger::{Home, Location};
 use crate::mempalace;
-use crate::mount::control::Client;
-use crate::mount::request::Request;
 use crate::os::processes::Busy;
-use crate::os::{disk, holders, mounts};
+use crate::os::{disk, holders};
 use crate::sqlite::Direct;
 use crate::store::State;
 use crate::store::audit::Verdict;
@@ -75,7 +75,7 @@ pub fn palaces_in_use(path: Option<&Path>) -> anyhow::Result<Vec<PathBuf>> {
 
 /// The daemon that guards a palace, if there is one and this user can reach it.
 fn daemon_of(palace: &Path) -> Option<Client> {
-    Client::connect(&mounts::guarding(palace)?).ok()
+    control::find(palace)?.connect().ok()
 }
 
 /// Stands for whichever daemon guards each palace.
@@ -103,10 +103,11 @@ impl Daemon for Daemons {
     }
 
     fn home(&self, palace: &Path) -> anyhow::Result<Home> {
-        let Some(mount) = mounts::guarding(palace) else { return Home::find(palace, &Location::new(None)?) };
-        let mut daemon = Client::connect(&mount)?;
+        let Some(running) = control::find(palace) else { return Home::find(palace, &Location::new(None)?) };
+        let mut daemon = running.connect()?;
         let location = daemon.ask(&Request::Location, &|_| {})?;
-        Home::find(palace, &Location { mount: Some((mount.point, daemon.covered()?.into())), ..location })
+        let covered = (running.front_end == FrontEnd::Mount).then(|| daemon.covered()).transpose()?;
+        Home::find(palace, &Location { mount: covered.map(|covered| (running.root, covered.into())), ..location })
     }
 }
 
@@ -136,8 +137,8 @@ impl PalaceClient {
         let shown = palace.display();
         let lock = File::open(palace).with_context(|| format!("cannot open {shown}"))?;
         let locked = lock.try_lock();
-        if let Some(mount) = mounts::guarding(palace) {
-            return Ok(Self { palace: palace.to_owned(), daemon: Some(Client::connect(&mount)?), _lock: None });
+        if let Some(running) = control::find(palace) {
+            return Ok(Self { palace: palace.to_owned(), daemon: Some(running.connect()?), _lock: None });
         }
         if matches!(locked, Err(TryLockError::WouldBlock)) {
             return Err(Busy(format!("another palacefs command is working on {shown}; let it finish")).into());
@@ -157,7 +158,8 @@ impl PalaceClient {
     ) -> anyhow::Result<T> {
         let (dir, state, writer) = (&self.palace, State::of(&self.palace)?, &WriterLock::default());
         let home = Home::of(dir, Some(&state), &Location::new(None)?)?;
-        work(&mut PalaceContext { dir, name: dir, db: &mut self.database(), state, home, writer, events })
+        let (db, sharing) = (&mut self.database(), Sharing::Exclusive);
+        work(&mut PalaceContext { dir, name: dir, db, state, home, writer, events, sharing })
     }
 
     /// Has the daemon do `request`, or else does the same `work` here.
@@ -196,7 +198,7 @@ impl PalaceClient {
     }
 
     pub fn collect(&mut self, dry_run: bool) -> anyhow::Result<Vec<gc::Disposal>> {
-        self.run(|palace| Request::Gc { palace, dry_run }, &|_| {}, |context| gc::collect(context, dry_run))
+        self.run(|palace| Request::Gc { palace, dry_run }, &|_| {}, |context| gc::collect(context, dry_run, &|_| true))
     }
 
     /// Returns the directory's new name, and whether a new index has taken its place.

@@ -9,9 +9,9 @@ use super::palace_client::{Daemons, PalaceClient};
 use super::stores;
 use super::time::{self, When};
 use crate::chroma::names;
+use crate::daemon::control;
 use crate::guard::upkeep::{self, Daemon};
 use crate::history::{Filter, Past, bursts};
-use crate::os::mounts;
 use crate::snapshot::SnapshotStore;
 
 #[derive(clap::Args)]
@@ -105,7 +105,7 @@ pub fn accept_restored(store: &SnapshotStore, palace: &Path) -> anyhow::Result<(
 
 /// Has the log say what was deleted a moment ago in the palaces that are guarded below `root`.
 pub fn tell_of_deletions(root: &Path) {
-    let is_guarded = |palace: &&PathBuf| mounts::guarding(palace).is_some() && !Daemons.is_gated(palace);
+    let is_guarded = |palace: &&PathBuf| control::find(palace).is_some() && !Daemons.is_gated(palace);
     for palace in names::find_palaces(root).iter().filter(is_guarded) {
         let _ = upkeep::tell_of_deletions(palace, &Daemons).inspect_err(|error| tracing::debug!("{error:#}"));
     }

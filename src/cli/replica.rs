@@ -13,9 +13,9 @@ use super::output::{self, clean, say};
 use super::palace_client::Daemons;
 use super::{Exit, past, replicas, stores};
 use crate::chroma::names;
+use crate::daemon::control;
 use crate::guard::upkeep::Daemon;
 use crate::ledger::Home;
-use crate::os::mounts;
 use crate::replica::settings::Replica as Stored;
 
 /// Keep encrypted copies of the history on another disk or in an S3 bucket. `restore --from` reads them.
@@ -73,7 +73,7 @@ impl Palace {
             say("there is no replica; `palacefs replica add URL` makes one");
         } else {
             lags.iter().map(replicas::describe).chain(problems.clone()).for_each(|line| say(clean(line)));
-            if mounts::guarding(home.palace()).is_none() {
+            if control::find(home.palace()).is_none() {
                 say("nothing is guarding the palace, so its changes are sent only by `palacefs replica sync`");
             }
         }

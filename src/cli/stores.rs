@@ -3,10 +3,9 @@
 use super::output::note;
 use super::palace_client::{self, Daemons};
 use crate::chroma::names;
+use crate::daemon::control::{self, FrontEnd};
 use crate::guard::upkeep::{self, Daemon};
 use crate::mempalace;
-use crate::mount::control::Client;
-use crate::os::mounts;
 use crate::snapshot::alarm::{self, Alarm};
 use crate::snapshot::{SnapshotStore, StoreLock};
 use std::path::{Path, PathBuf};
@@ -17,7 +16,7 @@ pub fn palace(path: Option<&Path>) -> anyhow::Result<PathBuf> {
     if names::is_any_palace(&path) || path.ends_with("palace") && !path.join("palace").exists() {
         return Ok(path);
     }
-    let is_root = mounts::guarding(&path).is_some_and(|mount| mount.point == path)
+    let is_root = control::find(&path).is_some_and(|running| running.root == path)
         || path.join(crate::store::StateDir::Snapshots.path()).is_dir();
     Ok(match &palace_client::palaces_in_use(Some(&path)).unwrap_or_default()[..] {
         [only] => only.clone(),
@@ -50,9 +49,10 @@ pub fn palace_or_remembered(path: Option<&Path>) -> anyhow::Result<PathBuf> {
 }
 
 pub fn open(palace: &Path) -> anyhow::Result<SnapshotStore> {
-    match mounts::guarding(palace) {
+    match control::find(palace) {
         None => SnapshotStore::above(palace),
-        Some(mount) => SnapshotStore::under_mount(&mount.point, Client::connect(&mount)?.covered()?),
+        Some(running) if running.front_end == FrontEnd::Watcher => SnapshotStore::under_watcher(&running.root),
+        Some(running) => SnapshotStore::under_mount(&running.root, running.connect()?.covered()?),
     }
 }
 

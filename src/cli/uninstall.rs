@@ -16,14 +16,14 @@ use crate::replica::settings::Replica;
 use crate::snapshot::alarm;
 use crate::store::{self, StateDir};
 
-/// Remove the service, unmount, and remove palacefs's own files, leaving a plain palace.
+/// Remove the service, stop the guard, and remove palacefs's own files, leaving a plain palace.
 ///
 /// A palace that is not healthy keeps all that palacefs has of it. Snapshots and the ledger, which has the only copy of
 /// deleted drawers, stay unless you say otherwise.
 #[derive(clap::Args)]
 #[command(after_help = "Exit codes: 0 done, 1 the palace is in use or not healthy, 2 could not.")]
 pub struct Uninstall {
-    /// The mounted directory, or a palace in it [default: that of MemPalace's palace]
+    /// The guarded directory, or a palace in it [default: that of MemPalace's palace]
     dir: Option<PathBuf>,
     /// Delete all snapshots too
     #[arg(long)]
@@ -36,7 +36,6 @@ pub struct Uninstall {
 impl Uninstall {
     pub fn run(self) -> anyhow::Result<Exit> {
         let root = log::root_of(self.dir.as_deref())?;
-        #[cfg(mount)]
         super::guarding::stop(&root)?;
         let mut exit = Exit::Done;
         for palace in names::find_palaces(&root)

@@ -48,6 +48,8 @@ bitflags::bitflags! {
         const REPLACED = 1 << 5;
         /// Something has been committed since the tables were last compared with the ledger.
         const UNCOMPARED = 1 << 6;
+        /// The watcher is ending, and takes over nothing more.
+        const LEAVING = 1 << 7;
     }
 }
 

@@ -58,8 +58,11 @@ impl PalaceGuard {
         self.set(Flags::OPENING, self.is_in_use());
     }
 
-    /// The work at mount.
+    /// The work when the guard starts.
     pub fn open(&self) {
+        if self.root.is_watched() {
+            self.look_first();
+        }
         let work = || match (self.is_in_use(), self.is_pending()) {
             (true, _) => Some(self.coordinator.admit(None, None).inspect(|()| drop(self.record_files()))),
             (false, pending) => pending.then(|| self.coordinator.finish_renames()),
@@ -69,14 +72,20 @@ impl PalaceGuard {
         self.set(Flags::OPENING, false);
         match outcome.ok().flatten() {
             Some(Ok(())) => self.schedule.erase_by(0),
-            Some(Err(error)) => self.log(None, "check the palace at mount", Verdict::Failed, format!("{error:#}")),
+            Some(Err(error)) => self.log(
+                None,
+                if self.root.is_watched() { "check the palace" } else { "check the palace at mount" },
+                Verdict::Failed,
+                format!("{error:#}"),
+            ),
             None => {}
         }
     }
 
-    /// The work before an unmount, which leaves a palace that is whole without palacefs.
+    /// The work before the guard ends, which leaves a palace that is whole without palacefs.
     pub fn settle(&self) -> anyhow::Result<()> {
         if self.is(Flags::ADMITTED) && self.is_in_use() && self.copy_ends() {
+            self.root.is_watched().then(|| self.coordinator.hand_back()).transpose()?;
             self.coordinator.level(true).and_then(|()| self.coordinator.run(Task::Erase))
         } else if self.is_pending() {
             self.coordinator.finish_renames()

@@ -23,6 +23,9 @@ pub fn run(palace: &Palace, coordinator: &Coordinator, wait: bool) {
         let outcome = catch_unwind(work).unwrap_or_else(|_| Err(anyhow::anyhow!("it panicked")));
         let what = match task {
             Task::Capture => "copy the queue",
+            Task::Mend => "check and mend the palace",
+            Task::Purge => "shorten the queue",
+            Task::Clear => "remove a retired index",
             Task::Files => "record MemPalace's other files",
             Task::Explain | Task::Compare => "compare the database with the ledger",
             Task::Fold => "fold the queue into the index",

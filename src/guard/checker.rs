@@ -10,9 +10,10 @@ use super::rebuilder::Rebuilder;
 use super::schedule::Task;
 use super::seals::{Capture, Rows, Seals, can_record_again};
 use super::turn::Turn;
+use super::verifier::Verifier;
 use crate::chroma::catalogue::{self, Collection, Schema};
 use crate::chroma::queue::{self, Change};
-use crate::chroma::{CollectionId, SegmentId};
+use crate::chroma::{CollectionId, SegmentId, purge};
 use crate::heal::evidence::Supplied;
 use crate::heal::recording::{self, DatabaseFiles};
 use crate::heal::report::{CollectionReport, PalaceReport, Status};
@@ -23,14 +24,20 @@ use crate::os::{Errno, disk};
 use crate::sqlite::{Error, Mode};
 use crate::store::audit::Verdict;
 
+/// A retired index is first looked at after this long. The calls that began before its retirement have ended by then.
+pub const CLEAR_DELAY: Duration = Duration::from_secs(5);
+
 #[derive(Default)]
 pub struct Checker {
     pub seals: Seals,
     pub publisher: Publisher,
     rebuilder: Rebuilder,
+    verifier: Verifier,
     /// When the last comparison has been over for long enough, by how long it took.
     next_comparison: Option<Instant>,
     collections: Vec<Collection>,
+    /// The schema was one that palacefs knows.
+    is_known: bool,
     /// Those that were seen to be dropped, and whose ledgers have not been set aside yet.
     dropped: Vec<CollectionId>,
     /// The last complaint about each collection, so that the log has it once.
@@ -67,7 +74,7 @@ impl Checker {
         let mut activity = turn.palace.activity();
         activity.segments.list(known.then_some(&collections));
         activity.problems.keep_only(&collections);
-        self.collections = collections;
+        (self.collections, self.is_known) = (collections, known);
         Ok(known)
     }
 
@@ -78,6 +85,7 @@ impl Checker {
         self.dropped.clear();
         Seal::keep_only(&turn.context.state, &live)?;
         self.seals.keep_only(&live);
+        self.verifier.keep_only(&live);
         self.publisher.keep_only(turn, &self.collections)?;
         Ok(live)
     }
@@ -93,17 +101,47 @@ impl Checker {
             palace.schedule.within(Task::Files, Duration::ZERO);
             self.rebuilder.run(turn, is_unknown)?;
         }
-        match self.admit_collections(turn, by, loading, is_unknown) {
-            Err(error) if !matches!(error.downcast_ref(), Some(Error::Corrupt(_))) => Err(error),
-            Ok(()) if !self.collections.is_empty() => Ok(()),
-            outcome => {
-                if self.rebuilder.run(turn, outcome.is_err())? {
-                    self.admit_collections(turn, by, loading, true)
-                } else {
-                    outcome
-                }
-            }
+        let is_corrupt = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(Error::Corrupt(_)));
+        let mut outcome = self.admit_collections(turn, by, loading, is_unknown);
+        let is_doubtful = outcome.as_ref().map_or_else(is_corrupt, |()| self.collections.is_empty());
+        if is_doubtful && self.rebuilder.run(turn, outcome.is_err())? {
+            outcome = self.admit_collections(turn, by, loading, true);
         }
+        if palace.root.is_watched() && !outcome.as_ref().is_err_and(is_corrupt) {
+            (is_first || is_unknown).then(|| palace.schedule.within(Task::Clear, CLEAR_DELAY));
+            return outcome.and(self.take_over_purge(turn));
+        }
+        if (is_first || is_unknown) && outcome.is_ok() {
+            self.give_back_purge(turn).unwrap_or_else(|error| tracing::warn!("the queue stays long: {error:#}"));
+        }
+        outcome
+    }
+
+    fn take_over_purge(&self, turn: &mut Turn<'_>) -> anyhow::Result<()> {
+        let is_wanted = self.is_known && !turn.palace.is(Flags::LEAVING);
+        Ok(is_wanted.then(|| purge::take_over(turn.context.db)).transpose().map(drop)?)
+    }
+
+    /// Lets Chroma purge again after a watcher, provided that the ledger has the queue's rows.
+    pub fn give_back_purge(&self, turn: &mut Turn<'_>) -> anyhow::Result<()> {
+        let is_recorded = |one| self.seals.get(turn, one).is_none_or(|seal| !seal.unrecorded);
+        let is_safe = self.is_known && self.collections.iter().all(is_recorded);
+        Ok(is_safe.then(|| purge::give_back(turn.context.db)).transpose().map(drop)?)
+    }
+
+    /// For a watcher: whether each collection is as its seal says, once the persists since have been verified.
+    pub fn is_whole(&mut self, turn: &mut Turn<'_>) -> anyhow::Result<bool> {
+        let (palace, had_collections) = (turn.palace, !self.collections.is_empty());
+        self.read_catalogue(turn)?;
+        self.take_over_purge(turn)?;
+        let repair = if palace.root.options.heal { RepairMode::Heal } else { RepairMode::Record };
+        let mut is_whole = !had_collections || !self.collections.is_empty();
+        for collection in self.collections.clone().iter().filter(|one| one.dimension.is_some()) {
+            let is_passed_through = palace.activity().segments.is_unknown(collection.segment);
+            is_whole &=
+                is_passed_through || self.true_seal(turn, collection, repair, Rows::Uncaptured, true)?.is_some();
+        }
+        Ok(is_whole)
     }
 
     /// With `compare` each gets a diagnosis, whatever its seal says.
@@ -207,14 +245,8 @@ impl Checker {
             return Ok(None);
         }
         for attempt in 0..3 {
-            let found = turn.palace.fingerprint(collection.segment)?;
-            if !turn.palace.activity().segments.is_tampered(collection.segment)
-                && let Some(seal) = self.seals.get(turn, collection).filter(|seal| seal.index == found)
-                && !(seal.unhealed && repair == RepairMode::Heal)
-                && (attempt > 0 || !can_record_again(turn, collection, &seal))
-                && let Capture::Level(seal, rows) = self.seals.capture(turn, collection, seal, rows)?
-            {
-                return Ok(Some((seal, rows)));
+            if let Some(found) = self.true_seal(turn, collection, repair, rows, attempt == 0)? {
+                return Ok(Some(found));
             }
             match self.heal(turn, collection, by, repair)? {
                 Some(seal) if rows == Rows::Uncaptured => return Ok(Some((seal, Vec::new()))),
@@ -223,6 +255,42 @@ impl Checker {
             }
         }
         anyhow::bail!("something that the guard cannot see keeps changing the collection")
+    }
+
+    /// The same, if it takes no diagnosis. With `wants_ledger` it takes one if the ledger can be caught up.
+    fn true_seal(
+        &mut self,
+        turn: &mut Turn<'_>,
+        collection: &Collection,
+        repair: RepairMode,
+        rows: Rows,
+        wants_ledger: bool,
+    ) -> anyhow::Result<Option<(Seal, Vec<Change>)>> {
+        let (palace, found) = (turn.palace, turn.palace.fingerprint(collection.segment)?);
+        let is_watched = palace.root.is_watched();
+        let is_usable = |seal: &Seal| {
+            (seal.index == found || is_watched)
+                && !palace.activity().segments.is_tampered(collection.segment)
+                && !(seal.unhealed && repair == RepairMode::Heal)
+                && !(wants_ledger && can_record_again(turn, collection, seal))
+        };
+        let Some(seal) = self.seals.get(turn, collection).filter(is_usable) else { return Ok(None) };
+        let seal = match self.seals.capture(turn, collection, seal, rows)? {
+            Capture::Level(seal, rows) if seal.index == found => {
+                is_watched.then(|| self.verifier.learn(turn, collection, &seal)).transpose()?;
+                return Ok(Some((seal, rows)));
+            }
+            Capture::Missed => None,
+            _ => self.seals.get(turn, collection).filter(|_| is_watched),
+        };
+        let Some(seal) = seal.map(|seal| self.verifier.follow(turn, collection, seal)).transpose()?.flatten() else {
+            return Ok(None);
+        };
+        self.seals.set(turn, collection, &seal);
+        Ok(match self.seals.capture(turn, collection, seal, rows)? {
+            Capture::Level(seal, rows) => Some((seal, rows)),
+            _ => None,
+        })
     }
 
     /// Copies every collection's new rows into its ledger.
@@ -319,7 +387,17 @@ impl Checker {
         self.log_heal(turn, by, &report, repair);
         palace.schedule.erase_by(0);
         if let Some(seal) = &seal {
-            self.seals.set(turn, collection, seal);
+            let mut collection = collection.clone();
+            collection.segment = seal.segment;
+            self.seals.set(turn, &collection, seal);
+            if seal.segment != segment {
+                palace.schedule.set(Task::Clear, Some(CLEAR_DELAY));
+                self.read_catalogue(turn)?;
+                self.record_catalogue(turn);
+            }
+            if palace.root.is_watched() {
+                self.verifier.learn(turn, &collection, seal)?;
+            }
         } else {
             let problem = format!("{} is not protected: {}", collection.name, report.reasons.join("; "));
             let mut activity = palace.activity();

@@ -82,6 +82,11 @@ impl Clients {
         is_explained
     }
 
+    /// Someone has changed a file.
+    pub fn touch(&mut self, now: Instant) {
+        self.last_use = Some(now);
+    }
+
     pub fn uses_queue(&self, process: Pid) -> bool {
         self.users.get(&process).is_some_and(|user| user.uses_queue)
     }

@@ -10,15 +10,17 @@ use super::checker::Checker;
 use super::erasure::Eraser;
 use super::fold::Folder;
 use super::host::Worker;
+use super::leftovers::Leftovers;
+use super::mender::Mender;
 use super::palace::Palace;
 use super::persist::Persist;
 use super::schedule::Task;
 use super::stage::Session;
 use super::status::Progress;
 use super::turn::{Turn, WorkerDb};
-use super::uncommitted;
+use super::{purger, uncommitted};
 use crate::chroma::SegmentId;
-use crate::chroma::catalogue::Collection;
+use crate::chroma::catalogue::{self, Collection};
 use crate::chroma::names::{self, Part};
 use crate::heal::evidence::Supplied;
 use crate::heal::rebuild::{self, Rebuilt};
@@ -27,7 +29,7 @@ use crate::heal::report::PalaceReport;
 use crate::heal::{Event, Events, PalaceContext, RepairMode, gc, quarantine};
 use crate::ledger::Home;
 use crate::os::processes::Pid;
-use crate::sqlite::Error;
+use crate::sqlite::{Error, Mode};
 use crate::store::State;
 use crate::store::audit::Verdict;
 
@@ -51,6 +53,8 @@ struct Parts {
     checker: Checker,
     folder: Folder,
     eraser: Eraser,
+    mender: Mender,
+    leftovers: Leftovers,
 }
 
 pub struct Coordinator {
@@ -88,7 +92,8 @@ impl Coordinator {
         };
         let (dir, name, state, writer) = (palace.dir(), &palace.path(), State::of(palace.dir())?, &palace.writer);
         let home = Home::of(name, Some(&state), &palace.root.location())?;
-        let context = PalaceContext { dir, name, db: &mut { db }, state, home, writer, events };
+        let context =
+            PalaceContext { dir, name, db: &mut { db }, state, home, writer, events, sharing: palace.root.sharing() };
         let outcome = work(&mut Turn { palace, context, db }, parts);
         *self.progress.lock() = None;
         palace.schedule.set(Task::Rest, Some(REST_AFTER));
@@ -97,7 +102,7 @@ impl Coordinator {
 
     /// Chroma 0.6 waits for the coordinator with the database locked, so the coordinator must not wait long for that.
     fn unless_python(&self, timeout: Duration, short: Duration) -> Duration {
-        if self.palace.activity().segments.is_python() { short } else { timeout }
+        if self.palace.activity().segments.is_python() && !self.palace.root.is_watched() { short } else { timeout }
     }
 
     /// Waits for the transaction of such a persist to end, between turns, since its next persist needs one.
@@ -175,6 +180,16 @@ impl Coordinator {
             Task::Level => {
                 self.take_turn(timeout, &|_| {}, |turn, parts| Ok(parts.checker.publisher.level_spares(turn)?))
             }
+            Task::Capture | Task::Purge | Task::Clear if palace.root.is_watched() && !self.may_compare() => Ok(()),
+            Task::Mend if !palace.is_in_use() || !names::is_palace(palace.dir()) => Ok(()),
+            Task::Mend => self.take_turn(timeout, &*palace.root.options.events, |turn, parts| {
+                let put_back = palace.root.options.heal.then(|| parts.leftovers.put_back_backups(turn));
+                parts.mender.run(turn, &mut parts.checker).and(put_back.unwrap_or(Ok(())))
+            }),
+            Task::Purge => self.take_turn(timeout, &|_| {}, |turn, parts| purger::run(turn, &mut parts.checker)),
+            Task::Clear => {
+                self.take_turn(timeout, &|_| {}, |turn, parts| parts.leftovers.clear_retired(turn, &parts.checker))
+            }
             Task::Capture => self.take_turn(timeout, &*palace.root.options.events, |turn, parts| {
                 if palace.activity().clients.is_overwriting() {
                     return Ok(());
@@ -222,8 +237,9 @@ impl Coordinator {
     /// Gets all that the palace holds into the ledger. Unless it is `thorough`, a Chroma is taken to use only its queue.
     pub fn level(&self, thorough: bool) -> anyhow::Result<()> {
         let palace = &self.palace;
-        anyhow::ensure!(palace.is_in_use(), "it is not in use, so the mount keeps no history of it");
+        anyhow::ensure!(palace.is_in_use(), "it is not in use, so the guard keeps no history of it");
         let files = DatabaseFiles::of(palace.dir())?;
+        palace.root.is_watched().then(|| palace.look());
         let admitted = self.admit(None, None);
         palace.record_files().and(admitted)?;
         self.take_turn(COMMAND, &|_| {}, |turn, parts| {
@@ -240,6 +256,31 @@ impl Coordinator {
                 files.note_compared(&turn.context.home);
             }
             Ok(())
+        })
+    }
+
+    /// For a watcher: returns once the palace is protected, or else with what keeps it from that.
+    pub fn protect(&self) -> anyhow::Result<()> {
+        let palace = &self.palace;
+        self.take_turn(GATE, &*palace.root.options.events, |turn, parts| {
+            if !palace.is(Flags::ADMITTED) || palace.is(Flags::REPLACED) {
+                parts.checker.admit(turn, None, None)?;
+            }
+            catalogue::read(turn.context.db, Mode::Read)?.known()?;
+            let problems = palace.activity().problems.texts();
+            anyhow::ensure!(problems.is_empty(), problems.join("; "));
+            Ok(())
+        })
+    }
+
+    /// For a watcher that is ending: mends the palace, and lets Chroma purge again.
+    pub(super) fn hand_back(&self) -> anyhow::Result<()> {
+        self.palace.set(Flags::LEAVING, true);
+        self.palace.look();
+        self.take_turn(GATE, &|_| {}, |turn, parts| {
+            parts.checker.admit(turn, None, None)?;
+            parts.checker.give_back_purge(turn)?;
+            parts.leftovers.clear_retired(turn, &parts.checker)
         })
     }
 
@@ -260,7 +301,7 @@ impl Coordinator {
 
     pub fn collect(&self, dry_run: bool) -> anyhow::Result<Vec<gc::Disposal>> {
         self.await_commit(COMMAND);
-        self.take_turn(COMMAND, &|_| {}, |turn, _| gc::collect(&mut turn.context, dry_run))
+        self.take_turn(COMMAND, &|_| {}, |turn, _| gc::collect(&mut turn.context, dry_run, &|_| true))
     }
 
     /// Returns the new name, and whether a new index has taken the old one's place.

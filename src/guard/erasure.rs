@@ -13,7 +13,6 @@ use crate::heal::inventory::Inventory;
 use crate::ledger::{Ledger, Retention, catalogues, files, retirement};
 use crate::os::disk;
 use crate::os::removal::Requested;
-use crate::snapshot::SnapshotStore;
 use crate::snapshot::alarm::{self, ReviewMode};
 use crate::store::{Overtaken, StateDir};
 
@@ -33,7 +32,7 @@ impl Eraser {
             return Ok(());
         }
         let (live, collections) = (checker.retire_dropped(turn)?, checker.collections().to_vec());
-        let store = SnapshotStore::under_mount(&root.path(), root.dir.try_clone()?)?;
+        let store = root.store()?;
         let cutoff = root.host.time().saturating_sub(root.options.grace.as_secs());
         if !alarm::review(&store, name, Some(turn.context.db), ReviewMode::Count)?.standing.is_empty() {
             palace.schedule.erase_at(Some(palace.erasure_time(cutoff)));
@@ -74,7 +73,7 @@ impl Eraser {
         let (all, mut waiting, mut inventory) = (disk::names(&dir)?, Vec::new(), None);
         for (n, name) in all.iter().enumerate() {
             let (segment, Some(since)) = (names::origin(name), apply::replaced_at(name)) else { continue };
-            if collections.iter().any(|owner| Some(owner.segment) == segment && !whole.contains(&owner.id)) {
+            if collections.iter().any(|owner| names::comes_from(name, owner.segment) && !whole.contains(&owner.id)) {
                 continue;
             }
             let newer = all[n + 1..].iter().filter(|other| names::origin(other) == segment).count();

@@ -30,14 +30,20 @@ pub trait Worker: Send {
     fn run(&self, timeout: Duration, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error>;
     /// As [`crate::sqlite::Database::overwrite`].
     fn overwrite(&self, timeout: Duration, kept: &str, new: &str) -> Result<(), Error>;
-    /// Whether another client is in a write transaction.
-    fn is_being_written(&self, timeout: Duration) -> Result<bool, Error>;
-    /// Returns once everything that was written to these scratch files has reached the guard.
-    fn drain(&self, timeout: Duration, aliases: &[OsString]) -> Result<(), Error>;
+    /// Whether another client is in a write transaction. It is asked only after a persist that a mount has staged.
+    fn is_being_written(&self, _timeout: Duration) -> Result<bool, Error> {
+        Err(Error::Failed("only a mount can tell".into()))
+    }
+    /// Returns once everything that was written to these scratch files has reached the guard. Only a mount has any.
+    fn drain(&self, _timeout: Duration, _aliases: &[OsString]) -> Result<(), Error> {
+        Err(Error::Failed("there are no scratch files without a mount".into()))
+    }
     /// Has the kernel read a part of a segment's data file, for a client that is about to.
-    fn preload(&self, timeout: Duration, segment: SegmentId, part: Range<u64>) -> Result<(), Error>;
+    fn preload(&self, _timeout: Duration, _segment: SegmentId, _part: Range<u64>) -> Result<(), Error> {
+        Ok(())
+    }
     /// Frees what it holds until the next call.
-    fn rest(&self);
+    fn rest(&self) {}
 }
 
 /// The thread that made a request.

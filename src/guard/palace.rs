@@ -13,6 +13,7 @@ use super::activity::{Activity, Flags, Problem};
 use super::clients::DatabaseUse;
 use super::host::Caller;
 use super::loads::Loads;
+use super::observer::Observer;
 use super::recent_rows::RecentRows;
 use super::root::Root;
 use super::schedule::{Schedule, Task};
@@ -37,6 +38,12 @@ pub const CAPTURE_DELAY: Duration = Duration::from_millis(750);
 const COMPARE_DELAY: Duration = Duration::from_secs(3600);
 /// Other files that the front end does not hear of are looked at this long after a commit.
 const FILES_DELAY: Duration = Duration::from_secs(20);
+/// A watcher looks into a change to an index this long after it.
+pub const MEND_DELAY: Duration = Duration::from_millis(250);
+/// It takes this long without a change for a pause.
+pub const QUIET: Duration = Duration::from_secs(1);
+/// It shortens the queue after this long without a commit.
+const PURGE_DELAY: Duration = Duration::from_secs(30);
 
 pub struct Palace {
     pub(super) root: Arc<Root>,
@@ -44,6 +51,7 @@ pub struct Palace {
     pub(super) schedule: Schedule,
     activity: Mutex<Activity>,
     pub(super) recent_rows: Mutex<RecentRows>,
+    observer: Mutex<Observer>,
     /// The database has been written to since it was last synced.
     unsynced: AtomicBool,
     /// How often MemPalace's other files have changed, and how many of those changes the ledger has.
@@ -57,13 +65,14 @@ impl Palace {
     pub(super) fn new(root: Arc<Root>, handle: File, schedule: Schedule) -> Self {
         let (dir, mut activity) = (disk::path_of(&handle), Activity::new(Loads::new(root.host.clone())));
         activity.flags.set(Flags::RENAMING, State::of(&dir).is_ok_and(|state| intent::any(&state).unwrap_or(false)));
-        let (writer, recent_rows, unsynced, file_changes, saved_file_changes) = Default::default();
+        let (writer, recent_rows, observer, unsynced, file_changes, saved_file_changes) = Default::default();
         Self {
             root,
             writer,
             schedule,
             activity: Mutex::new(activity),
             recent_rows,
+            observer,
             unsynced,
             file_changes,
             saved_file_changes,
@@ -121,6 +130,37 @@ impl Palace {
     pub fn is_in_use(&self) -> bool {
         mempalace::is_own(&self.path(), &self.root.path(), || self.root.options.configured.clone())
             || self.is(Flags::LOADED)
+            || (self.root.is_watched() && self.root.named.lock().contains(&self.path()))
+    }
+
+    /// For a watcher: finds what has changed since the last look, and has it seen to. Returns whether anything has.
+    pub fn look(&self) -> bool {
+        let mut observer = self.observer.lock();
+        let changes = observer.look(&self.dir);
+        if changes.replaced {
+            self.database_replaced();
+        }
+        if changes.database {
+            self.committed(Pid::UNKNOWN);
+            self.schedule.within(Task::Mend, 2 * QUIET);
+            self.schedule.postpone(Task::Purge, PURGE_DELAY);
+        }
+        if changes.files {
+            self.activity().clients.touch(self.root.host.now());
+            self.schedule.within(Task::Mend, MEND_DELAY);
+        }
+        (changes.database || changes.files).then(|| self.root.note_change()).is_some()
+    }
+
+    /// Whether nothing has changed in it for a moment.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.activity().clients.idle_time(self.root.host.now()).is_some_and(|idle| idle >= QUIET)
+    }
+
+    /// A watcher's first look, which has nothing to compare with.
+    pub(super) fn look_first(&self) {
+        self.observer.lock().look(&self.dir);
+        self.schedule.within(Task::Mend, Duration::ZERO);
     }
 
     /// The palace has a new name, which may be that of an archive.
@@ -192,7 +232,8 @@ impl Palace {
         if self.is(Flags::ADMITTED) {
             self.schedule.within(Task::Files, FILES_DELAY);
             self.schedule.within(Task::Compare, COMPARE_DELAY);
-            if !is_explained {
+            // A watcher cannot tell who has committed, and would compare all the time.
+            if !is_explained && !self.root.is_watched() {
                 self.schedule.within(Task::Explain, CAPTURE_DELAY);
             }
         }

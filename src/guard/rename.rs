@@ -207,8 +207,9 @@ fn condition(palace: &Palace, segment: SegmentId, collection: Option<&Collection
 /// An index that merely lacks vectors is not counted: it loads, and a quarantine would lose the rest of them.
 fn contradicts_database(palace: &Palace, collection: &Collection) -> bool {
     let (Ok(state), Ok(home)) = (State::of(palace.dir()), palace.home()) else { return false };
-    let (dir, db) = (palace.dir(), &mut unlocked_db(palace));
-    let mut context = PalaceContext { dir, name: dir, db, state, home, writer: &palace.writer, events: &|_| {} };
+    let (dir, db, sharing) = (palace.dir(), &mut unlocked_db(palace), palace.root.sharing());
+    let mut context =
+        PalaceContext { dir, name: dir, db, state, home, writer: &palace.writer, events: &|_| {}, sharing };
     // The index may be ahead of a transaction that has only just ended.
     palace.activity().unreviewed.is_empty()
         && Diagnosis::make(&mut context, collection, Mode::Inspect, &Default::default()).is_ok_and(|diagnosis| {

@@ -18,6 +18,11 @@ pub enum Task {
     Level,
     /// Copy the queue into the ledger.
     Capture,
+    /// Under a watcher: verify what has changed, and mend it if need be.
+    Mend,
+    /// Under a watcher: shorten the queue, and remove retired indexes.
+    Purge,
+    Clear,
     /// Record MemPalace's other files.
     Files,
     /// Compare the tables with the ledger, if a program that is no Chroma has committed.
@@ -65,6 +70,15 @@ impl Schedule {
         let (when, mut due) = (self.host.now() + delay, self.due.lock());
         if due.tasks.get(&task).is_none_or(|earlier| when < *earlier) {
             due.tasks.insert(task, when);
+            self.wake(&mut due);
+        }
+    }
+
+    /// Makes a task due after `delay`, unless it is due already.
+    pub fn postpone(&self, task: Task, delay: Duration) {
+        let (now, mut due) = (self.host.now(), self.due.lock());
+        if due.tasks.get(&task).is_none_or(|when| *when > now) {
+            due.tasks.insert(task, now + delay);
             self.wake(&mut due);
         }
     }

@@ -1,5 +1,7 @@
 //! The collections' seals, which move on as the queue's rows are copied into the ledger.
 
+use std::time::Duration;
+
 use rustc_hash::FxHashMap;
 
 use super::activity::Problem;
@@ -10,6 +12,7 @@ use crate::chroma::index::Fingerprint;
 use crate::chroma::names::Part;
 use crate::chroma::queue::{self, Change, Operation, Tail};
 use crate::chroma::{CollectionId, SeqId};
+use crate::heal::redo::Setback;
 use crate::heal::seal::Seal;
 use crate::index::draft::RESERVE;
 use crate::ledger::{Anchor, Ledger, Record};
@@ -19,7 +22,7 @@ use crate::store::Overtaken;
 /// A queue this long is folded. It is twice Chroma's default threshold; a shorter one is replayed in a moment.
 pub const LONG_QUEUE: u64 = 2000;
 /// How long the palace must have been idle for that.
-pub const IDLE: std::time::Duration = std::time::Duration::from_secs(2);
+pub const IDLE: Duration = Duration::from_secs(2);
 
 /// Which of the queue's rows a caller wants back.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,13 +68,19 @@ impl Seals {
         activity.problems.report(Problem::Collection(collection.id), fault);
         activity.problems.report(Problem::Ledger(collection.id), seal.unrecorded.then(unrecorded));
         drop(activity);
+        seal.superseded_since.inspect(|since| palace.schedule.erase_by(palace.erasure_time(*since)));
+        if palace.root.is_watched() {
+            if seal.unhealed && palace.root.options.heal {
+                palace.schedule.within(Task::Mend, Duration::ZERO);
+            }
+            return;
+        }
         if !seal.unrecorded {
             palace.recent_rows.lock().secured(collection, seal.anchor);
         }
         if seal.backlog >= LONG_QUEUE {
             palace.schedule.set(Task::Fold, Some(IDLE));
         }
-        seal.superseded_since.inspect(|since| palace.schedule.erase_by(palace.erasure_time(*since)));
     }
 
     /// Seals a published index. `seal` is the last one, with `covered` and `backlog` as they are now.
@@ -109,6 +118,12 @@ impl Seals {
         let anchored = seal.anchor.map_or(is_level, |anchor| tail.changes.iter().any(|row| Anchor::of(row) == anchor));
         if !anchored || !fresh.iter().all(Change::is_whole) {
             return Ok(Capture::Missed);
+        }
+        // A mount has noted it at the commit.
+        if let Some(to) = tail.marks.metadata.usable().filter(|to| *to < seal.applied && turn.palace.root.is_watched())
+        {
+            Setback { collection: collection.id, from: seal.applied, to, top: tail.marks.top }
+                .note(&turn.context.state)?;
         }
         if let Some(last) = fresh.last() {
             (seal.anchor, seal.backlog) = (Some(Anchor::of(last)), seal.backlog + fresh.len() as u64);

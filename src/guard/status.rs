@@ -32,7 +32,9 @@ impl PalaceStatus {
     pub(super) fn of(palace: &Palace, rebuilding: Option<Progress>) -> Self {
         let (status, activity) = (Self::at(&palace.path(), palace.is_in_use()), palace.activity());
         let gated = activity.flags.intersects(Flags::OPENING | Flags::RENAMING);
-        let problems = if status.in_use { activity.problems.texts() } else { Vec::new() };
+        let mut problems = if status.in_use { activity.problems.texts() } else { Vec::new() };
+        let is_unchecked = palace.root.is_watched() && status.in_use && !activity.flags.contains(Flags::ADMITTED);
+        problems.extend((is_unchecked && !gated).then(|| "the watcher has yet to check it".into()));
         let (mut users, sessions) =
             (Vec::from_iter(activity.clients.users()), Vec::from_iter(activity.loads.sessions()));
         drop(activity);

@@ -19,7 +19,7 @@ use crate::chroma::catalogue::{self, Collection};
 use crate::chroma::index::Index;
 use crate::chroma::pickle::IdMap;
 use crate::chroma::{SegmentId, SeqId, queue};
-use crate::heal::{self, PalaceContext, RepairMode};
+use crate::heal::{self, RepairMode};
 use crate::index::Revision;
 use crate::sqlite::{self, Database, Mode, Row, Statement};
 
@@ -84,8 +84,7 @@ pub fn commit(
 fn record_committed(turn: &Turn<'_>, checker: &Checker, segment: SegmentId) -> anyhow::Result<()> {
     let db = &mut Committed(turn.db.worker);
     let collection = owner(checker, db, segment)?;
-    let context =
-        &mut PalaceContext { db, state: turn.context.state.clone(), home: turn.context.home.clone(), ..turn.context };
+    let context = &mut turn.context.with_database(db);
     heal::heal_collection(context, &collection, RepairMode::Record, &Default::default())?;
     let mut activity = turn.palace.activity();
     activity.unreviewed.take(segment);

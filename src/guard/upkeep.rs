@@ -98,7 +98,7 @@ fn recommend(store: &SnapshotStore, palace: &Path, daemon: &impl Daemon) -> anyh
     Ok(all.iter().max_by_key(|burst| burst.drawers).map(|burst| burst.undo(&past.home)))
 }
 
-/// Counts a palace's drawers, and returns the alarms that stand. Under a mount, what is new is remembered and logged.
+/// Counts a palace's drawers, and returns the alarms that stand. Under a guard, what is new is remembered and logged.
 pub fn review(store: &SnapshotStore, palace: &Path, daemon: &impl Daemon) -> anyhow::Result<Vec<Alarm>> {
     let mut db = database(palace)?;
     let mut look = |mode| {
@@ -121,7 +121,7 @@ pub fn review(store: &SnapshotStore, palace: &Path, daemon: &impl Daemon) -> any
         return Ok(look(ReviewMode::Recall)?.standing);
     }
     // A full disk must not hide an alarm.
-    let Some(review) = store.is_mounted().then(|| look(ReviewMode::Remember).ok()).flatten() else {
+    let Some(review) = store.is_guarded().then(|| look(ReviewMode::Remember).ok()).flatten() else {
         return Ok(look(ReviewMode::Count)?.standing);
     };
     for alarm in &review.raised {

@@ -1,7 +1,8 @@
 //! Carries out a plan: first the ledger, then the index, then its watermark.
 //!
 //! In that order every vector has a durable copy before anything is replaced, and a watermark is raised only over an
-//! index that is already on disk.
+//! index that is already on disk. In a shared palace the new index is written under a new id, which the segment takes in
+//! the same transaction as its watermark. The old directory stays where it is, for those who have it open.
 
 use std::fs;
 use std::io;
@@ -13,8 +14,8 @@ use super::diagnosis::Diagnosis;
 use super::evidence::Source;
 use super::plan::Step;
 use super::seal::Seal;
-use super::{PalaceContext, recording};
-use crate::chroma::catalogue::Collection;
+use super::{PalaceContext, Sharing, recording};
+use crate::chroma::catalogue::{self, Collection};
 use crate::chroma::index::{Files, Fingerprint, Health};
 use crate::chroma::names::{self, Part};
 use crate::chroma::pickle::IdMap;
@@ -25,7 +26,7 @@ use crate::ledger::{Ledger, Retention};
 use crate::os::crash;
 use crate::os::disk::{self, Access, Durability};
 use crate::os::removal::{Scratch, remove};
-use crate::sqlite::Mode;
+use crate::sqlite::{Mode, Statement};
 use crate::store::{Overtaken, State, StateDir, now};
 
 /// Does `steps`, and seals the collection with the steps that are `left` and with the `fault` that remains.
@@ -42,6 +43,7 @@ pub fn apply(
     let previous = Seal::load(&context.state, collection.id);
     let mut superseded_since = diagnosis.evidence.ledger.superseded_since(Retention::KEEP_ALL);
     let (mut index, mut covered) = (diagnosis.fingerprint, diagnosis.watermark().unwrap_or_default());
+    let mut segment = collection.segment;
     for step in steps {
         let mut run = || {
             match step {
@@ -50,10 +52,17 @@ pub fn apply(
                     stamp = Some(ledger.extend(history, recording::facts(context.db, diagnosis))?);
                     superseded_since = superseded_since.or((history.all().next().is_some()).then(now));
                 }
+                Step::ReplaceIndex(_) if context.sharing == Sharing::Shared => {
+                    (segment, index) = write_successor(context, diagnosis)?;
+                }
                 Step::ReplaceIndex(_) => index = replace_index(context, diagnosis)?,
                 Step::SetDimensionality => index = name_dimension(context, diagnosis)?,
                 _ => {
-                    edit_database(context, collection, std::slice::from_ref(step))?;
+                    if segment == collection.segment {
+                        edit_database(context, collection, std::slice::from_ref(step))?;
+                    } else {
+                        switch_to(context, collection, segment, step)?;
+                    }
                     covered = if let Step::SetWatermark(seq) = step { *seq } else { SeqId(0) };
                 }
             }
@@ -62,7 +71,7 @@ pub fn apply(
         run().with_context(|| format!("cannot {step}"))?;
     }
     let seal = Seal {
-        segment: collection.segment,
+        segment,
         dimension: collection.dimension,
         index,
         generation: previous.map_or(1, |seal| seal.generation + u64::from(!seal.index.same_graph(&index))),
@@ -88,25 +97,73 @@ pub fn apply(
 
 /// Makes these steps' changes to the database in one transaction.
 pub fn edit_database(context: &mut PalaceContext<'_>, collection: &Collection, steps: &[Step]) -> anyhow::Result<()> {
-    let statement = |step: &Step| match *step {
+    let batch: Vec<_> = steps.iter().filter_map(|step| statement(collection, collection.segment, step)).collect();
+    context.db.run(Mode::Write, &batch)?;
+    crash::point("database-mended");
+    Ok(())
+}
+
+fn statement(collection: &Collection, segment: SegmentId, step: &Step) -> Option<Statement> {
+    match *step {
         Step::SetMetadataWatermark(seq) => Some(watermark::set(collection.metadata_segment, seq)),
         Step::RenumberRows { above } => Some(watermark::renumber_above(collection, above)),
         Step::ContinueNumbering { after } => Some(watermark::continue_after(collection, after)),
         Step::MendTornRows { up_to } => Some(queue::mend_torn(collection, up_to)),
-        Step::SetWatermark(seq) => Some(watermark::set(collection.segment, seq)),
-        Step::ClearWatermark => Some(watermark::clear(collection.segment)),
+        Step::SetWatermark(seq) => Some(watermark::set(segment, seq)),
+        Step::ClearWatermark => Some(watermark::clear(segment)),
         _ => None,
-    };
-    context.db.run(Mode::Write, &steps.iter().filter_map(statement).collect::<Vec<_>>())?;
-    crash::point("database-mended");
+    }
+}
+
+/// Writes the mended index beside the live one. Nothing refers to it until [`switch_to`].
+fn write_successor(context: &PalaceContext<'_>, diagnosis: &Diagnosis) -> anyhow::Result<(SegmentId, Fingerprint)> {
+    let (old, new) = (diagnosis.collection.segment, diagnosis.collection.segment.successor());
+    let spare = context.state.enter(StateDir::Spare)?.join(new.to_string());
+    let draft = draft_index(context, diagnosis, || Draft::at(spare.clone(), &context.segment_dir(new)));
+    // A persist that had begun goes on without the database's lock, and may have changed what was copied.
+    let is_changed = Files::open_readable(&context.segment_dir(old))?.fingerprint()? != diagnosis.fingerprint;
+    anyhow::ensure!(!is_changed || diagnosis.index().is_none(), Overtaken);
+    Ok((new, draft?.publish(Fingerprint::default(), context.writer)?))
+}
+
+/// Makes `segment` the collection's index, with the watermark of `step`.
+fn switch_to(
+    context: &mut PalaceContext<'_>,
+    collection: &Collection,
+    segment: SegmentId,
+    step: &Step,
+) -> anyhow::Result<()> {
+    let batch = watermark::rename_segment(collection.segment, segment).into_iter();
+    let outcome = context.db.run(Mode::Write, &Vec::from_iter(batch.chain(statement(collection, segment, step))));
+    let is_unused = |all: Vec<Collection>| all.iter().any(|one| one.segment == collection.segment);
+    if outcome.is_err() && catalogue::read(context.db, Mode::Read).is_ok_and(|all| all.known().is_ok_and(is_unused)) {
+        remove(&context.segment_dir(segment), &Scratch)?;
+    }
+    outcome?;
+    crash::point("switched");
+    let retired = context.segment_dir(collection.segment);
+    cut_links(&retired).unwrap_or_else(|error| tracing::warn!("cannot tidy the retired index: {error}"));
     Ok(())
 }
 
 /// The draft is made where replaced directories are kept, so the swap that publishes it also keeps the old one.
 fn replace_index(context: &PalaceContext<'_>, diagnosis: &Diagnosis) -> anyhow::Result<Fingerprint> {
+    let segment = diagnosis.collection.segment;
+    let kept = replaced_dir(&context.state, segment)?;
+    let draft = draft_index(context, diagnosis, || Draft::at(kept.clone(), &context.segment_dir(segment)))?;
+    let fingerprint = draft.publish(diagnosis.fingerprint, context.writer)?;
+    if let Err(error) = tidy_replaced(&kept) {
+        tracing::warn!("cannot tidy the replaced index: {error}");
+    }
+    Ok(fingerprint)
+}
+
+fn draft_index(
+    context: &PalaceContext<'_>,
+    diagnosis: &Diagnosis,
+    new_draft: impl Fn() -> io::Result<Draft>,
+) -> anyhow::Result<Draft> {
     let (collection, base) = (&diagnosis.collection, diagnosis.index());
-    let kept = replaced_dir(&context.state, collection.segment)?;
-    let new_draft = || Draft::at(kept.clone(), &context.segment_dir(collection.segment));
     let missing: Vec<_> = diagnosis.unindexed().collect();
     let edits = Edits {
         puts: missing.iter().map(|(case, _)| case.drawer.id.clone()).collect(),
@@ -114,7 +171,7 @@ fn replace_index(context: &PalaceContext<'_>, diagnosis: &Diagnosis) -> anyhow::
         removals: diagnosis.removals().cloned().collect(),
         covered: diagnosis.numbering.head,
     };
-    let draft = match generation::next(collection, base, &edits, new_draft, &context.progress())? {
+    let draft = match generation::next(collection, base, &edits, &new_draft, &context.progress())? {
         Generation::Built(draft, _) => draft,
         Generation::Grafted(revision, pickle) => {
             let mut draft = new_draft()?;
@@ -132,11 +189,7 @@ fn replace_index(context: &PalaceContext<'_>, diagnosis: &Diagnosis) -> anyhow::
         Health::Unflushed => anyhow::ensure!(size == 0, "the new index is empty"),
         Health::Flawed(flaw) => return Err(flaw).context("the new index failed its own validation"),
     }
-    let fingerprint = draft.publish(diagnosis.fingerprint, context.writer)?;
-    if let Err(error) = tidy_replaced(&kept) {
-        tracing::warn!("cannot tidy the replaced index: {error}");
-    }
-    Ok(fingerprint)
+    Ok(draft)
 }
 
 /// A new name among the directories that are kept of a segment.
@@ -154,15 +207,20 @@ pub fn replaced_at(name: &str) -> Option<u64> {
     names::origin(name).and(name.split('.').nth(1)?.parse().ok())
 }
 
-/// A stub is not worth keeping, nor is the part of a runaway link file that no header allows.
+/// A stub is not worth keeping.
 fn tidy_replaced(dir: &Path) -> anyhow::Result<()> {
-    let files = Files::open(dir)?;
-    if files.is_empty()? {
+    if Files::open(dir)?.is_empty()? {
         Part::ALL.into_iter().try_for_each(|part| remove(&dir.join(part.name()), &Scratch))?;
         let _ = fs::remove_dir(dir);
         return Ok(());
     }
-    let reasonable = files.header()?.map_or(files.len(Part::Data).min(64 << 20), |header| header.max_links_len());
+    cut_links(dir)
+}
+
+/// Drops the part of a runaway link file that no header allows.
+fn cut_links(dir: &Path) -> anyhow::Result<()> {
+    let files = Files::open(dir)?;
+    let reasonable = files.most_links();
     if files.len(Part::Links) > reasonable {
         // A shorter copy, since a backup may link to the file itself.
         let (path, access) = (dir.join(Part::Links.name()), Access::of(&fs::metadata(dir)?).with_mode(0o600));

@@ -30,6 +30,15 @@ pub enum Event {
 
 pub type Events<'a> = &'a (dyn Fn(Event) + Sync);
 
+/// Whether other programs can be using a palace's index files unseen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// Nobody has the palace open, or a mount stands between.
+    Exclusive,
+    /// So their writes wait during a diagnosis, and a mended index gets a new id, and never the old one's place.
+    Shared,
+}
+
 /// A palace, and the means to read and change it.
 pub struct PalaceContext<'a> {
     /// Where its files are. For the daemon that is under the mount, while `db` goes through it.
@@ -41,9 +50,15 @@ pub struct PalaceContext<'a> {
     pub home: Home,
     pub writer: &'a WriterLock,
     pub events: Events<'a>,
+    pub sharing: Sharing,
 }
 
 impl<'a> PalaceContext<'a> {
+    /// The same, with another way to its database.
+    pub fn with_database<'b>(&'b self, db: &'b mut dyn Database) -> PalaceContext<'b> {
+        PalaceContext { db, state: self.state.clone(), home: self.home.clone(), ..*self }
+    }
+
     pub fn segment_dir(&self, segment: SegmentId) -> PathBuf {
         self.dir.join(segment.to_string())
     }

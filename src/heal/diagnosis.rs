@@ -6,10 +6,10 @@ use std::thread;
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
-use super::PalaceContext;
 use super::evidence::{Evidence, Finding, Live, Source, Supplied};
 use super::expected::ExpectedDrawer;
 use super::numbering::{self, Numbering};
+use super::{PalaceContext, Sharing};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Files, Fingerprint, Health, Index};
 use crate::chroma::queue::{self, Contents, Marks, Operation};
@@ -47,6 +47,7 @@ pub struct Case {
 
 pub struct Diagnosis {
     pub collection: Collection,
+    pub sharing: Sharing,
     pub fingerprint: Fingerprint,
     pub flaw: Option<Flaw>,
     /// The catalogue's dimension is not that of the vectors, which `flaw` then says.
@@ -135,6 +136,7 @@ impl Diagnosis {
         let unbroken = ledger.anchor.is_some_and(|anchor| rows().any(|row| Anchor::of(row) == anchor));
         let mut diagnosis = Self {
             collection: collection.clone(),
+            sharing: context.sharing,
             fingerprint,
             flaw,
             contradicted: contradiction.is_some(),
@@ -153,7 +155,9 @@ impl Diagnosis {
             anchor: contents.changes.last().map(Anchor::of),
         };
         diagnosis.compare(context, &contents, supplied)?;
-        if Files::open_readable(&dir)?.fingerprint()? != fingerprint {
+        // A link file that runs away goes on changing, and holds no vector.
+        let is_runaway = context.sharing == Sharing::Shared && files.is_runaway();
+        if Files::open_readable(&dir)?.fingerprint()? != fingerprint && !is_runaway {
             return Err(Overtaken.into());
         }
         Ok(diagnosis)

@@ -323,15 +323,15 @@ fn lifetime(copy: &Salvage, expected: &[ExpectedDrawer]) -> (SeqId, Option<SeqId
     (newest, expected.iter().find(|drawer| drawer.seq > newest && !copy.has(&drawer.id)).map(|drawer| drawer.seq))
 }
 
-/// The segment's quarantined and parked directories, and those that heals replaced, newest first.
+/// The segment's quarantined, parked and retired directories, and those that heals replaced, newest first.
 fn earlier_copies(context: &PalaceContext<'_>, collection: &Collection) -> io::Result<Vec<PathBuf>> {
     let modified = |dir: &Path| {
         disk::if_found(dir.join(Part::Data.name()).metadata()).map(|meta| meta.map_or(0, |meta| meta.modified_at().0))
     };
     let mut copies = Vec::new();
     for parent in [context.dir.to_owned(), context.state.path(StateDir::Replaced)] {
-        for name in disk::names(&parent)?.into_iter().filter(|name| name.len() > 36) {
-            if names::origin(&name) == Some(collection.segment) {
+        for name in disk::names(&parent)?.into_iter().filter(|name| *name != collection.segment.to_string()) {
+            if names::comes_from(&name, collection.segment) {
                 let dir = parent.join(&name);
                 // A stamp in the name outlives the copying that resets a file's time.
                 copies.push((

@@ -23,15 +23,20 @@ pub struct Disposal {
     pub kept: Option<String>,
 }
 
-/// Each leftover directory, with what became of it.
-pub fn collect(context: &mut PalaceContext<'_>, dry_run: bool) -> anyhow::Result<Vec<Disposal>> {
+/// Each leftover directory that `is_meant`, with what became of it.
+pub fn collect(
+    context: &mut PalaceContext<'_>,
+    dry_run: bool,
+    is_meant: &dyn Fn(&str) -> bool,
+) -> anyhow::Result<Vec<Disposal>> {
     let palace = context.name.to_string_lossy().into_owned();
     let mut survey = || {
         // The directories first: Chroma lists a new collection before it makes its directory.
         let mut leftovers = report::directories(context.dir)?;
         let collections = catalogue::read(context.db, Mode::Inspect)?.known()?;
         let (mut inventory, mut reports) = (Inventory::default(), Vec::new());
-        leftovers.retain(|dir| collections.iter().all(|live| live.segment.to_string() != dir.name));
+        leftovers
+            .retain(|dir| is_meant(&dir.name) && collections.iter().all(|live| live.segment.to_string() != dir.name));
         for collection in &collections {
             let diagnosis = Diagnosis::make(context, collection, Mode::Inspect, &Default::default())?;
             inventory.add(&diagnosis)?;
@@ -69,7 +74,7 @@ fn judge(
         return Err("it is a parked backup".into());
     }
     // A repair gives the same drawers a new segment, so a directory whose own collection is gone could serve any other.
-    let owner = reports.iter().find(|collection| names::origin(&dir.name) == Some(collection.segment));
+    let owner = reports.iter().find(|collection| names::comes_from(&dir.name, collection.segment));
     let needy = |collection: &&CollectionReport| collection.status != Status::Healthy;
     match owner.map_or_else(|| reports.iter().find(needy), |owner| Some(owner).filter(needy)) {
         Some(needy) => Err(format!("{} is not healthy, and may need it; run `palacefs heal` first", needy.name)),

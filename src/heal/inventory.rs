@@ -77,13 +77,13 @@ impl Inventory {
 
     /// The proof that the directory `name` in `parent` can go, or else why it must stay.
     pub fn judge(&self, parent: &Path, name: &str) -> Result<Duplicated, String> {
-        match self.objection(&parent.join(name), names::origin(name)) {
+        match self.objection(&parent.join(name), name) {
             Ok(objection) => objection.map_or(Ok(Duplicated(())), Err),
             Err(error) => Err(format!("it cannot be read: {error:#}")),
         }
     }
 
-    fn objection(&self, dir: &Path, origin: Option<SegmentId>) -> anyhow::Result<Option<String>> {
+    fn objection(&self, dir: &Path, name: &str) -> anyhow::Result<Option<String>> {
         for entry in std::fs::read_dir(dir)? {
             let entry = entry?;
             if Part::named(&entry.file_name()).is_none() || entry.file_type()?.is_dir() {
@@ -94,7 +94,7 @@ impl Inventory {
         if files.is_empty()? || files.len(Part::Data) == 0 {
             return Ok(None);
         }
-        let (owner, header) = (self.0.iter().find(|held| Some(held.segment) == origin), files.header()?.ok());
+        let (owner, header) = (self.0.iter().find(|held| names::comes_from(name, held.segment)), files.header()?.ok());
         let Some(geometry) = header.map(|header| header.geometry).or(owner.map(|owner| owner.geometry)) else {
             return Ok(Some("its header is damaged, so its vectors cannot be compared".into()));
         };

@@ -1,5 +1,6 @@
 //! What to do about a diagnosis.
 
+use super::Sharing;
 use super::diagnosis::{Diagnosis, Served};
 use crate::chroma::SeqId;
 use crate::chroma::watermark::Watermark;
@@ -78,13 +79,16 @@ fn index(diagnosis: &Diagnosis) -> Vec<Step> {
         // Unless something is amiss the queue has every vector, and Chroma builds the index itself.
         return if amiss { rebuild(diagnosis, found) } else { Vec::from_iter(clear) };
     };
-    let name_dimension = index.metadata.ids.dimensionality.is_none().then_some(Step::SetDimensionality);
+    let in_place = diagnosis.sharing == Sharing::Exclusive;
+    let name_dimension = (in_place && index.metadata.ids.dimensionality.is_none()).then_some(Step::SetDimensionality);
     if !amiss && watermark.is_some() {
         return Vec::from_iter(name_dimension);
     }
     let (vectors, removals) = (diagnosis.unindexed().count(), diagnosis.removals().count());
     let change = match vectors + removals {
-        0 => name_dimension,
+        0 if in_place => name_dimension,
+        // A process that has loaded it goes by the false watermark until it loads another.
+        0 => Some(Step::ReplaceIndex("copy the index".into())),
         edits if worth_rebuilding(index, edits) => return rebuild(diagnosis, found),
         _ => Some(Step::ReplaceIndex(format!("put {vectors} vectors into the index and remove {removals}"))),
     };

@@ -150,7 +150,7 @@ pub fn is_possible(home: &Home, palace: &Path) -> anyhow::Result<bool> {
     let listed = catalogue::read(&mut UnlockedDb { path: palace.join(DATABASE) }, Mode::Inspect);
     let listed = listed.ok().and_then(|schema| schema.known().ok()).unwrap_or_default();
     let (files, dirs) = (DatabaseFiles::of(palace)?, disk::names(palace)?);
-    let has_directory = |segment| dirs.iter().any(|name| names::origin(name) == Some(segment));
+    let has_directory = |segment| dirs.iter().any(|name| names::comes_from(name, segment));
     let is_related = match &listed[..] {
         [] => {
             DatabaseFiles::compared(home).is_some_and(|known| known.is_same_file(&files))

@@ -279,6 +279,12 @@ impl PalaceReport {
         self.error.is_some() || self.collections.iter().any(|collection| collection.error.is_some())
     }
 
+    /// Fails with its first error, if it has one.
+    pub fn require_done(&self) -> anyhow::Result<()> {
+        let errors = self.collections.iter().filter_map(|collection| collection.error.as_ref());
+        self.error.iter().chain(errors).next().map_or(Ok(()), |error| anyhow::bail!("{error}"))
+    }
+
     pub fn status_after_heal(&self) -> Status {
         let collections = self.collections.iter().map(CollectionReport::status_after_heal);
         collections

@@ -58,8 +58,8 @@ struct Guarded {
 
 impl Passthrough {
     fn new(mount: Arc<Mount>) -> io::Result<Self> {
-        let nodes = Nodes::new(mount.guard.root.dir.clone())?;
-        let no_entry = file_attr(INodeNo(0), &mount.guard.root.dir.metadata()?)?;
+        let nodes = Nodes::new(mount.covered.clone())?;
+        let no_entry = file_attr(INodeNo(0), &mount.covered.metadata()?)?;
         let (handles, lookup_retries) = Default::default();
         Ok(Self { mount, nodes, handles, next_handle: AtomicU64::new(1), no_entry, lookup_retries })
     }

@@ -13,7 +13,6 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::sync::Arc;
@@ -23,15 +22,14 @@ use child::{Frame, HEARTBEAT, Request};
 use parking_lot::Mutex;
 
 use super::attachment::Attachment;
-use super::wire::{receive, send};
 use crate::chroma::SegmentId;
 use crate::chroma::names::DATABASE;
+use crate::daemon::wire::{receive, send};
 use crate::guard::Worker;
+use crate::mount::SQL_COMMAND;
 use crate::os::processes::{Pid, own_command};
 use crate::sqlite::{Database, Error, Exclusive, Mode, Row, Statement};
 
-/// The hidden command that runs [`child::serve`]. Process lists show it.
-pub const COMMAND: &str = "helper";
 /// A second name for a segment's data file, for the SQL worker alone. The kernel drops a file's cache with its last name, and
 /// each session takes the real one for its scratch file.
 pub const CACHED_DATA: &str = ".palacefs-cached";
@@ -53,8 +51,7 @@ impl Process {
     fn start() -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = own_command();
-        // A group of its own, so that Ctrl-C reaches the daemon alone, which still needs it to finish pending work.
-        command.arg(COMMAND).current_dir("/").process_group(0);
+        crate::os::service::apart(&mut command).arg(SQL_COMMAND).current_dir("/");
         let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         PROCESSES.lock().push(Pid(child.id()));
         Ok(Self { child: Some(child), stream: BufReader::with_capacity(1 << 18, ours) })

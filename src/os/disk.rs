@@ -198,6 +198,10 @@ impl Access {
         meta.uid() == self.uid
     }
 
+    pub fn is_of(self, user: u32) -> bool {
+        self.uid == user
+    }
+
     pub fn with_mode(self, mode: u32) -> Self {
         Self { mode, ..self }
     }

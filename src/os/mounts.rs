@@ -43,6 +43,11 @@ pub fn guarding(path: &Path) -> Option<Mount> {
     all().into_iter().rfind(|mount| mount.is_palacefs() && path.starts_with(&mount.point))
 }
 
+/// Whether every use of the mount at `point` fails, as after the death of its daemon.
+pub fn is_disconnected(point: &Path) -> bool {
+    matches!(nix::sys::statvfs::statvfs(point), Err(nix::Error::ENOTCONN | nix::Error::ECONNABORTED))
+}
+
 /// Tells whether a mount is still in the table, for one system call while the table stays the same.
 pub struct Presence {
     table: std::fs::File,

@@ -50,6 +50,11 @@ impl Pid {
         self.read("stat").zip(self.read("status")).map(is_dying).into()
     }
 
+    /// Opens what the process has open under this number.
+    pub fn open_file(self, number: i32) -> std::io::Result<fs::File> {
+        fs::File::open(format!("/proc/{}/fd/{number}", self.0))
+    }
+
     pub fn is_stopped(self) -> Answer {
         self.read("stat").map(|stat: Stat| matches!(stat.state, 'T' | 't')).into()
     }
@@ -99,6 +104,10 @@ pub fn take_usual_mask() {
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
 }
 
+pub fn own_user() -> u32 {
+    nix::unistd::geteuid().as_raw()
+}
+
 pub fn machine_name() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
@@ -108,9 +117,19 @@ pub fn exec(command: &mut std::process::Command) -> std::io::Error {
     std::os::unix::process::CommandExt::exec(command)
 }
 
+/// The number by which this process knows an open file, for [`Pid::open_file`].
+pub fn number_of(file: &fs::File) -> i32 {
+    std::os::fd::AsRawFd::as_raw_fd(file)
+}
+
 /// A word as a POSIX shell must be given it.
 pub fn shell_word(word: &str) -> std::borrow::Cow<'_, str> {
     shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default()
+}
+
+/// The home directory in this user's account, whatever the environment says.
+pub fn own_home() -> Option<PathBuf> {
+    Some(nix::unistd::User::from_uid(nix::unistd::getuid()).ok()??.dir)
 }
 
 pub fn home_of(user: &str) -> Option<PathBuf> {

@@ -60,12 +60,16 @@ impl Direct {
 
     /// Runs `work` as one write transaction, which is committed only if it succeeds.
     pub fn write<T>(&self, work: impl FnOnce(&Connection) -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let db = self.connect(&self.path, Mode::Write).map_err(Error::from)?;
-        // Chroma's `segments` refers to a table that does not exist.
-        db.execute_batch("PRAGMA foreign_keys = OFF; BEGIN IMMEDIATE").map_err(Error::from)?;
+        let db = self.begin().map_err(Error::from)?;
         let outcome = work(&db)?;
         db.execute_batch("COMMIT").map_err(Error::from)?;
         Ok(outcome)
+    }
+
+    pub(super) fn begin(&self) -> rusqlite::Result<Connection> {
+        let db = self.connect(&self.path, Mode::Write)?;
+        // Chroma's `segments` refers to a table that does not exist.
+        db.execute_batch("PRAGMA foreign_keys = OFF; BEGIN IMMEDIATE").map(|()| db)
     }
 
     fn limit(&self, db: &mut Connection) -> rusqlite::Result<()> {
@@ -132,6 +136,13 @@ pub fn is_in_wal_mode(database: &fs::File) -> std::io::Result<bool> {
     database.read_at(&mut write_version, 18).map(|_| write_version == [2])
 }
 
+/// The number in a database's header that each commit raises. In WAL mode there is none.
+pub fn count_of_commits(database: &Path) -> std::io::Result<Option<u32>> {
+    let (file, mut count) = (fs::File::open(database)?, [0; 4]);
+    file.read_at(&mut count, 24)?;
+    Ok((!is_in_wal_mode(&file)?).then_some(u32::from_be_bytes(count)))
+}
+
 /// A `file:` URI in which `?`, `#` and `%` in the path stay part of the path.
 pub(super) fn uri(path: &Path, query: &str) -> String {
     let escape = |&byte: &u8| match byte {
@@ -166,6 +177,11 @@ pub(super) fn define_functions(db: &Connection) -> rusqlite::Result<()> {
 /// [`transact`], on a connection that has its functions.
 pub(super) fn answer(db: &Connection, mode: Mode, batch: &[Statement]) -> rusqlite::Result<Vec<Vec<Row>>> {
     db.execute_batch(if mode == Mode::Write { "BEGIN IMMEDIATE" } else { "BEGIN" })?;
+    let answers = run_each(db, batch)?;
+    db.execute_batch("COMMIT").map(|()| answers)
+}
+
+pub(super) fn run_each(db: &Connection, batch: &[Statement]) -> rusqlite::Result<Vec<Vec<Row>>> {
     let mut answers = Vec::new();
     for statement in batch {
         let mut prepared = db.prepare_cached(&statement.sql)?;
@@ -175,7 +191,6 @@ pub(super) fn answer(db: &Connection, mode: Mode, batch: &[Statement]) -> rusqli
         })?;
         answers.push(rows.collect::<rusqlite::Result<_>>()?);
     }
-    db.execute_batch("COMMIT")?;
     Ok(answers)
 }
 

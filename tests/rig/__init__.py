@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import sqlite3
 import subprocess
 import time
@@ -114,8 +115,32 @@ class Rig:
             assert self.daemon.stdout.readline().startswith(b"mounted") or crash_at
         return self
 
+    def watch(self, *flags, crash_at=None, under=()):
+        """The same for a watcher."""
+        env = self.env | ({"PALACEFS_CRASH_AT": crash_at} if crash_at else {})
+        self.daemon = self.spawn(
+            *under, BINARY, "watch", "-f", *flags, self.root, env=env, stdout=subprocess.PIPE, stderr=self.log
+        )
+        with self.daemon.stdout:
+            assert self.daemon.stdout.readline().startswith(b"watching") or crash_at
+        return self
+
+    def is_watched(self):
+        return bool(self.daemon) and "watch" in self.daemon.args
+
+    def mended(self):
+        """Waits until a watcher has made the palace whole by itself."""
+        until(lambda: self.run("check", "--quick", self.palace, exit=None).returncode == 0, "the palace to be mended")
+        return self
+
+    def purges(self):
+        """Whether Chroma does."""
+        ((setting,),) = self.sql("SELECT config_json_str FROM embeddings_queue_config", mode="ro")
+        return json.loads(setting)["automatically_purge"]
+
     def unmount(self):
-        self.run("unmount", self.root)
+        """Ends either kind of guard."""
+        self.run("unwatch" if self.is_watched() else "unmount", self.root)
         assert self.daemon.wait(PATIENCE) == 0
         self.daemon = None
 
@@ -123,9 +148,10 @@ class Rig:
         """Ends the daemon and every client, and uncovers the bare files."""
         self.daemon.kill()
         self.daemon.wait()
-        self.daemon = None
+        was_watched, self.daemon = self.is_watched(), None
         self.close_clients()
-        subprocess.run(["umount", "-l", self.root], check=True)
+        if not was_watched:
+            subprocess.run(["umount", "-l", self.root], check=True)
 
     def close_clients(self):
         while self.clients:
@@ -210,14 +236,25 @@ class Rig:
         client.close()
 
     def verdict(self):
-        """The palace is whole through the mount, and is a plain, whole palace without it."""
+        """The palace is whole under its guard, and is a plain, whole palace without it."""
         self.close_clients()
+        if self.is_watched():
+            self.mended()
         self.audit()
         if self.daemon:
             self.unmount()
             self.audit()
         self.run("check", self.palace)
         assert self.sql("PRAGMA quick_check") == [("ok",)]
+
+    def stop_watchers(self):
+        """Those in the background, which have this home among their arguments. Each parent goes before its daemon."""
+        for role in (b"--detached", b"--supervised"):
+            for process in Path("/proc").glob("[0-9]*"):
+                with contextlib.suppress(OSError):
+                    words = (process / "cmdline").read_bytes().split(b"\0")
+                    if words[1:2] == [b"watch"] and role in words and words[-2].startswith(bytes(self.home) + b"/"):
+                        os.kill(int(process.name), signal.SIGKILL)
 
     def stop(self):
         for child in self.children:
@@ -228,6 +265,7 @@ class Rig:
         for point in reversed(mounts_below(self.home)):
             # A daemon in the background ends with its mount.
             subprocess.run(["umount", "-l", point], check=False)
+        self.stop_watchers()
         self.log.close()
         print((self.home / "daemon.log").read_text(errors="replace")[-4000:])
         shutil.rmtree(self.home, ignore_errors=True)

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use super::settings::SnapshotFlags;
 use crate::cli::palace_client::Daemons;
 use crate::cli::{Exit, stores};
+use crate::daemon::wire;
 use crate::guard::upkeep::{self, Outcome};
-use crate::mount::wire;
 
 #[derive(clap::Args)]
 pub struct Maintenance {

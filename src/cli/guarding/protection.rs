@@ -47,13 +47,13 @@ struct Copy {
 }
 
 /// For MemPalace's palace below `root`, whether or not it is still there, and for the others that are in use.
-pub fn of_all(root: &Path, palaces: &[PalaceStatus], is_mounted: bool, is_dead: bool) -> Vec<Protection> {
+pub fn of_all(root: &Path, palaces: &[PalaceStatus], is_guarded: bool, is_dead: bool) -> Vec<Protection> {
     let mut all: Vec<_> =
         palaces.iter().filter(|palace| palace.in_use).map(|palace| PathBuf::from(&palace.path)).collect();
     if all.is_empty() && !is_dead {
         all.extend(stores::palace_or_remembered(Some(root)).ok().filter(|palace| palace != root));
     }
-    let status = |path: &Path| palaces.iter().find(|palace| is_mounted && path == Path::new(&palace.path));
+    let status = |path: &Path| palaces.iter().find(|palace| is_guarded && path == Path::new(&palace.path));
     all.iter().filter_map(|palace| Protection::of(palace, status(palace))).collect()
 }
 

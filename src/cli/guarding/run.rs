@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 
-use super::mount;
 use super::settings::Settings;
+use super::start;
 use crate::cli::{Exit, output};
 use crate::mempalace;
 use crate::os::{disk, file, processes};
@@ -16,13 +16,14 @@ use crate::os::{disk, file, processes};
 /// Make sure that the palace is guarded, and then become COMMAND.
 ///
 /// The command keeps this process's id, standard streams and signals, and its exit status is the command's own. Nothing
-/// is written to standard output, so it can wrap `mempalace-mcp` in an editor's settings. The mount stays afterwards.
+/// is written to standard output, so it can wrap `mempalace-mcp` in an editor's settings. It mounts where it
+/// can, and otherwise starts a watcher. The guard stays afterwards.
 #[derive(clap::Args)]
 #[command(
     after_help = "Exit codes: the command's own; 125 could not guard the palace, 126 could not run it, 127 not found."
 )]
 pub struct Run {
-    /// What to mount, as for `mount` [default: the command's --palace, else MemPalace's palace]
+    /// What to guard, as for `mount` [default: the command's --palace, else MemPalace's palace]
     #[arg(long)]
     dir: Option<PathBuf>,
     #[command(flatten)]
@@ -45,7 +46,7 @@ impl Run {
 
     /// Through a process in between, so that the command does not inherit the daemon as its child.
     fn guard(&self) -> anyhow::Result<()> {
-        if self.dir.is_none() && self.palace_argument().is_none() && mount::is_config_dir_dead() {
+        if self.dir.is_none() && self.palace_argument().is_none() && start::is_config_dir_dead() {
             self.mount(None)?;
         }
         let palaces = match self.palace_argument() {
@@ -64,9 +65,9 @@ impl Run {
 
     fn mount(&self, palace: Option<PathBuf>) -> anyhow::Result<()> {
         let mut mount = Command::new(std::env::current_exe()?);
-        mount.args(["mount", "--lenient"]).args(self.settings.given()).arg("--").args(&self.dir);
+        mount.args(["mount", "--or-watch", "--lenient"]).args(self.settings.given()).arg("--").args(&self.dir);
         mount.envs(palace.map(|palace| ("MEMPALACE_PALACE_PATH", palace))).stdin(Stdio::null()).stdout(Stdio::null());
-        let status = mount.status().context("cannot start the mount")?;
+        let status = mount.status().context("cannot start the guard")?;
         ensure!(status.success(), "the palace is not guarded, so {} was not started", self.command[0].display());
         Ok(())
     }

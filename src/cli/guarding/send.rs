@@ -3,9 +3,9 @@
 use parking_lot::Mutex;
 
 use crate::cli::Exit;
+use crate::daemon::senders::Outcome;
+use crate::daemon::wire;
 use crate::ledger::Home;
-use crate::mount::daemon::senders::Outcome;
-use crate::mount::wire;
 use crate::os::processes;
 use crate::replica::send::send;
 use crate::replica::settings::Replica;

@@ -6,23 +6,25 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 
-use super::mount::{self, Placement, Unmount};
+use super::mount::Unmount;
 use super::settings::Settings;
+use super::start::{self, Placement};
+use super::watch::{self, Unwatch};
 use crate::cli::Exit;
 use crate::cli::output::{clean, note, say};
-use crate::os::mounts;
+use crate::daemon::control::{self, FrontEnd};
 use crate::os::removal::{Requested, remove};
 
 const UNIT: &str = "palacefs.service";
 const TEMPLATE: &str = include_str!("../../../mount-scripts/palacefs.service");
 
-/// Keep the palace mounted with a systemd user unit, from login on and after a crash.
+/// Keep the palace guarded by a systemd user unit, from login on and after a crash: by a mount, or else by a watcher.
 #[derive(clap::Subcommand)]
 #[command(after_help = "Exit codes: 0 done, 1 the unit is written but not running as written, 2 it could not start.")]
 pub enum Service {
     /// Write, enable and start the unit
     Install {
-        /// What to mount, as for `mount` [default: MemPalace's palace]
+        /// What to guard, as for `mount` [default: MemPalace's palace]
         dir: Option<PathBuf>,
         #[command(flatten)]
         settings: Settings,
@@ -54,11 +56,8 @@ fn unit_path() -> anyhow::Result<PathBuf> {
 }
 
 fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<Exit> {
-    let (root, palace) = match mount::place(dir)? {
-        Placement::Guarded(root) => (root, crate::mempalace::configured()),
-        Placement::Unguarded { root, palace, .. } => (root, palace),
-    };
-    mount::create_root(&root)?;
+    let Placement { root, palace, .. } = start::place(dir)?;
+    start::create_root(&root)?;
     // The service has none of this shell's variables, so it is told the palace and the directories outright.
     let mut words = vec![std::ffi::OsString::from("/usr/bin/env")];
     words.extend(
@@ -84,7 +83,7 @@ fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<Exit> {
     let line = |line: &str| match line.split_once('=') {
         Some(("ExecStart", _)) => format!(
             "ExecStart={}\n",
-            command(&[vec!["mount".into(), "--foreground".into()], settings.given()].concat())
+            command(&[vec!["mount".into(), "--foreground".into(), "--or-watch".into()], settings.given()].concat())
         ),
         Some(("ExecStopPost", _)) => format!("ExecStopPost=-{}\n", command(&["unmount".into(), "--after-stop".into()])),
         _ => format!("{line}\n"),
@@ -103,12 +102,15 @@ fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<Exit> {
         return Ok(Exit::Attention);
     }
     // Not by systemd, which would kill a daemon whose palace is in use.
-    if mounts::guarding(&root).is_some() && mount::running_flags(&root)? != settings.effective() {
-        let unmounted = Unmount { dir: Some(root.clone()), after_stop: false }.run();
-        unmounted.context("the mount has other settings, and keeps them until this command is run again")?;
+    if control::find(&root)
+        .map(|running| running.status())
+        .transpose()?
+        .is_some_and(|status| status.flags != settings.effective())
+    {
+        stop_guard(&root).context("the guard has other settings, and keeps them until this command is run again")?;
     }
     let start = || {
-        if had_unit && mounts::guarding(&root).is_none() {
+        if had_unit && control::find(&root).is_none() {
             systemctl(&["enable", UNIT])?;
             systemctl(&["restart", UNIT])?;
         }
@@ -118,6 +120,18 @@ fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<Exit> {
     start().context("the unit did not start; `journalctl --user -u palacefs` says why")?;
     say("it is enabled and running");
     Ok(Exit::Done)
+}
+
+/// Whichever kind it is, or was when it died.
+pub fn stop_guard(root: &Path) -> anyhow::Result<()> {
+    let dir = root.exists().then(|| root.to_owned());
+    if control::find(root).is_none_or(|running| running.front_end == FrontEnd::Mount) {
+        Unmount { dir: dir.clone(), after_stop: false }.run()?;
+    }
+    if control::find(root).is_some() || !watch::abandoned(root).is_empty() {
+        Unwatch { dir }.run()?;
+    }
+    Ok(())
 }
 
 /// Returns whether there was a unit.

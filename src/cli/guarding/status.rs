@@ -9,16 +9,17 @@ use console::style;
 use serde::Serialize;
 
 use super::protection::{self, Protection};
+use super::watch::abandoned;
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::names;
 use crate::cli::output::{self, clean, say};
 use crate::cli::{Exit, stores};
+use crate::daemon::control::{self, DaemonStatus, FrontEnd};
+use crate::daemon::request::Request;
 use crate::guard::PalaceStatus;
 use crate::heal::database;
-use crate::mount::control::{self, Client, DaemonStatus};
-use crate::mount::request::Request;
 use crate::os::processes::Pid;
-use crate::os::{mounts, retry};
+use crate::os::retry;
 use crate::snapshot::alarm::Alarm;
 use crate::snapshot::manifest::Kind;
 use crate::sqlite::{self, Direct, Mode};
@@ -31,10 +32,10 @@ const LOOK: Duration = Duration::from_secs(1);
 /// Show whether your memories are safe, where their copies are, who is using the palace, and how often the guard has stepped in.
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit codes: 0 mounted or not, 1 a shrink alarm stands, the daemon has died, a replica has been behind for a day or something is not protected, 2 could not tell."
+    after_help = "Exit codes: 0 guarded or not, 1 a shrink alarm stands, the daemon has died, a replica has been behind for a day or something is not protected, 2 could not tell."
 )]
 pub struct Status {
-    /// The mounted directory, or a palace in it [default: that of MemPalace's palace]
+    /// The guarded directory, or a palace in it [default: that of MemPalace's palace]
     dir: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
@@ -45,6 +46,12 @@ pub struct Status {
 struct Report {
     root: String,
     mounted: bool,
+    /// A watcher is running, and has checked its palaces.
+    watching: bool,
+    /// Why it is no mount, if one was tried.
+    reason: Option<String>,
+    /// Of where the palace is.
+    warning: Option<String>,
     /// A killed daemon has left its mount behind.
     dead: bool,
     pid: Option<Pid>,
@@ -65,13 +72,13 @@ impl Status {
         let mut report = gather(&root)?;
         match alarms {
             Ok(alarms) => report.alarms = alarms,
-            Err(error) if report.mounted => report.problems.push(format!("the alarms cannot be read: {error:#}")),
+            Err(error) if report.pid.is_some() => report.problems.push(format!("the alarms cannot be read: {error:#}")),
             Err(_) => {}
         }
         for &verdict in <audit::Verdict as strum::VariantArray>::VARIANTS {
             report.interventions.entry(verdict).or_default();
         }
-        report.protection = protection::of_all(&root, &report.palaces, report.mounted, report.dead);
+        report.protection = protection::of_all(&root, &report.palaces, report.pid.is_some(), report.dead);
         if self.json {
             output::json(&report)?;
         } else {
@@ -86,29 +93,35 @@ impl Status {
 
 fn gather(root: &Path) -> anyhow::Result<Report> {
     let report = Report { root: root.to_string_lossy().into_owned(), ..Report::default() };
-    match mounts::guarding(root) {
-        Some(mount) if control::is_dead(&mount) => Ok(Report { dead: true, ..report }),
-        Some(mount) => {
-            let mut daemon = Client::connect(&mount)?;
+    match control::find(root) {
+        Some(running) if running.is_dead() => Ok(Report { dead: true, ..report }),
+        Some(running) => {
+            let (mut daemon, mounted) = (running.connect()?, running.front_end == FrontEnd::Mount);
             let mut ask = || daemon.ask::<DaemonStatus>(&Request::Status, &|_| {});
             let open = ask()?.palaces.into_iter().filter(|palace| palace.in_use && !palace.gated);
             let mut found: BTreeMap<_, _> =
                 open.map(|palace| (palace.path.clone(), file_problems(palace.path.as_ref()))).collect();
             // Again, since opening the databases has shown the daemon whether it can tell who this process is.
-            let DaemonStatus { pid, heal, mut palaces, interventions, problems, .. } = ask()?;
+            let DaemonStatus { pid, heal, mut palaces, interventions, problems, reason, .. } = ask()?;
             palaces
                 .iter_mut()
                 .for_each(|palace| palace.problems.extend(found.remove(&palace.path).unwrap_or_default()));
-            Ok(Report { mounted: true, pid: Some(pid), heal: Some(heal), problems, palaces, interventions, ..report })
+            let (pid, heal, watching) = (Some(pid), Some(heal), !mounted && palaces.iter().all(|palace| !palace.gated));
+            let warning = crate::watch::hazards::warning(root);
+            Ok(Report { mounted, watching, reason, warning, pid, heal, problems, palaces, interventions, ..report })
         }
         None if !root.exists() => Ok(report),
         None => {
             let palaces = names::find_any_palaces(root).iter().map(|path| PalaceStatus::at(path, false)).collect();
             let lingering = "a daemon that was unmounted lazily keeps the databases locked; stop the programs that still have them open";
             let is_held = |dir: File| matches!(dir.try_lock_shared(), Err(TryLockError::WouldBlock));
-            let is_free = || !File::open(root).is_ok_and(is_held) || mounts::guarding(root).is_some();
+            let is_free = || !File::open(root).is_ok_and(is_held) || control::find(root).is_some();
             // One that is just starting or ending holds it for a moment.
-            let problems = Vec::from_iter((!retry(&[100, 400, 1000], is_free)).then(|| lingering.into()));
+            let mut problems = Vec::from_iter((!retry(&[100, 400, 1000], is_free)).then(|| lingering.into()));
+            let cure = "Chroma keeps its whole queue until `palacefs watch` or `palacefs unwatch` is run";
+            problems.extend(
+                abandoned(root).iter().map(|palace| format!("the watcher of {} has died; {cure}", palace.display())),
+            );
             Ok(Report { palaces, problems, interventions: audit::read(&State::of(root)?)?.counts, ..report })
         }
     }
@@ -148,14 +161,23 @@ fn database_problem(palace: &Path) -> Option<String> {
 }
 
 fn print(report: &Report) {
+    let state = if report.mounted { FrontEnd::Mount } else { FrontEnd::Watcher }.state();
     let state = match report.pid {
-        Some(pid) if report.heal == Some(false) => style(format!("mounted with --no-heal (pid {})", pid.0)).green(),
-        Some(pid) => style(format!("mounted (pid {})", pid.0)).green(),
+        Some(pid) if report.heal == Some(false) => style(format!("{state} with --no-heal (pid {})", pid.0)).green(),
+        Some(pid) => style(format!("{state} (pid {})", pid.0)).green(),
         None if report.dead => style("not mounted: its daemon has died; run `palacefs mount`".into()).red(),
         None => style("not mounted".into()).yellow(),
     };
     say(format_args!("{}: {state}", style(clean(&report.root)).bold()));
     report.protection.iter().for_each(|protection| protection.print(report.protection.len() > 1));
+    if report.pid.is_some() && !report.mounted {
+        let why = report.reason.as_deref().unwrap_or("`palacefs watch` was asked for");
+        say(clean(format_args!("  it is no mount because {why}")));
+        say(
+            "  a watcher mends the index seconds after damage; a mount would prevent that, and copy each change before it can be destroyed",
+        );
+    }
+    report.warning.iter().for_each(|warning| say(format_args!("  {}", style(clean(warning)).yellow())));
     stores::print(&report.alarms);
     report.problems.iter().for_each(|problem| say(format_args!("  {}", style(clean(problem)).red())));
     for palace in &report.palaces {
@@ -163,7 +185,7 @@ fn print(report: &Report) {
             Some(progress) => format!("rebuilding an index, {} of {}", progress.done, progress.total),
             None if palace.in_use && palace.problems.is_empty() && report.problems.is_empty() => "guarded".into(),
             None if palace.in_use => "not fully protected".into(),
-            None if report.mounted => "not in use".into(),
+            None if report.pid.is_some() => "not in use".into(),
             None => "unguarded".into(),
         };
         say(format_args!("{}: {state}", clean(palace.path.as_str())));

@@ -10,11 +10,11 @@ use crate::cli::output::{self, clean, note};
 use crate::cli::palace_client::{Daemons, PalaceClient};
 use crate::cli::passphrase::Passphrase;
 use crate::cli::{Exit, past, replicas};
+use crate::daemon::control;
 use crate::guard::upkeep::Daemon;
 use crate::ledger::Home;
 use crate::mempalace::files::{Installation, Place, Places};
 use crate::os::file::Stat;
-use crate::os::mounts;
 use crate::replica::address::{Address, Variables};
 use crate::replica::remote::{Locked, Remote};
 use crate::replica::settings::Replica;
@@ -110,7 +110,7 @@ fn disk_of(home: &Home) -> Option<u64> {
 
 /// There it would be taken for one of MemPalace's files, and be sent to itself.
 fn require_apart(dir: &Path, home: &Home) -> anyhow::Result<()> {
-    let (installation, mount) = (Installation::find(), mounts::guarding(dir).map(|mount| mount.point));
+    let (installation, mount) = (Installation::find(), control::find(dir).map(|running| running.root));
     let places = Places::of(home.palace(), &installation);
     let own = places.dirs().filter(|(place, _)| *place != Place::Beside).map(|(_, dir)| dir);
     let mut taken = own.chain(installation.dirs().chain(&mount).map(|dir| dir.as_path())).chain([home.shown()]);

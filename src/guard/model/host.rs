@@ -1,7 +1,5 @@
 //! A host with no mount: SQLite in this process, a clock that the test moves, and processes that are only numbers.
 
-use std::ffi::OsString;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::chroma::SegmentId;
 use crate::chroma::names::DATABASE;
 use crate::guard::{Caller, Host, Worker};
 use crate::os::Answer;
@@ -82,14 +79,4 @@ impl Worker for TestWorker {
     fn is_being_written(&self, _: Duration) -> Result<bool, Error> {
         Ok(self.locked.load(Ordering::Relaxed))
     }
-
-    fn drain(&self, _: Duration, _: &[OsString]) -> Result<(), Error> {
-        unreachable!("there are no scratch files without a kernel")
-    }
-
-    fn preload(&self, _: Duration, _: SegmentId, _: Range<u64>) -> Result<(), Error> {
-        Ok(())
-    }
-
-    fn rest(&self) {}
 }

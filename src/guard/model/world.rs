@@ -50,7 +50,7 @@ impl World {
         let (events, on_alarm) = (Box::new(|_| {}), Box::new(|_: &_| {}));
         let options = Options { heal: true, grace: GRACE, configured: None, location, installation, events, on_alarm };
         let (root, (changes, _)) = (File::open(self.chroma.root.path()).unwrap(), std::sync::mpsc::sync_channel(1));
-        let guard = Guard::new(root.into(), options, self.host.clone(), changes);
+        let guard = Guard::new(crate::guard::Base::Covered(root.into()), options, self.host.clone(), changes);
         self.guard = guard.unwrap().palaces().pop();
         self.palace().expect_opening();
         self.palace().open();
@@ -152,8 +152,16 @@ impl World {
     pub fn run(&self, repair: RepairMode) -> CollectionReport {
         let (dir, writer) = (self.chroma.dir(), &Default::default());
         let (db, state) = (&mut Direct::new(dir.join(DATABASE), Duration::ZERO), State::of(dir).unwrap());
-        let context =
-            &mut PalaceContext { dir, name: dir, db, state, home: self.chroma.home(), writer, events: &|_| {} };
+        let context = &mut PalaceContext {
+            dir,
+            name: dir,
+            db,
+            state,
+            home: self.chroma.home(),
+            writer,
+            events: &|_| {},
+            sharing: crate::heal::Sharing::Exclusive,
+        };
         heal_palace(context, repair, &Default::default()).collections.remove(0)
     }
 

@@ -4,67 +4,34 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::{UnmountMode, detach};
 use crate::chroma::SegmentId;
-use crate::chroma::names::{self, DATABASE, Part};
+use crate::chroma::names::{self, Part};
+use crate::daemon::control;
 use crate::guard::PalaceGuard;
-use crate::ledger::migration;
-use crate::mount::control;
 use crate::mount::host::Mount;
 use crate::os::holders::{self, Holder};
 use crate::os::processes::{self, Busy};
 use crate::os::{disk, mounts, retry};
-use crate::store::State;
-
-/// How long to wait for another palacefs that is mounting or unmounting the same directory.
-const RIVAL_TIME: Duration = Duration::from_secs(30);
 
 /// Removes the mounts that killed daemons have left at or above `path`, and returns where they were.
 pub fn clear_dead(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let mut cleared = Vec::new();
-    while let Some(mount) = mounts::guarding(path).filter(control::is_dead) {
+    while let Some(mount) = control::find(path).filter(control::Running::is_dead) {
         // Two commands that find the same dead mount must not both unmount, or the second would take the new one.
-        let parent = File::open(mount.point.parent().unwrap_or(&mount.point)).ok();
+        let parent = File::open(mount.root.parent().unwrap_or(&mount.root)).ok();
         parent.as_ref().map(|dir| retry(&[10; 500], || dir.try_lock().is_ok()));
-        if mounts::all().contains(&mount) {
-            detach(&mount.point, UnmountMode::Lazy)
-                .with_context(|| format!("cannot clear the dead mount on {}", mount.point.display()))?;
-            cleared.push(mount.point);
+        if control::find(path).as_ref() == Some(&mount) {
+            detach(&mount.root, UnmountMode::Lazy)
+                .with_context(|| format!("cannot clear the dead mount on {}", mount.root.display()))?;
+            cleared.push(mount.root);
         }
     }
     Ok(cleared)
-}
-
-/// The directory, locked for as long as the daemon lives. `None` if another daemon has mounted it meanwhile.
-pub fn claim(root: &Path) -> anyhow::Result<Option<File>> {
-    let since = Instant::now();
-    loop {
-        let dir = File::open(root).with_context(|| format!("cannot open {}", root.display()));
-        if mounts::guarding(root).is_some() {
-            return Ok(None);
-        }
-        let dir = dir?;
-        match dir.try_lock() {
-            Ok(()) if mounts::guarding(root).is_some() => return Ok(None),
-            Ok(()) => return Ok(Some(dir)),
-            Err(TryLockError::WouldBlock) if since.elapsed() < RIVAL_TIME => {
-                std::thread::sleep(Duration::from_millis(20))
-            }
-            Err(TryLockError::WouldBlock) => {
-                let holders = holders::describe(&holders::holders(root, &[])?);
-                let cure = "let it finish. After a lazy unmount it ends with the last process that has a file open";
-                bail!(Busy(format!("another palacefs still works on {}; {cure}:{holders}", root.display())));
-            }
-            Err(TryLockError::Error(error)) => {
-                return Err(error).with_context(|| format!("cannot lock {}", root.display()));
-            }
-        }
-    }
 }
 
 pub fn require_mountable(root: &Path) -> anyhow::Result<()> {
@@ -99,16 +66,14 @@ pub fn require_mountable(root: &Path) -> anyhow::Result<()> {
     let own_output: Vec<_> = [1, 2].iter().filter_map(|fd| fs::read_link(format!("/proc/self/fd/{fd}")).ok()).collect();
     let databases: Vec<_> =
         names::find_palaces(root).iter().map(PathBuf::as_path).chain([root]).flat_map(names::databases).collect();
-    let mut holders = Vec::new();
+    let mut holders = Ok(Vec::new());
     // Editors start their servers together, and one may be reading its settings just now.
-    for pause in [0, 50, 200] {
-        std::thread::sleep(Duration::from_millis(pause));
-        holders = holders::holders(root, &databases)?;
-        holders.retain(|holder| !own_output.contains(&holder.path) && !holder.process.is_palacefs());
-        if !holders.iter().any(|holder| holder.is_file) {
-            break;
-        }
-    }
+    retry(&[50, 200], || {
+        let is_other = |holder: &Holder| !own_output.contains(&holder.path) && !holder.process.is_palacefs();
+        holders = holders::holders(root, &databases).map(|all| Vec::from_iter(all.into_iter().filter(is_other)));
+        !holders.iter().flatten().any(|holder| holder.is_file)
+    });
+    let mut holders = holders?;
     for Holder { process, path, .. } in holders.extract_if(.., |holder| !holder.is_file) {
         tracing::warn!(
             "{process} is inside {path:?}; by a relative path it finds the databases locked until it enters again"
@@ -120,7 +85,7 @@ pub fn require_mountable(root: &Path) -> anyhow::Result<()> {
 
 /// Locks everyone else out of the covered databases that are in use, and returns those.
 pub fn fence(mount: &Mount, palaces: &[Arc<PalaceGuard>]) -> anyhow::Result<Vec<PathBuf>> {
-    let covered = disk::path_of(&mount.guard.root.dir);
+    let covered = mount.guard.root.dir();
     let in_use = palaces.iter().filter(|palace| palace.is_in_use()).map(|palace| palace.dir());
     let databases: Vec<_> = in_use.chain([covered.as_path()]).flat_map(names::databases).collect();
     for database in &databases {
@@ -175,21 +140,6 @@ fn refuse(holders: Vec<Holder>, root: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// palacefs's own files are in formats that it knows, and in directories that it can write to.
-pub fn require_usable_state(mount: &Mount, palaces: &[Arc<PalaceGuard>]) -> anyhow::Result<()> {
-    let usable = State::of(&disk::path_of(&mount.guard.root.dir))?.require_usable();
-    usable.with_context(|| format!("cannot guard {}", mount.guard.root.path().display()))?;
-    for palace in palaces.iter().filter(|palace| palace.is_in_use()) {
-        let check = || {
-            let state = State::of(palace.dir())?;
-            state.require_usable()?;
-            migration::require_known(&palace.home()?)
-        };
-        check().with_context(|| format!("cannot guard {}", palace.path().display()))?;
-    }
-    Ok(())
-}
-
 pub fn explain(error: io::Error, root: &Path, allow_other: bool) -> anyhow::Error {
     let cure = if allow_other && !nix::unistd::geteuid().is_root() {
         "--allow-other needs the line `user_allow_other` in /etc/fuse.conf"
@@ -197,62 +147,4 @@ pub fn explain(error: io::Error, root: &Path, allow_other: bool) -> anyhow::Erro
         "it takes fuse3, write access to the directory, a place that AppArmor allows, and in a container `--cap-add SYS_ADMIN`"
     };
     anyhow!("cannot mount {}: {}; {cure}", root.display(), error.to_string().trim())
-}
-
-/// The directory to mount for `target`: its parent if it is a palace, or is to become one, and else itself.
-pub fn root_for(target: &Path, is_configured: bool) -> anyhow::Result<PathBuf> {
-    let real = disk::real_path(target)?;
-    let plain: PathBuf = target.components().collect();
-    if !is_configured && !names::is_any_palace(&real) {
-        ensure!(
-            fs::metadata(&real).with_context(|| format!("cannot mount {}", real.display()))?.is_dir(),
-            "{} is not a directory",
-            real.display()
-        );
-        require_inside(&real.join("palace"), &real)?;
-        return Ok(real);
-    }
-    let root = real.parent().context("a palace cannot be the root directory")?;
-    let named_parent = disk::real_path(std::path::absolute(&plain)?.parent().unwrap_or(root))?;
-    require_inside(&plain, &named_parent)?;
-    ensure!(
-        !is_shared(root),
-        "{} lies directly in {}, which is too much to mount over; move the palace into a directory of its own, such as ~/.mempalace/palace, and set palace_path in MemPalace's config.json",
-        real.display(),
-        root.display()
-    );
-    Ok(root.to_owned())
-}
-
-/// Whoever follows a symlink out of the mount is out of the guard's sight.
-fn require_inside(palace: &Path, root: &Path) -> anyhow::Result<()> {
-    for link in [palace.to_owned(), palace.join(DATABASE)].into_iter().filter(|path| path.is_symlink()) {
-        let real = disk::real_path(&link)?;
-        if link.ends_with(DATABASE) {
-            bail!(
-                "{} is a symlink to {}, which the guard would not see; move the database into the palace",
-                link.display(),
-                real.display()
-            );
-        }
-        ensure!(
-            real.starts_with(root),
-            "{} is a symlink to {real}, which a mount on {} would not cover; run `palacefs mount {real}` instead",
-            link.display(),
-            root.display(),
-            real = real.display()
-        );
-    }
-    Ok(())
-}
-
-/// The home directory and its like, in which all kinds of programs keep files open.
-fn is_shared(dir: &Path) -> bool {
-    const SYSTEM: &str = "/ /home /tmp /var /var/tmp /var/lib /usr /usr/local /opt /etc /srv /mnt /media /run /dev/shm";
-    const IN_HOME: &str = "Desktop Documents Downloads .config .cache .local .local/share .local/state";
-    let account = nix::unistd::User::from_uid(nix::unistd::getuid()).ok().flatten().map(|user| user.dir);
-    let mut homes =
-        [std::env::home_dir(), account].into_iter().flatten().filter_map(|home| disk::real_path(&home).ok());
-    SYSTEM.split(' ').any(|system| dir == Path::new(system))
-        || homes.any(|home| home.starts_with(dir) || IN_HOME.split(' ').any(|name| dir == home.join(name)))
 }

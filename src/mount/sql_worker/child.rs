@@ -15,7 +15,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use procfs_core::FromRead;
 use serde::{Deserialize, Serialize};
 
-use crate::mount::wire::{receive, send};
+use crate::daemon::wire::{receive, send};
 use crate::os::{disk, locks};
 use crate::sqlite::{Database, Direct, Error, Mode, Row, Statement, raw};
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::process::{Command, Stdio};
 
-use crate::mount::wire;
+use super::wire;
 use crate::store::audit::Entry;
 
 /// Each run has a thread of its own, so a command that hangs holds nothing up.
@@ -17,7 +17,7 @@ pub fn runner(command: Option<String>) -> Box<dyn Fn(&Entry) + Send + Sync> {
 
 fn run(command: &str, entry: &Entry) -> io::Result<()> {
     let mut shell = Command::new("/bin/sh");
-    // The daemon's own mask is empty.
+    // A mount's own mask is empty.
     shell.args(["-c", r#"umask 077 && exec /bin/sh -c "$0""#, command]);
     let mut child = shell.stdin(Stdio::piped()).stdout(Stdio::null()).spawn()?;
     // A command need not read its input.

@@ -1,4 +1,4 @@
-//! Notices changes to MemPalace's files in those of its directories that the mount does not cover.
+//! Notices changes to MemPalace's files in those of its directories that are outside the guarded one.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,22 +6,22 @@ use std::sync::mpsc::{Receiver, channel};
 
 use notify::{Event, EventKind, RecursiveMode, Watcher};
 
+use super::state::DaemonState;
 use crate::mempalace::files::bears_on_data;
-use crate::mount::host::Mount;
 
-pub fn watch(mount: Arc<Mount>) {
-    let root = mount.guard.root.path();
+pub fn watch(state: Arc<DaemonState>) {
+    let root = state.guard.root.path();
     let dirs: Vec<_> =
-        mount.guard.root.options.installation.dirs().filter(|dir| !dir.starts_with(&root)).cloned().collect();
+        state.guard.root.options.installation.dirs().filter(|dir| !dir.starts_with(&root)).cloned().collect();
     let (sender, events) = channel();
     match notify::recommended_watcher(sender).and_then(|mut watcher| aim(&mut watcher, &dirs).map(|()| watcher)) {
-        Ok(watcher) => drop(std::thread::spawn(move || follow(&mount, &dirs, watcher, events).unwrap_or_else(give_up))),
+        Ok(watcher) => drop(std::thread::spawn(move || follow(&state, &dirs, watcher, events).unwrap_or_else(give_up))),
         Err(error) => give_up(error),
     }
 }
 
 fn give_up(error: notify::Error) {
-    tracing::warn!("files outside the mount are recorded only after a change to the palace: {error}");
+    tracing::warn!("MemPalace's other files are recorded only after a change to the palace: {error}");
 }
 
 /// A directory that does not exist yet shows up in the one above it.
@@ -32,7 +32,7 @@ fn aim(watcher: &mut impl Watcher, dirs: &[PathBuf]) -> notify::Result<()> {
 }
 
 fn follow(
-    mount: &Mount,
+    state: &DaemonState,
     dirs: &[PathBuf],
     mut watcher: impl Watcher,
     events: Receiver<notify::Result<Event>>,
@@ -52,7 +52,7 @@ fn follow(
         if paths.iter().any(is_dir) {
             let _ = aim(&mut watcher, dirs);
         }
-        mount.guard.note_other_file(matches!(kind, EventKind::Remove(_)));
+        state.guard.note_other_file(matches!(kind, EventKind::Remove(_)));
     }
     Ok(())
 }

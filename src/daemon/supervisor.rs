@@ -1,12 +1,13 @@
-//! The parent of a daemon in the background. It replaces one that dies, so that no dead mount is left behind.
+//! The parent of a daemon in the background. It replaces one that dies, so that no dead mount is left behind, and no palace unwatched.
 
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use super::{background, preflight};
+use super::{background, control};
 use crate::os::processes::own_command;
+use crate::os::service;
 use crate::store::State;
 use crate::store::audit::{Audit, Entry, Verdict};
 
@@ -21,28 +22,36 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// A daemon's arguments, given how the one before it ended.
 type Arguments<'a> = &'a dyn Fn(Option<&str>) -> Vec<OsString>;
 
-/// Keeps a daemon running for `root` until that is unmounted. Returns the exit code.
-pub fn supervise(root: &Path, after: Option<&str>, arguments: Arguments<'_>) -> anyhow::Result<u8> {
+/// Clears what a daemon that died has left, and returns whether another is needed.
+type IsLost<'a> = &'a dyn Fn() -> anyhow::Result<bool>;
+
+/// Keeps a daemon running for `root` until one is stopped. Returns the exit code.
+pub fn supervise(
+    root: &Path,
+    after: Option<&str>,
+    arguments: Arguments<'_>,
+    is_lost: IsLost<'_>,
+) -> anyhow::Result<u8> {
     let (mut daemon, serves) = background::start(own_command().args(arguments(after)))?;
     if !serves {
         let status = daemon.wait()?;
-        preflight::clear_dead(root)?;
+        is_lost()?;
         return background::exit_code(status);
     }
-    let _ = background::release();
+    let _ = service::release();
     std::env::set_current_dir("/")?;
     let (mut deaths, mut since) = (0, Instant::now());
     loop {
         let status = daemon.wait()?;
         // Without a dead mount, it was unmounted, or someone has mounted it again already.
-        if status.success() || preflight::clear_dead(root)?.is_empty() {
+        if status.success() || !is_lost()? {
             return Ok(0);
         }
         deaths = if since.elapsed() < STEADY { deaths + 1 } else { 1 };
         since = Instant::now();
         match (deaths < DEATHS).then(|| restart(arguments, status)).transpose()?.flatten() {
             Some(next) => daemon = next,
-            None => return give_up(root, status).map(|()| 2),
+            None => return is_lost().and_then(|_| give_up(root, status)).map(|()| 2),
         }
     }
 }
@@ -64,10 +73,9 @@ fn restart(arguments: Arguments<'_>, after: ExitStatus) -> anyhow::Result<Option
 }
 
 fn give_up(root: &Path, status: ExitStatus) -> anyhow::Result<()> {
-    preflight::clear_dead(root)?;
     let reason = format!("its daemon died ({status}), and no other could be kept running; the palace is not guarded");
     let entry = Entry::new(root.to_string_lossy().into_owned(), None, "mount again".into(), Verdict::Failed, reason);
-    if crate::os::mounts::guarding(root).is_none() {
+    if control::find(root).is_none() {
         Audit::open(State::of(root)?)?.record(entry);
     }
     Ok(())

@@ -3,7 +3,6 @@
 //! Each attempt is a process of its own, so no store can hold up the daemon, and an idle one has no connection open.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
@@ -13,10 +12,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::state::DaemonState;
+use super::wire;
 use crate::ledger::Home;
-use crate::mount::host::Mount;
-use crate::mount::wire;
-use crate::os::processes;
+use crate::os::{processes, service};
 use crate::replica::settings::{Lag, Replica};
 use crate::store::audit::Verdict;
 
@@ -26,6 +25,8 @@ pub const COMMAND: &str = "send";
 const GATHER: Duration = Duration::from_secs(3);
 /// The pause after a failure doubles up to this. With the time that a store is given to answer, it is under a minute.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// How long a daemon that is stopping waits for replicas. It is within the unit's time to stop.
+pub const FLUSH_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 pub struct Outcome {
@@ -37,21 +38,21 @@ pub struct Outcome {
 type Target = (PathBuf, String);
 
 pub struct Senders {
-    mount: Arc<Mount>,
+    state: Arc<DaemonState>,
     /// The threads of the replicas that are behind.
     running: Mutex<BTreeMap<Target, SyncSender<()>>>,
 }
 
 impl Senders {
-    pub fn start(mount: Arc<Mount>) -> Arc<Self> {
-        let senders = Arc::new(Self { mount, running: Mutex::default() });
+    pub fn start(state: Arc<DaemonState>) -> Arc<Self> {
+        let senders = Arc::new(Self { state, running: Mutex::default() });
         let own = senders.clone();
         std::thread::spawn(move || own.follow());
         senders
     }
 
     fn follow(self: Arc<Self>) {
-        let (written, mut palaces) = (self.mount.written.lock(), self.palaces());
+        let (written, mut palaces) = (self.state.written.lock(), self.palaces());
         loop {
             // Those that could not be seen to are tried again.
             palaces.retain(|palace| self.targets(palace).and_then(|all| self.wake(all)).is_err());
@@ -79,13 +80,13 @@ impl Senders {
 
     /// Those that have been removed have a ledger too.
     fn palaces(&self) -> BTreeSet<PathBuf> {
-        let root = &self.mount.guard.root;
+        let root = &self.state.guard.root;
         let known = root.location().palaces().into_iter().filter(|palace| palace.starts_with(root.path()));
-        known.chain(self.mount.guard.palaces().iter().map(|palace| palace.path())).collect()
+        known.chain(self.state.guard.palaces().iter().map(|palace| palace.path())).collect()
     }
 
     fn home(&self, palace: &Path) -> anyhow::Result<Home> {
-        Home::find(palace, &self.mount.guard.root.location())
+        Home::find(palace, &self.state.guard.root.location())
     }
 
     fn targets(&self, palace: &Path) -> anyhow::Result<Vec<Target>> {
@@ -146,7 +147,7 @@ impl Senders {
 
     fn log(&self, (palace, _): &Target, url: &str, verdict: Verdict, reason: String) {
         let palace = palace.to_string_lossy().into_owned();
-        self.mount.guard.root.log(palace, None, format!("send to {url}"), verdict, reason);
+        self.state.guard.root.log(palace, None, format!("send to {url}"), verdict, reason);
     }
 
     /// Makes an attempt for each replica that is behind, and waits that long at most. What takes longer goes on by itself.
@@ -168,7 +169,11 @@ impl Senders {
 fn attempt(behind: anyhow::Result<(Home, Lag)>, name: &str) -> (Receiver<Outcome>, String) {
     let (mut command, (done, outcome)) = (processes::own_command(), channel());
     let url = behind.as_ref().map_or("a replica", |(_, lag)| &lag.url).to_owned();
-    command.args([COMMAND, name]).process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    service::apart(&mut command)
+        .args([COMMAND, name])
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null());
     let child = behind.and_then(|(home, _)| Ok(command.current_dir(home.dir()).spawn()?));
     let wait = || {
         let output = child?.wait_with_output()?;

@@ -53,5 +53,10 @@ pub enum Request {
     },
     /// The number of the daemon's descriptor of the covered directory.
     Covered,
-    Unmount,
+    /// Has a watcher take this palace for one that is in use. Answers with what is not protected.
+    Protect {
+        palace: Option<OsString>,
+    },
+    #[serde(rename = "Unmount")]
+    Stop,
 }

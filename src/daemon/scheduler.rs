@@ -1,17 +1,16 @@
-//! When the daemon runs its maintenance: at mount, after its palaces have changed, and when a snapshot falls due.
+//! When the daemon runs its maintenance: at its start, after its palaces have changed, and when a snapshot falls due.
 
 use std::io::{self, BufReader};
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::state::DaemonState;
+use super::wire;
 use crate::guard::upkeep::{Outcome, RETRY};
-use crate::mount::host::Mount;
-use crate::mount::wire;
-use crate::os::processes;
+use crate::os::{processes, service};
 
 /// The hidden command that runs it once. Scripts may know its name.
 pub const COMMAND: &str = "tend";
@@ -21,27 +20,28 @@ const QUIET: Duration = Duration::from_secs(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 pub struct Scheduler {
-    mount: Arc<Mount>,
-    flags: Vec<String>,
+    state: Arc<DaemonState>,
+    /// Whether the root's path may no longer lead to the guard.
+    is_detached: Box<dyn Fn() -> bool + Send + Sync>,
     child: Mutex<Option<Child>>,
 }
 
 impl Scheduler {
-    pub fn start(mount: Arc<Mount>, flags: Vec<String>) -> Arc<Self> {
-        let scheduler = Arc::new(Self { mount, flags, child: Mutex::new(None) });
+    pub fn start(state: Arc<DaemonState>, is_detached: Box<dyn Fn() -> bool + Send + Sync>) -> Arc<Self> {
+        let scheduler = Arc::new(Self { state, is_detached, child: Mutex::new(None) });
         let own = scheduler.clone();
         std::thread::spawn(move || own.repeat());
         scheduler
     }
 
     fn repeat(&self) {
-        let changes = self.mount.changes.lock();
+        let changes = self.state.changes.lock();
         loop {
             let Outcome { wait, problems } = self.run_once().unwrap_or_else(|error| {
                 tracing::warn!("cannot run the maintenance: {error}");
                 Outcome::stopped(error)
             });
-            self.mount.problems.lock().insert(COMMAND, problems);
+            self.state.problems.lock().insert(COMMAND, problems);
             let (since, wait) = (Instant::now(), wait.unwrap_or(Duration::MAX));
             let mut changed = changes.recv_timeout(wait).is_ok();
             let latest = Instant::now() + wait.saturating_sub(since.elapsed()).min(LONGEST_WAIT);
@@ -54,20 +54,20 @@ impl Scheduler {
 
     fn run_once(&self) -> io::Result<Outcome> {
         let postponed = Outcome { wait: Some(RETRY), problems: Vec::new() };
-        let palaces = self.mount.guard.palaces().into_iter().filter(|palace| palace.is_in_use() && palace.is_at_rest());
+        let palaces = self.state.guard.palaces().into_iter().filter(|palace| palace.is_in_use() && palace.is_at_rest());
         let mut command = processes::own_command();
         command
             .arg(COMMAND)
-            .args(&self.flags)
-            .arg(self.mount.guard.root.path())
+            .args(&self.state.snapshot_flags)
+            .arg(self.state.guard.root.path())
             .args(palaces.map(|palace| palace.path()))
-            .args(self.mount.guard.other_palaces());
+            .args(self.state.guard.other_palaces());
         let mut slot = self.child.lock();
-        if self.mount.attachment.is_detached() {
+        if (self.is_detached)() || !self.state.guard.root.dir().exists() {
             return Ok(postponed);
         }
         let child = slot.insert(
-            command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?,
+            service::apart(&mut command).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?,
         );
         let pipe = child.stdout.take();
         drop(slot);

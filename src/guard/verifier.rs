@@ -1,0 +1,153 @@
+//! Under a watcher: whether Chroma's own persist has added just the queue's rows to the index that was sealed.
+//!
+//! It reads the pickle, the links and the slots that should have changed, and not the other vectors. Whatever it cannot
+//! confirm gets a diagnosis.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use rustc_hash::FxHashMap;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::schedule::Task;
+use super::turn::Turn;
+use crate::chroma::catalogue::Collection;
+use crate::chroma::header::{Label, Slot, Tag};
+use crate::chroma::index::{Files, Fingerprint, Health, check_neighbours, read_record};
+use crate::chroma::links::Links;
+use crate::chroma::names::Part;
+use crate::chroma::pickle::IdMap;
+use crate::chroma::queue::{self, Replayed};
+use crate::chroma::vector::{Stored, floats};
+use crate::chroma::{CollectionId, SeqId};
+use crate::heal::seal::Seal;
+
+/// A queue that has grown by this many persisted rows is shortened without waiting for a pause.
+const MANY_ROWS: usize = 10_000;
+
+/// Where each drawer is in a sealed index. Drawers are known by a hash of their ids, which keeps it small.
+#[derive(Clone, Default)]
+struct Layout {
+    files: Fingerprint,
+    slots: Slot,
+    last_label: Label,
+    drawers: FxHashMap<u64, (u32, Slot)>,
+    /// The checksums of vectors that were changed in place. A stale writer puts the old ones back and changes no label.
+    rewritten: FxHashMap<u64, u64>,
+}
+
+fn key(id: &str) -> u64 {
+    xxh3_64(id.as_bytes())
+}
+
+#[derive(Default)]
+pub struct Verifier {
+    layouts: FxHashMap<CollectionId, Layout>,
+    /// The rows that it has verified since it last asked for a purge.
+    rows: usize,
+}
+
+impl Verifier {
+    /// Reads an index that is as `seal` says, unless it is known already.
+    pub fn learn(&mut self, turn: &Turn<'_>, collection: &Collection, seal: &Seal) -> io::Result<()> {
+        if self.layouts.get(&collection.id).is_some_and(|known| known.files == seal.index) || seal.unhealed {
+            return Ok(());
+        }
+        let (files, mut layout) = (turn.palace.files(collection.segment)?, Layout::default());
+        if let Health::Sound(index) = files.validate(collection.dimension)? {
+            let (ids, slot) = (&index.metadata.ids, |id| index.metadata.slot(id));
+            let drawers = ids.labels.iter().filter_map(|(id, label)| Some((key(id), (*label as u32, slot(id)?))));
+            (layout.slots, layout.last_label) = (index.metadata.header.count, ids.last_label);
+            (layout.files, layout.drawers) = (files.fingerprint()?, drawers.collect());
+        }
+        if layout.files == seal.index && turn.palace.fingerprint(collection.segment)? == seal.index {
+            self.layouts.insert(collection.id, layout);
+        }
+        Ok(())
+    }
+
+    pub fn keep_only(&mut self, collections: &[CollectionId]) {
+        self.layouts.retain(|id, _| collections.contains(id));
+    }
+
+    /// The seal after the persists that have come since `seal`, if they are right. The ledger must have their rows.
+    #[tracing::instrument(level = "debug", skip_all)]
+    pub fn follow(&mut self, turn: &mut Turn<'_>, collection: &Collection, seal: Seal) -> anyhow::Result<Option<Seal>> {
+        let Some(layout) = self.layouts.get_mut(&collection.id).filter(|known| known.files == seal.index) else {
+            return Ok(None);
+        };
+        let (files, cursor) = (turn.palace.files(collection.segment)?, seal.anchor.map_or(SeqId(0), |last| last.seq));
+        let tail = queue::tail(turn.context.db, collection, seal.covered, (seal.covered, cursor))?;
+        let is_raised = |watermark: &SeqId| seal.covered < *watermark && *watermark <= cursor;
+        let Some(covered) = tail.marks.vector.usable().filter(is_raised).filter(|_| tail.counted == seal.backlog)
+        else {
+            return Ok(None);
+        };
+        let (persisted, waiting) = tail.changes.split_at(tail.changes.partition_point(|row| row.seq <= covered));
+        let changes = queue::replay_onto(persisted, seal.covered, &|id| layout.drawers.contains_key(&key(id)));
+        match advance(layout.clone(), &files, collection, &changes) {
+            Ok(next) if turn.palace.fingerprint(collection.segment)? == next.files => *layout = next,
+            outcome => {
+                tracing::debug!("a persist is not confirmed: {:?}", outcome.err().map(|error| error.to_string()));
+                return Ok(None);
+            }
+        }
+        self.rows += persisted.len();
+        if self.rows >= MANY_ROWS {
+            self.rows = 0;
+            turn.palace.schedule.within(Task::Purge, Duration::ZERO);
+        }
+        let backlog = waiting.iter().filter(|row| row.seq <= cursor).count() as u64;
+        Ok(Some(Seal { index: layout.files, generation: seal.generation + 1, covered, backlog, ..seal }))
+    }
+}
+
+/// The layout of `files`, if they differ from the index of `layout` by exactly `changes`.
+fn advance(mut layout: Layout, files: &Files, collection: &Collection, changes: &Replayed) -> anyhow::Result<Layout> {
+    let (header, data) = files.sniff()?.zip(files.get(Part::Data)).context("the index is gone")?;
+    let (geometry, ids) = (header.geometry, IdMap::parse(files.stream(Part::Pickle))?);
+    ensure!(Some(geometry.dimension) == collection.dimension, "it has other dimensions");
+    ensure!(ids.dimensionality.is_none_or(|stated| stated == geometry.dimension as u64), "its pickle has others");
+    ensure!(header.count >= layout.slots && ids.last_label >= layout.last_label, "it has gone back");
+    ensure!(ids.last_label < u64::from(u32::MAX), "it has given out more labels than there are");
+    Links::parse(&header, files.stream(Part::Links))?;
+    let norms: Vec<_> = floats(&files.read(Part::Length, u64::from(header.count) * 4)?).collect();
+    let read = |slot: Slot| {
+        let (record, norm) = (read_record(data, geometry, slot)?, *norms.get(slot as usize).context("it is short")?);
+        ensure!(check_neighbours(&header, slot, &record)? > 0 || header.count == 1, "slot {slot} has no neighbours");
+        let checksum = xxh3_64_with_seed(geometry.vector_bytes(&record), norm.to_bits().into());
+        anyhow::Ok((geometry.tag(&record), Stored { values: geometry.values(&record), norm }, checksum))
+    };
+
+    let mut added = FxHashMap::default();
+    for slot in layout.slots..header.count {
+        let (tag, ..) = read(slot)?;
+        ensure!((layout.last_label + 1..=ids.last_label).contains(&tag.label), "slot {slot} has no new label");
+        ensure!(added.insert(tag.label, (!tag.deleted).then_some(slot)).is_none(), "two slots have one label");
+    }
+    for (id, vector) in changes {
+        let (before, label) = (layout.drawers.remove(&key(id)), ids.labels.get(id).copied());
+        let (kept, left) =
+            if before.map(|(own, _)| Label::from(own)) == label { (before, None) } else { (None, before) };
+        layout.rewritten.remove(&key(id));
+        ensure!(left.map(|(_, slot)| read(slot)).transpose()?.is_none_or(|(tag, ..)| tag.deleted), "{id:?} stays");
+        ensure!(label.is_some() == vector.is_some(), "it lacks the last change to {id:?}");
+        let Some((label, vector)) = label.zip(vector.as_ref()) else { continue };
+        let slot = kept.map(|(_, slot)| slot).or_else(|| added.remove(&label).flatten()).context("it lacks a slot")?;
+        let (tag, stored, checksum) = read(slot)?;
+        ensure!(tag == Tag { label, deleted: false }, "slot {slot} is not that of {id:?}");
+        ensure!(collection.parameters.space.holds(&stored, vector), "it has the wrong vector for {id:?}");
+        layout.drawers.insert(key(id), (label as u32, slot));
+        layout.rewritten.extend(kept.map(|_| (key(id), checksum)));
+    }
+    ensure!(added.values().all(Option::is_none), "it has a slot of no drawer");
+    let is_placed =
+        |(id, label): (&str, Label)| layout.drawers.get(&key(id)).is_some_and(|at| label == Label::from(at.0));
+    let is_same = ids.labels.len() == layout.drawers.len() && ids.labels.iter().all(|(id, at)| is_placed((id, *at)));
+    ensure!(is_same, "its pickle has other drawers");
+    for (drawer, checksum) in &layout.rewritten {
+        ensure!(read(layout.drawers[drawer].1)?.2 == *checksum, "it has an earlier vector again");
+    }
+    Ok(Layout { files: files.fingerprint()?, slots: header.count, last_label: ids.last_label, ..layout })
+}

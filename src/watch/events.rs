@@ -1,0 +1,134 @@
+//! Has the guard look at its palaces when the system reports a change, and for as long as they go on changing.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::{Duration, Instant};
+
+use notify::event::ModifyKind;
+use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+
+use crate::daemon::state::DaemonState;
+use crate::guard::PalaceGuard;
+use crate::mempalace::files::bears_on_data;
+use crate::os::file::{Identity, Stat};
+use crate::sqlite::SIDECARS;
+
+/// Between two looks while something is changing.
+const PAUSE: Duration = Duration::from_millis(100);
+/// Between two looks where the system reports nothing.
+const POLL: Duration = Duration::from_millis(500);
+
+pub fn follow(state: Arc<DaemonState>) {
+    let ((wake, woken), renamed) = (sync_channel(1), Arc::new(AtomicBool::new(true)));
+    let _ = state.guard.root.wake.set(wake.clone());
+    let config = Config::default().with_event_kinds(EventKindMask::CORE).with_follow_symlinks(false);
+    let watcher = RecommendedWatcher::new(handler(state.clone(), wake, renamed.clone()), config);
+    let watcher = watcher.inspect_err(fall_back).ok();
+    std::thread::spawn(move || Follower { state, watcher, aimed: BTreeMap::new(), named: 0 }.run(&woken, &renamed));
+}
+
+fn fall_back(error: &notify::Error) {
+    tracing::warn!("the system reports no changes ({error}), so the palace is looked at twice a second");
+}
+
+fn handler(
+    state: Arc<DaemonState>,
+    wake: SyncSender<()>,
+    renamed: Arc<AtomicBool>,
+) -> impl FnMut(notify::Result<Event>) + Send {
+    let (root, mut rested) = (state.guard.root.path(), Instant::now());
+    move |event| {
+        let Event { kind, paths, .. } = event.unwrap_or_default();
+        let is_own = |path: &Path| {
+            path.strip_prefix(&root).is_ok_and(|below| below.iter().any(|part| part == crate::store::DIR))
+        };
+        let is_near = |path: &&PathBuf| (path.starts_with(&root) || root.starts_with(path)) && !is_own(path);
+        let (is_unsure, near) = (paths.is_empty(), Vec::from_iter(paths.iter().filter(is_near)));
+        let is_sidecar = |path: &&PathBuf| SIDECARS.iter().any(|end| path.to_string_lossy().ends_with(end));
+        let is_write = matches!(kind, EventKind::Modify(ModifyKind::Data(_) | ModifyKind::Metadata(_)));
+        if is_unsure || (!is_write && !near.iter().all(is_sidecar)) {
+            renamed.store(true, Ordering::Relaxed);
+        }
+        if is_unsure || near.iter().any(|path| path.file_name().is_some_and(bears_on_data) && !path.is_dir()) {
+            state.guard.note_other_file(matches!(kind, EventKind::Remove(_)));
+        }
+        if is_unsure || !near.is_empty() {
+            let _ = wake.try_send(());
+        }
+        // A persist is many thousand writes. While nobody reads their events, the system makes one of them.
+        if is_write && rested.elapsed() > PAUSE / 50 {
+            std::thread::sleep(PAUSE / 4);
+            rested = Instant::now();
+        }
+    }
+}
+
+struct Follower {
+    state: Arc<DaemonState>,
+    watcher: Option<RecommendedWatcher>,
+    /// The directories whose changes are reported.
+    aimed: BTreeMap<PathBuf, (Identity, RecursiveMode)>,
+    /// How many palaces had been named by then.
+    named: usize,
+}
+
+impl Follower {
+    fn run(mut self, woken: &Receiver<()>, renamed: &AtomicBool) {
+        let mut palaces = Vec::new();
+        loop {
+            let named = self.state.guard.root.named.lock().len();
+            let is_named = std::mem::replace(&mut self.named, named) != named;
+            if renamed.swap(false, Ordering::Relaxed) || is_named || self.watcher.is_none() {
+                palaces = self.palaces();
+                // What came before the new directories were watched has to be found too.
+                renamed.fetch_or(self.aim(&palaces), Ordering::Relaxed);
+            }
+            let changed = palaces.iter().filter(|palace| palace.look()).count();
+            std::thread::sleep(PAUSE);
+            if changed == 0 && !renamed.load(Ordering::Relaxed) {
+                let _ = woken.recv_timeout(if self.watcher.is_some() { Duration::MAX } else { POLL });
+            }
+        }
+    }
+
+    fn palaces(&self) -> Vec<Arc<PalaceGuard>> {
+        self.state.guard.forget_removed();
+        self.state.guard.palaces().into_iter().filter(|palace| palace.is_in_use()).collect()
+    }
+
+    /// Watches each palace, the places in which one is expected, and the directories that lead to them. Returns whether
+    /// any of those is new.
+    fn aim(&mut self, palaces: &[Arc<PalaceGuard>]) -> bool {
+        let (root, Some(watcher)) = (&self.state.guard.root, &mut self.watcher) else { return false };
+        let mut places = Vec::from_iter(root.named.lock().iter().cloned());
+        places.extend(palaces.iter().map(|palace| palace.path()).chain(root.options.configured.clone()));
+        places.push(root.path().join("palace"));
+        // One that does not exist shows up in the nearest that does.
+        let top = root.path().ancestors().find(|dir| dir.is_dir()).map(Path::to_owned).unwrap_or_default();
+        let above = places.iter().flat_map(|place| place.ancestors().skip(1)).filter(|dir| dir.starts_with(&top));
+        let all = above.map(|dir| (dir, RecursiveMode::NonRecursive));
+        let all = all.chain(places.iter().map(|place| (place.as_path(), RecursiveMode::Recursive)));
+        let identify = |(dir, mode): (&Path, _)| {
+            let meta = dir.symlink_metadata().ok().filter(|meta| meta.is_dir() && meta.links() > 0)?;
+            Some((dir.to_owned(), (Identity::of(&meta), mode)))
+        };
+        let wanted: BTreeMap<_, _> = all.filter_map(identify).collect();
+        self.aimed.retain(|dir, how| wanted.get(dir) == Some(how) || (watcher.unwatch(dir), false).1);
+        let new: Vec<_> = wanted.into_iter().filter(|(dir, _)| !self.aimed.contains_key(dir)).collect();
+        for (dir, how) in &new {
+            match watcher.watch(dir, how.1) {
+                Ok(()) => drop(self.aimed.insert(dir.clone(), *how)),
+                Err(error) if matches!(error.kind, notify::ErrorKind::PathNotFound) => {}
+                Err(error) => {
+                    fall_back(&error);
+                    self.watcher = None;
+                    break;
+                }
+            }
+        }
+        !new.is_empty()
+    }
+}

@@ -1,0 +1,260 @@
+"""A watcher loses nothing, and mends the index by itself, while Chroma runs."""
+
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from rig import PICKLE, Refused, damage, files, until
+from rig.history import graph, moment, story
+from test_slow_processes import CHANGES, reader_held_up
+
+
+def queue(rig):
+    return [seq for (seq,) in rig.sql("SELECT seq_id FROM embeddings_queue ORDER BY seq_id", mode="ro")]
+
+
+def segments(rig):
+    return [path for path in rig.palace.iterdir() if len(path.name) == 36]
+
+
+def replaced(rig, old):
+    """Waits for the watcher alone: no command is run."""
+    until(lambda: rig.segment() != old, "a new index")
+
+
+def bytes_read(rig):
+    return int(Path(f"/proc/{rig.daemon.pid}/io").read_text().split()[1])
+
+
+def test_it_starts_beside_a_writer_keeps_its_queue_and_gives_the_purge_back(rig, wal):
+    writer = rig.seed(wal).client().put(250, 260)
+    setting, segment = rig.sql("SELECT * FROM embeddings_queue_config"), rig.segment()
+    rig.watch()
+    writer.put(260, 600).put(0, 30, version=1).delete(40, 60)
+    assert not rig.purges() and queue(rig)[0] == 200
+    rig.unmount()
+    assert rig.sql("SELECT * FROM embeddings_queue_config") == setting
+    assert (rig.segment(), rig.entries("healed")) == (segment, [])
+    writer.put(600, 700)
+    assert queue(rig)[0] > 600
+    rig.verdict()
+
+
+def test_a_purge_that_the_user_turned_off_stays_off(rig):
+    rig.seed().sql("UPDATE embeddings_queue_config SET config_json_str = replace(config_json_str, 'true', 'false')")
+    rig.watch().unmount()
+    assert not rig.purges()
+
+
+def test_it_shortens_the_queue_up_to_a_verified_persist_and_no_further(rig):
+    rig.seed().watch().client().put(250, 530).close()
+    until(lambda: queue(rig)[0] > 200, "a purge")
+    assert queue(rig) == list(range(rig.watermark(), 531))
+    shutil.rmtree(rig.segment())
+    rig.verdict()
+
+
+def test_an_ordinary_persist_is_verified_without_reading_the_index(rig):
+    rig.options = {"dim": 3072, "sync": 20}
+    writer = rig.client().put(0, 1000, batch=500)
+    rig.watch()
+    size, before = (rig.segment() / "data_level0.bin").stat().st_size, bytes_read(rig)
+    writer.put(1000, 1010).put(0, 5, version=1).delete(10, 15)
+    (seal,) = rig.palace.glob(".palacefs/seals/*.json")
+    until(lambda: '"covered":1020' in seal.read_text(), "the persist to be verified")
+    assert bytes_read(rig) - before < size / 2
+
+
+def test_a_stale_writer_is_mended_and_goes_on_with_the_new_index(rig, wal):
+    server, old = rig.seed(wal).watch().client(), rig.segment()
+    server.call("search", n=1)
+    rig.client().put(250, 420).put(0, 10, version=1).delete(20, 30).close()
+    server.put(420, 570)
+    replaced(rig, old)
+    assert server.call("search", n=300)[0] == 300 and server.call("search", n=569)[0] == 569
+    assert old.is_dir(), "the server still has it open"
+    server.put(570, 700).close()
+    until(lambda: segments(rig) == [rig.segment()], "the retired index to go")
+    rig.verdict()
+
+
+def test_an_old_vector_that_a_stale_writer_puts_back_is_found(rig):
+    stale, old = rig.seed(sync=50).watch().client(), rig.segment()
+    stale.call("search", n=1)
+    rig.client().put(0, 50, version=1).close()
+    (seal,) = rig.palace.glob(".palacefs/seals/*.json")
+    until(lambda: '"covered":300' in seal.read_text(), "the first persist to be verified")
+    stale.put(100, 150, version=1)
+    replaced(rig, old)
+    rig.verdict()
+
+
+DAMAGE = {name: spoil for name, (spoil, _) in (damage.SALVAGEABLE | damage.DESTRUCTIVE | damage.NUMBERING).items()}
+
+
+@pytest.mark.parametrize(
+    "name", ["segment removed", "pickle torn", "links huge", "vectors rotted", "both watermarks poisoned"]
+)
+def test_damage_is_mended_under_a_new_id_for_a_running_process_too(rig, name):
+    writer, old = rig.seed().watch().client().put(250, 260), rig.segment()
+    DAMAGE[name](rig, old)
+    replaced(rig, old)
+    until(lambda: rig.entries("healed"), "the log to say so")
+    assert all(path.stat().st_size < 1 << 20 for path in rig.palace.glob("*/link_lists.bin"))
+    assert writer.put(260, 270).call("search", n=265)[0] == 265
+    rig.verdict()
+
+
+def test_a_writer_that_never_pauses_does_not_put_off_the_mend(rig):
+    writer, old = rig.seed(sync=100_000).watch().client().put(250, 251), rig.segment()
+    (old / "header.bin").write_bytes(b"garbage")
+
+    def write_and_look():
+        writer.put(len(rig.live), len(rig.live) + 1)
+        return rig.segment() != old
+
+    until(write_and_look, "a new index")
+    rig.verdict()
+
+
+def test_a_quarantine_by_mempalace_happens_once_and_a_backup_gets_its_name_back(rig):
+    backup = Path(shutil.copytree(rig.seed().segment(), f"{rig.segment()}.stale-watermark-20260901"))
+    before, old = files(backup), rig.watch().segment()
+    assert len(rig.preflight("old")) == 2
+    replaced(rig, old)
+    until(backup.is_dir, "the backup to be put back")
+    assert files(backup) == before
+    assert not any(rig.segment().name in name for name in rig.preflight("old"))
+    rig.verdict()
+
+
+@pytest.mark.parametrize(("file", "call"), [("data_level0.bin", 40), (PICKLE, 1)])
+def test_a_writer_that_is_killed_in_a_persist_loses_nothing(rig, file, call):
+    writer = rig.seed().watch().client().put(250, 260)
+    writer.inject(rig.segment() / file, f"signal=KILL:when={call}")
+    with pytest.raises(Refused):
+        writer.put(260, 310)
+    rig.live.update(dict.fromkeys(range(260, 310), 0))
+    rig.verdict()
+
+
+@pytest.mark.parametrize("step", ["ledger-written", "draft-written", "swapped", "switched"])
+def test_a_watcher_that_dies_in_a_mend_loses_nothing_whatever_follows(rig, step):
+    rig.seed().watch().crash()
+    rig.client().put(250, 420).close()
+    shutil.rmtree(rig.segment())
+    assert rig.watch(crash_at=step).daemon.wait(60) == -signal.SIGKILL
+    rig.client().put(420, 530).close()
+    rig.watch().verdict()
+    assert segments(rig) == [rig.segment()]
+
+
+@pytest.mark.parametrize("is_started_first", [True, False])
+def test_chroma_0_6_loses_nothing_though_it_may_not_notice_the_setting(rig, is_started_first):
+    writer = rig.client("legacy").put(0, 150) if is_started_first else None
+    rig.watch()
+    writer = (writer or rig.client("legacy")).put(150, 700, batch=175).delete(5, 10)
+    rig.run("history", rig.palace)
+    shutil.rmtree(old := rig.segment())
+    replaced(rig, old)
+    writer.close()
+    rig.mended().audit(stack="legacy")
+    rig.unmount()
+    rig.audit(stack="legacy")
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_slow_process_undoes_nothing(rig, change):
+    statement, work = CHANGES[change]
+    writer = rig.seed().watch().client().put(7, 8, version=1)
+    with reader_held_up(rig, statement, wal=False):
+        work(writer)
+        writer.put(250, 450)
+    writer.put(450, 451)
+    rig.verdict()
+
+
+def test_history_undo_and_restore_work_beside_a_running_process(rig):
+    writer = rig.seed().watch().client().put(7, 8, version=1)
+    then, live = moment(), dict(rig.live)
+    writer.delete(20, 30)
+    rig.sql("UPDATE embedding_metadata SET string_value = 'by hand' WHERE string_value = 'memory 9 version 0'")
+    assert story(rig, 7) == [("found", "memory 7 version 0"), ("changed", "memory 7 version 1")]
+    assert story(rig, 9)[-1] == ("changed", "by hand")
+    rig.run("undo", "--yes", "--since", then)
+    rig.live.update(live)
+    writer.put(250, 400).close()
+    rig.mended().audit()
+    rig.run("restore", "--at", then, "--to", rig.home / "copy")
+    assert b'"automatically_purge":true' in (rig.home / "copy/chroma.sqlite3").read_bytes()
+    rig.run("restore", "--at", then)
+    rig.live = live
+    until(lambda: not rig.purges(), "the restored palace to be watched")
+    rig.verdict()
+
+
+def test_it_outlives_the_removal_of_its_directory(rig):
+    rig.seed().watch().client().put(250, 260).close()
+    graph(rig.root / "knowledge_graph.sqlite3", "a fact")
+    rig.run("history", rig.palace)
+    shutil.rmtree(rig.root)
+    time.sleep(1.5)
+    assert not rig.root.exists(), "nothing comes back unasked"
+    rig.run("restore", rig.palace)
+    assert graph(rig.root / "knowledge_graph.sqlite3") == ["a fact"]
+    until(lambda: not rig.purges(), "the restored palace to be watched")
+    shutil.rmtree(old := rig.segment())
+    replaced(rig, old)
+    rig.verdict()
+
+
+@pytest.mark.parametrize("harm", ["cut", "garbled"])
+def test_a_corrupt_database_is_made_again(rig, harm):
+    rig.seed().watch().client().put(250, 280).close()
+    rig.run("history", rig.palace)
+    database = rig.palace / "chroma.sqlite3"
+    ((page,),) = rig.sql("SELECT rootpage FROM sqlite_master WHERE name = 'embedding_metadata'")
+    if harm == "cut":
+        os.truncate(database, 50_000)
+    else:
+        # It is told from a commit by the count of those, which is taken in a pause.
+        time.sleep(5)
+        damage.poke(database, (page - 1) * 4096, b"\xa5" * 4096)
+    until(lambda: list(rig.palace.glob("*.damaged-*")), "the database to be made again")
+    rig.verdict()
+
+
+def test_a_palace_that_is_copied_in_slowly_is_left_alone_until_it_is_whole(rig):
+    source = rig.seed().palace.rename(rig.home / "source")
+    wanted = files(source)
+    rig.watch()
+    for name, data in sorted(wanted.items(), key=lambda item: "/" in item[0]):
+        (rig.palace / name).parent.mkdir(parents=True, exist_ok=True)
+        (rig.palace / name).write_bytes(data)
+        time.sleep(0.4)
+    until(lambda: not rig.purges(), "the palace to be watched")
+    rig.verdict()
+    assert rig.segment().name in {Path(name).parts[0] for name in wanted}
+
+
+def test_snapshots_alarms_and_replicas_work(rig, store):
+    rig.seed().watch("--snapshot-every=1s", f"--on-alarm=cat >>{rig.home}/alarms")
+    store.add()
+    until(lambda: rig.json("snapshot", "list")["snapshots"], "a snapshot")
+    rig.client().delete(0, 200).close()
+    until(lambda: (rig.home / "alarms").exists() and "shrink" in (rig.home / "alarms").read_text(), "the alarm")
+    store.await_sent()
+    store.restore().audit(rig.live)
+
+
+def test_no_heal_only_reports(rig):
+    old = rig.seed().watch("--no-heal").segment()
+    shutil.rmtree(old)
+    until(lambda: "no vector" in rig.problems(exit=None), "the report")
+    assert rig.segment() == old and not old.exists()
+    rig.run("heal")
+    rig.verdict()
