@@ -83,7 +83,7 @@ pub struct Guard {
 impl Guard {
     pub fn new(base: Base, options: Options, host: Arc<dyn Host>, changes: SyncSender<()>) -> anyhow::Result<Self> {
         let audit = Audit::open(State::of(&base.dir())?)?.into();
-        let root = Root { base, options, host, audit, changes, named: Default::default(), wake: Default::default() };
+        let root = Root { base, options, host, audit, changes, named: Default::default(), rescan: Default::default() };
         Ok(Self { root: Arc::new(root), palaces: DashMap::new() })
     }
 
@@ -144,6 +144,14 @@ impl Guard {
             let is_there = path.starts_with(self.root.path()) && path.metadata().is_ok_and(|meta| meta.id() == *id);
             (!is_there).then(|| palace.schedule.close()).is_none()
         });
+    }
+
+    /// Before a watcher vouches for its palaces: it makes sure that it has missed no event.
+    pub fn look_again(&self) {
+        let Some(rescan) = self.root.rescan.get() else { return };
+        self.forget_removed();
+        self.palaces().iter().filter(|palace| palace.is_in_use()).for_each(|palace| _ = palace.look());
+        rescan();
     }
 
     /// One of MemPalace's other files may have changed. If it was only `removed`, it has no version to save.

@@ -22,6 +22,7 @@ pub mod redo;
 pub mod report;
 mod salvage;
 pub mod seal;
+mod undone;
 mod vector_set;
 
 use std::time::Duration;
@@ -104,7 +105,11 @@ fn diagnose_and_apply(
 ) -> anyhow::Result<Outcome> {
     let mut first_report = None;
     for _ in 0..ATTEMPTS {
-        let mut catch_up = || redo::run(context, collection).and_then(|()| recording::follow(context, collection));
+        let mut catch_up = || {
+            redo::run(context, collection)?;
+            (context.sharing == Sharing::Shared).then(|| redo::unnoted(context, collection)).transpose()?;
+            recording::follow(context, collection)
+        };
         let followed = if repair.records() { catch_up().map(drop) } else { Ok(()) };
         let diagnosis = match followed.and_then(|()| Diagnosis::make(context, collection, repair.reading(), supplied)) {
             Err(error) if error.is::<Overtaken>() => continue,

@@ -1,12 +1,13 @@
 """Real MemPalace, with its real embedder."""
 
+import copy
 import json
 import shutil
 import subprocess
 
 import pytest
 
-from rig import BINARY, TOOLS, mounts_below
+from rig import BINARY, TOOLS, mounts_below, until
 
 NOTES = {
     "garden": "The tomatoes in the greenhouse need watering every morning, and the roses were pruned in March.",
@@ -49,9 +50,9 @@ class MemPalace:
         self("init", directory, "--yes", *["--no-llm"] * ("legacy" not in self.bin.parts))
         self("mine", directory)
 
-    def serve(self):
+    def serve(self, under=()):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.rig.log, "text": True}
-        self.server = self.rig.spawn(BINARY, "run", "--", "mempalace-mcp", cwd=self.rig.home, **pipes)
+        self.server = self.rig.spawn(*under, BINARY, "run", "--", "mempalace-mcp", cwd=self.rig.home, **pipes)
         self.ask("initialize", protocolVersion="2024-11-05", capabilities={}, clientInfo={"name": "test"})
 
     def ask(self, method, **params):
@@ -217,3 +218,34 @@ def test_accidents_are_undone_under_a_running_server_and_a_removal_is_restored(r
         assert (drawers(), found(), knowledge()) == (whole, results, known)
         mempalace.server.communicate()
         machine.run("unmount")
+
+
+def test_two_servers_start_beside_a_mine_with_no_privilege_and_no_fuse(rig):
+    first = MemPalace(rig, "old")
+    rig.options = {"dim": 384}
+    rig.seed()
+    notes = rig.home / "notes"
+    notes.mkdir()
+    for n in range(30):
+        (notes / f"day{n}.md").write_text(
+            f"# Day {n}\n\nOn day {n} nothing much happened at the office, and it rained."
+        )
+    first("init", notes, "--yes", "--no-llm")
+    miner = rig.spawn(first.bin / "mempalace", "mine", notes, stdout=rig.log, stderr=rig.log)
+    until(lambda: rig.sql("SELECT count(*) FROM embeddings", mode="ro") > [(250,)], "the first drawers")
+    without_fuse = 'mount -t tmpfs none /dev && mknod -m 666 /dev/null c 1 3 && mknod /dev/urandom c 1 9 && exec "$@"'
+    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", "--no-new-privs"]
+    servers = [first, copy.copy(first)]
+    for server in servers:
+        server.serve(under=["unshare", "--mount", "sh", "-c", without_fuse, "sh", *powerless])
+    status = rig.json("status")
+    assert status["watching"] and "/dev/fuse is not available" in status["reason"]
+    assert miner.wait(90) == 0
+    for server, (room, text) in zip(servers, NOTES.items(), strict=False):
+        assert '"success": true' in server.tool("add_drawer", wing="notes", room=room, content=text)
+    rig.run("history")
+    for index in rig.palace.glob("*-*/"):
+        shutil.rmtree(index)
+    rig.mended()
+    assert first.drawers() == 250 + 30 + 2
+    assert all("PostgreSQL" in server.tool("search", query="which database for billing") for server in servers)

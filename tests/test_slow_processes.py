@@ -19,12 +19,6 @@ REPEATING = """INSERT INTO embeddings_queue (topic, id, operation, vector, encod
     SELECT topic, id, operation, vector, encoding, metadata FROM embeddings_queue WHERE id = 'drawer_7'"""
 
 
-def is_waiting_for_a_lock(client):
-    """SQLite sleeps between attempts, and none of Chroma's other threads does."""
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        return any("nanosleep" in stack.read_text() for stack in Path(f"/proc/{client.pid}/task").glob("*/wchan"))
-
-
 def stop_between_attempts(client, wal):
     """Each attempt takes a read lock. Stopped with that, it blocks every commit outside WAL mode, as on bare disk."""
     client.signal(signal.SIGSTOP)
@@ -46,7 +40,7 @@ def reader_held_up(rig, statement, wal):
         db.execute("BEGIN IMMEDIATE")
         search = pool.submit(reader.call, "search", n=1)
         try:
-            until(lambda: is_waiting_for_a_lock(reader), "the reader to wait")
+            until(reader.is_waiting_for_a_lock, "the reader to wait")
             until(lambda: stop_between_attempts(reader, wal), "the reader to hold no lock")
             db.execute("ROLLBACK")
             yield
@@ -54,6 +48,13 @@ def reader_held_up(rig, statement, wal):
             db.close()
             reader.signal(signal.SIGCONT)
         search.result()
+
+
+def skip_past_the_setback(rig):
+    """What a third process does that had read the queue before the setback, and applies its own row after it."""
+    query = """UPDATE max_seq_id SET seq_id = (SELECT max(seq_id) FROM embeddings_queue)
+        WHERE segment_id IN (SELECT id FROM segments WHERE scope = 'METADATA')"""
+    rig.sql(query)
 
 
 CHANGES = {
@@ -73,6 +74,17 @@ def test_a_change_that_a_slow_reader_undoes_is_made_again(rig, wal, change):
     writer.put(500, 510)
     rig.audit()
     assert any('undid the last changes to ["drawer_7"]' in entry["reason"] for entry in rig.entries("healed"))
+    rig.verdict()
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_so_is_one_whose_rows_are_still_in_the_queue_and_are_skipped(rig, change):
+    earlier, later = CHANGES[change]
+    writer = rig.seed().mount().client().put(7, 8, version=1)
+    with reader_held_up(rig, earlier, wal=False):
+        later(writer)
+        writer.put(300, 305)
+    skip_past_the_setback(rig)
     rig.verdict()
 
 

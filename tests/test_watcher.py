@@ -1,16 +1,19 @@
 """A watcher loses nothing, and mends the index by itself, while Chroma runs."""
 
+import contextlib
 import os
 import shutil
 import signal
+import sqlite3
 import time
 from pathlib import Path
 
 import pytest
 
-from rig import PICKLE, Refused, damage, files, until
+from rig import BINARY, PICKLE, Refused, damage, files, until
+from rig.disks import SmallDisk
 from rig.history import graph, moment, story
-from test_slow_processes import CHANGES, reader_held_up
+from test_slow_processes import CHANGES, reader_held_up, skip_past_the_setback
 
 
 def queue(rig):
@@ -24,6 +27,16 @@ def segments(rig):
 def replaced(rig, old):
     """Waits for the watcher alone: no command is run."""
     until(lambda: rig.segment() != old, "a new index")
+
+
+def stopped_with_no_lock(rig):
+    rig.daemon.send_signal(signal.SIGSTOP)
+    threads = Path(f"/proc/{rig.daemon.pid}/task")
+    until(lambda: all(") T " in stat.read_text() for stat in threads.glob("*/stat")), "the watcher to stop")
+    is_free = not any(
+        f" {rig.daemon.pid} " in line and "POSIX" in line for line in Path("/proc/locks").read_text().split("\n")
+    )
+    return is_free or rig.daemon.send_signal(signal.SIGCONT)
 
 
 def bytes_read(rig):
@@ -82,10 +95,13 @@ def test_a_stale_writer_is_mended_and_goes_on_with_the_new_index(rig, wal):
     rig.verdict()
 
 
-def test_an_old_vector_that_a_stale_writer_puts_back_is_found(rig):
-    stale, old = rig.seed(sync=50).watch().client(), rig.segment()
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_an_old_vector_that_a_stale_writer_puts_back_is_found(rig, is_seen):
+    stale, old = rig.seed(sync=50).client(), rig.segment()
     stale.call("search", n=1)
-    rig.client().put(0, 50, version=1).close()
+    steps = [rig.watch, lambda: rig.client().put(0, 50, version=1).close()]
+    for step in steps if is_seen else reversed(steps):
+        step()
     (seal,) = rig.palace.glob(".palacefs/seals/*.json")
     until(lambda: '"covered":300' in seal.read_text(), "the first persist to be verified")
     stale.put(100, 150, version=1)
@@ -109,16 +125,31 @@ def test_damage_is_mended_under_a_new_id_for_a_running_process_too(rig, name):
     rig.verdict()
 
 
-def test_a_writer_that_never_pauses_does_not_put_off_the_mend(rig):
+@pytest.mark.parametrize("adds", [True, False])
+def test_a_writer_that_never_pauses_does_not_put_off_the_mend(rig, adds):
     writer, old = rig.seed(sync=100_000).watch().client().put(250, 251), rig.segment()
     (old / "header.bin").write_bytes(b"garbage")
 
     def write_and_look():
-        writer.put(len(rig.live), len(rig.live) + 1)
+        if adds:
+            writer.put(len(rig.live), len(rig.live) + 1)
+        else:
+            rig.sql("INSERT INTO acquire_write (lock_status) VALUES (1)")
         return rig.segment() != old
 
     until(write_and_look, "a new index")
     rig.verdict()
+
+
+def test_its_own_reading_does_not_keep_it_awake(rig):
+    rig.seed(wal=True).watch().client().put(250, 260)
+
+    def is_resting():
+        before = bytes_read(rig)
+        time.sleep(2.5)
+        return bytes_read(rig) == before
+
+    until(is_resting, "the watcher to rest")
 
 
 def test_a_quarantine_by_mempalace_happens_once_and_a_backup_gets_its_name_back(rig):
@@ -176,6 +207,74 @@ def test_a_slow_process_undoes_nothing(rig, change):
         writer.put(250, 450)
     writer.put(450, 451)
     rig.verdict()
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_setback_that_it_never_saw_is_redone_too(rig, change):
+    statement, work = CHANGES[change]
+    writer = rig.seed().watch().client().put(7, 8, version=1)
+    rig.run("history", rig.palace)
+    with contextlib.ExitStack() as stack:
+        stack.callback(rig.daemon.send_signal, signal.SIGCONT)
+        until(lambda: stopped_with_no_lock(rig), "the watcher to stop")
+        with reader_held_up(rig, statement, wal=False):
+            work(writer)
+            writer.put(250, 260)
+        skip_past_the_setback(rig)
+    until(lambda: any("undid the last changes" in entry["reason"] for entry in rig.entries("healed")), "the redo")
+    rig.verdict()
+
+
+def test_the_write_lock_is_kept_for_a_whole_heal_whatever_else_is_recorded(rig):
+    rig.options = {"dim": 384}
+    rig.client().put(0, 1500, batch=500).close()
+    old = rig.watch("--no-heal").segment()
+    shutil.rmtree(old)
+    healing = rig.spawn(BINARY, "heal", rig.palace, stdout=rig.log, stderr=rig.log)
+    with contextlib.closing(sqlite3.connect(rig.palace / "chroma.sqlite3", timeout=0, isolation_level=None)) as db:
+        while healing.poll() is None:
+            (rig.root / "identity.txt").write_text(str(time.time()))
+            if drafts := list(rig.palace.glob(".palacefs/spare/*/data_level0.bin")):
+                with contextlib.suppress(sqlite3.OperationalError):
+                    db.execute("BEGIN IMMEDIATE")
+                    assert not drafts[0].exists(), "a writer got in while the index was being built"
+                    db.execute("ROLLBACK")
+            time.sleep(0.05)
+    assert healing.returncode == 0 and rig.segment() != old
+    rig.verdict()
+
+
+def test_on_a_small_disk_the_queue_is_kept_as_short_as_chroma_keeps_it(rig):
+    SmallDisk(rig, 24)
+    writer = rig.seed().watch().client()
+    for start in range(250, 650, 100):
+        writer.put(start, start + 100)
+        until(lambda: (writer.retag(0, 1), queue(rig)[0] >= rig.watermark() - 100)[1], "a purge")
+    rig.verdict()
+
+
+def test_a_directory_above_it_that_is_replaced_does_not_blind_it(rig):
+    above = rig.home / "data"
+    above.mkdir()
+    rig.root = rig.seed().root.rename(above / "root")
+    rig.palace = rig.root / "palace"
+    rig.watch()
+    shutil.copytree(above.rename(rig.home / "was"), above)
+    rig.client().put(250, 420).close()
+    until(lambda: b"drawer_419" in rig.ledger().read_bytes(), "the new drawers to be recorded")
+    rig.verdict()
+
+
+def test_a_backup_beside_it_is_not_changed_by_check_nor_taken_over_by_heal(rig):
+    holder = rig.seed(wal=True).client().put(250, 260)
+    backup = shutil.copytree(rig.palace, rig.root / "palace.backup", ignore=shutil.ignore_patterns("*-shm"))
+    holder.close()
+    before = files(backup)
+    rig.watch().run("check", backup)
+    assert before.items() <= files(backup).items()
+    rig.run("heal", backup)
+    rig.palace = backup
+    assert rig.purges()
 
 
 def test_history_undo_and_restore_work_beside_a_running_process(rig):
@@ -256,5 +355,7 @@ def test_no_heal_only_reports(rig):
     shutil.rmtree(old)
     until(lambda: "no vector" in rig.problems(exit=None), "the report")
     assert rig.segment() == old and not old.exists()
+    assert "run `palacefs heal`" in rig.run("unwatch", exit=1).stdout
+    rig.daemon = None
     rig.run("heal")
     rig.verdict()

@@ -20,6 +20,7 @@ from rig import Refused, until
 from rig.disks import SmallDisk
 
 WORKERS, DRAWERS_EACH = 4, 400
+HUNG = 15
 FAULTS = ["kill client"] * 4 + ["kill daemon", "fill disk"] * 2 + ["stop client"]
 
 
@@ -40,7 +41,7 @@ class Torture:
     def work(self, worker, chance):
         while not self.over.is_set():
             client = self.rig.client(["new", "old"][worker % 2], opened=False)
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(Refused), self.allowing_chroma_to_hang(client):
                 with self.mounting:
                     client.call("open", palace=str(self.rig.palace), **self.rig.options)
                 self.clients[worker] = client
@@ -50,6 +51,18 @@ class Torture:
                 self.clients.pop(worker, None)
                 client.close()
             time.sleep(0.05)
+
+    @contextlib.contextmanager
+    def allowing_chroma_to_hang(self, client):
+        """Until a watcher has mended it, Chroma can load a torn graph and hang in it for good, as on bare disk."""
+        if self.start == self.rig.watch:
+            client.socket.settimeout(HUNG)
+        try:
+            yield
+        except TimeoutError:
+            assert self.start == self.rig.watch, "a client hangs under the mount"
+            assert not any(client.is_waiting_for_a_lock() for _ in range(100)), "the database stays locked"
+            self.counts["clients that Chroma hung"] += 1
 
     def act(self, client, worker, chance):
         ns = chance.sample(range(worker * DRAWERS_EACH, (worker + 1) * DRAWERS_EACH), chance.randint(1, 15))

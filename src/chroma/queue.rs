@@ -255,6 +255,15 @@ pub fn reach(db: &mut dyn Database, collection: &Collection) -> Result<(SeqId, S
     Ok((SeqId(number(&first)), decode_marks(&marks).metadata.usable().unwrap_or_default()))
 }
 
+/// The rows of those drawers that have several among the queue's last 100,000.
+pub fn repeated(db: &mut dyn Database, collection: &Collection) -> Result<Vec<Change>, Error> {
+    let sql = changes!(
+        "seq_id IN (SELECT seq_id FROM (SELECT seq_id, count(*) OVER (PARTITION BY id) AS n FROM embeddings_queue
+            WHERE seq_id > (SELECT max(seq_id) FROM embeddings_queue) - 100000 AND substr(topic, -36) = ?) WHERE n > 1)"
+    );
+    Ok(db.select(Mode::Read, sql, &[collection.id.into()])?.iter().map(|row| decode_change(row, collection)).collect())
+}
+
 /// The highest number in the queue, of any collection.
 pub fn top(db: &mut dyn Database) -> Result<SeqId, Error> {
     Ok(SeqId(number(&db.select(Mode::Inspect, "SELECT max(seq_id) FROM embeddings_queue", &[])?)))
@@ -293,6 +302,13 @@ pub fn count_among(db: &mut dyn Database, collection: &Collection, ids: &[Drawer
     let sql =
         "SELECT count(*) FROM embeddings WHERE segment_id = ? AND embedding_id IN (SELECT value FROM json_each(?))";
     Ok(number(&db.select(Mode::Inspect, sql, &[collection.metadata_segment.into(), json(ids)])?))
+}
+
+/// The `count` drawers that were changed last.
+pub fn last_changed(db: &mut dyn Database, collection: &Collection, count: u64) -> Result<Vec<DrawerId>, Error> {
+    let sql = "SELECT embedding_id FROM embeddings NOT INDEXED WHERE segment_id = ? ORDER BY seq_id DESC LIMIT ?";
+    let rows = db.select(Mode::Read, sql, &[collection.metadata_segment.into(), count.cast_signed().into()])?;
+    Ok(rows.iter().filter_map(|row| Some(row[0].text()?.into())).collect())
 }
 
 pub fn every_nth(db: &mut dyn Database, mode: Mode, collection: &Collection, n: u64) -> Result<Vec<DrawerId>, Error> {

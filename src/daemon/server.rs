@@ -131,7 +131,8 @@ fn converse(stream: Stream, asker: Pid, state: &DaemonState, orders: &Sender<Ord
 
 /// Returns a sentence for each palace in use that is not protected.
 fn protect(state: &DaemonState, palace: Option<OsString>) -> Vec<String> {
-    palace.into_iter().for_each(|palace| state.guard.root.name(palace.into()));
+    state.guard.root.named.lock().extend(palace.map(Into::into));
+    state.guard.look_again();
     let problem = |palace: Arc<PalaceGuard>| {
         // A large batch of Chroma's can keep the database locked for a minute.
         let mut attempts = std::iter::repeat_with(|| palace.coordinator.protect()).take(10).enumerate();
@@ -145,6 +146,7 @@ fn protect(state: &DaemonState, palace: Option<OsString>) -> Vec<String> {
 }
 
 fn status(state: &DaemonState) -> DaemonStatus {
+    state.guard.look_again();
     let mut palaces: Vec<_> = state.guard.palaces().iter().map(|palace| palace.status()).collect();
     palaces.extend(state.guard.other_palaces().iter().map(|path| PalaceStatus::at(path, true)));
     let problems = state.problems.lock().values().flatten().cloned().collect();

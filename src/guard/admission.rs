@@ -64,7 +64,7 @@ impl PalaceGuard {
             self.look_first();
         }
         let work = || match (self.is_in_use(), self.is_pending()) {
-            (true, _) => Some(self.coordinator.admit(None, None).inspect(|()| drop(self.record_files()))),
+            (true, _) => Some(self.coordinator.admit(None, None).inspect(|()| drop(self.coordinator.record_files()))),
             (false, pending) => pending.then(|| self.coordinator.finish_renames()),
         };
         // A panic is reported by its hook, and must not leave the gates shut.

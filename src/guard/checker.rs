@@ -18,7 +18,7 @@ use crate::heal::evidence::Supplied;
 use crate::heal::recording::{self, DatabaseFiles};
 use crate::heal::report::{CollectionReport, PalaceReport, Status};
 use crate::heal::seal::Seal;
-use crate::heal::{self, RepairMode};
+use crate::heal::{self, RepairMode, Sharing, redo};
 use crate::os::processes::Pid;
 use crate::os::{Errno, disk};
 use crate::sqlite::{Error, Mode};
@@ -111,14 +111,14 @@ impl Checker {
             (is_first || is_unknown).then(|| palace.schedule.within(Task::Clear, CLEAR_DELAY));
             return outcome.and(self.take_over_purge(turn));
         }
-        if (is_first || is_unknown) && outcome.is_ok() {
+        if (is_first || is_unknown) && outcome.is_ok() && palace.is_in_use() {
             self.give_back_purge(turn).unwrap_or_else(|error| tracing::warn!("the queue stays long: {error:#}"));
         }
         outcome
     }
 
     fn take_over_purge(&self, turn: &mut Turn<'_>) -> anyhow::Result<()> {
-        let is_wanted = self.is_known && !turn.palace.is(Flags::LEAVING);
+        let is_wanted = self.is_known && turn.palace.is_in_use() && !turn.palace.is(Flags::LEAVING);
         Ok(is_wanted.then(|| purge::take_over(turn.context.db)).transpose().map(drop)?)
     }
 
@@ -138,6 +138,7 @@ impl Checker {
         let mut is_whole = !had_collections || !self.collections.is_empty();
         for collection in self.collections.clone().iter().filter(|one| one.dimension.is_some()) {
             let is_passed_through = palace.activity().segments.is_unknown(collection.segment);
+            (!is_passed_through).then(|| redo::unnoted(&mut turn.context, collection)).transpose()?;
             is_whole &=
                 is_passed_through || self.true_seal(turn, collection, repair, Rows::Uncaptured, true)?.is_some();
         }
@@ -344,6 +345,10 @@ impl Checker {
 
     /// `palacefs check` and `palacefs heal`.
     pub fn heal_palace(&mut self, turn: &mut Turn<'_>, by: Pid, repair: RepairMode, given: &Supplied) -> PalaceReport {
+        // Taking a backup's write lock could change its files.
+        if repair == RepairMode::Inspect && !turn.palace.is_in_use() {
+            turn.context.sharing = Sharing::Exclusive;
+        }
         let report = heal::heal_palace(&mut turn.context, repair, given);
         if repair == RepairMode::Heal {
             self.seals.keep_only(&[]);

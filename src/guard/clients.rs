@@ -46,6 +46,7 @@ pub struct Clients {
     readers: u32,
     commits: u64,
     last_use: Option<Instant>,
+    files_touched: Option<Instant>,
     /// Those that have committed, and may have changed the tables with no queue row.
     unexplained: FxHashSet<Pid>,
 }
@@ -82,9 +83,13 @@ impl Clients {
         is_explained
     }
 
-    /// Someone has changed a file.
-    pub fn touch(&mut self, now: Instant) {
-        self.last_use = Some(now);
+    /// A watcher has seen a change to something other than the database.
+    pub fn touch_files(&mut self, now: Instant) {
+        (self.last_use, self.files_touched) = (Some(now), Some(now));
+    }
+
+    pub fn files_touched(&self) -> Option<Instant> {
+        self.files_touched
     }
 
     pub fn uses_queue(&self, process: Pid) -> bool {

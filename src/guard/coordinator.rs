@@ -184,6 +184,7 @@ impl Coordinator {
             Task::Mend if !palace.is_in_use() || !names::is_palace(palace.dir()) => Ok(()),
             Task::Mend => self.take_turn(timeout, &*palace.root.options.events, |turn, parts| {
                 let put_back = palace.root.options.heal.then(|| parts.leftovers.put_back_backups(turn));
+                purger::is_short_of_room(turn).then(|| palace.schedule.within(Task::Purge, Duration::ZERO));
                 parts.mender.run(turn, &mut parts.checker).and(put_back.unwrap_or(Ok(())))
             }),
             Task::Purge => self.take_turn(timeout, &|_| {}, |turn, parts| purger::run(turn, &mut parts.checker)),
@@ -202,7 +203,7 @@ impl Coordinator {
                     Err(_) => captured.inspect_err(|_| palace.save_rows(None)),
                 }
             }),
-            Task::Files => palace.record_files(),
+            Task::Files => self.record_files(),
             Task::Explain if !palace.activity().clients.has_unexplained() => Ok(()),
             Task::Explain | Task::Compare if !palace.is(Flags::UNCOMPARED) || !self.may_compare() => Ok(()),
             Task::Explain | Task::Compare => self.take_turn(timeout, &|_| {}, |turn, parts| {
@@ -229,6 +230,12 @@ impl Coordinator {
         }
     }
 
+    /// This opens and closes the database, which in a watcher would release the locks of a turn that is under way.
+    pub(super) fn record_files(&self) -> anyhow::Result<()> {
+        let _turn = self.palace.root.is_watched().then(|| self.turns.lock());
+        self.palace.record_files()
+    }
+
     /// A database that has been replaced gets its comparison at the next admission.
     fn may_compare(&self) -> bool {
         self.palace.is_in_use() && !self.palace.is(Flags::REPLACED) && names::is_palace(self.palace.dir())
@@ -241,7 +248,7 @@ impl Coordinator {
         let files = DatabaseFiles::of(palace.dir())?;
         palace.root.is_watched().then(|| palace.look());
         let admitted = self.admit(None, None);
-        palace.record_files().and(admitted)?;
+        self.record_files().and(admitted)?;
         self.take_turn(COMMAND, &|_| {}, |turn, parts| {
             let is_suspect = palace.activity().clients.has_unexplained();
             if palace.is(Flags::UNCOMPARED) && (thorough || is_suspect) {
@@ -279,6 +286,9 @@ impl Coordinator {
         self.palace.look();
         self.take_turn(GATE, &|_| {}, |turn, parts| {
             parts.checker.admit(turn, None, None)?;
+            if self.palace.is(Flags::UNCOMPARED) {
+                parts.checker.compare(turn).and_then(|()| parts.checker.admit(turn, None, None))?;
+            }
             parts.checker.give_back_purge(turn)?;
             parts.leftovers.clear_retired(turn, &parts.checker)
         })

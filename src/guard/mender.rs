@@ -52,8 +52,9 @@ impl Mender {
         let (since, first) = self.suspect.get_or_insert((now, top));
         *first = first.or(top);
         let patience = PATIENCE[1].min(PATIENCE[0] * (1 << self.hurried.min(8)));
+        let is_growing = first.zip(top).is_some_and(|(first, top)| first < top);
         let is_overdue =
-            first.zip(top).is_some_and(|(first, top)| first < top) && (!is_known || now >= *since + patience);
+            if is_known { now >= *since + patience && (is_growing || palace.are_files_quiet()) } else { is_growing };
         let is_runaway = |segment| palace.files(segment).is_ok_and(|files| files.is_runaway());
         let is_due = is_quiet || is_overdue || checker.collections().iter().any(|one| is_runaway(one.segment));
         let rest = self.failed_at.map_or(Duration::ZERO, |then| (then + patience / 4).saturating_duration_since(now));

@@ -3,9 +3,9 @@
 use std::io;
 use std::path::Path;
 
-use crate::chroma::names::{self, Part};
-use crate::heal::recording::DatabaseFiles;
-use crate::os::disk::{self, Stamp};
+use crate::chroma::names::{self, DATABASE, Part};
+use crate::os::disk::{self, Stamp, if_found, with_suffix};
+use crate::os::file::{Identity, Stat};
 
 #[derive(Default)]
 pub struct Changes {
@@ -16,21 +16,39 @@ pub struct Changes {
     pub files: bool,
 }
 
+#[derive(PartialEq)]
+struct Database {
+    file: Option<(Identity, Stamp)>,
+    /// Its length and when it was written. Its stamp changes each time that root opens the database.
+    log: Option<(u64, (i64, i64))>,
+}
+
 #[derive(Default)]
 pub struct Observer {
-    database: Option<DatabaseFiles>,
+    database: Option<Database>,
     files: Vec<(String, Vec<Option<Stamp>>)>,
 }
 
 impl Observer {
     /// What differs from the last look. What cannot be read counts as changed once.
     pub fn look(&mut self, palace: &Path) -> Changes {
-        let (database, files) = (DatabaseFiles::of(palace).ok(), files(palace).unwrap_or_default());
-        let replaced = self.database.as_ref().zip(database.as_ref()).is_some_and(|(old, new)| !old.is_same_file(new));
+        let (database, files) = (database(palace).ok(), files(palace).unwrap_or_default());
+        let identity = |database: &Database| database.file.map(|(identity, _)| identity);
+        let replaced =
+            self.database.as_ref().zip(database.as_ref()).is_some_and(|(old, new)| identity(old) != identity(new));
         let changes = Changes { database: self.database != database, replaced, files: self.files != files };
         *self = Self { database, files };
         changes
     }
+}
+
+fn database(palace: &Path) -> io::Result<Database> {
+    let path = palace.join(DATABASE);
+    let (file, log) = (if_found(path.symlink_metadata())?, if_found(with_suffix(&path, "-wal").symlink_metadata())?);
+    Ok(Database {
+        file: file.map(|meta| (Identity::of(&meta), Stamp::of(&meta))),
+        log: log.filter(|log| log.len() > 0).map(|log| (log.len(), log.modified_at())),
+    })
 }
 
 fn files(palace: &Path) -> io::Result<Vec<(String, Vec<Option<Stamp>>)>> {

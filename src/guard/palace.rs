@@ -146,7 +146,7 @@ impl Palace {
             self.schedule.postpone(Task::Purge, PURGE_DELAY);
         }
         if changes.files {
-            self.activity().clients.touch(self.root.host.now());
+            self.activity().clients.touch_files(self.root.host.now());
             self.schedule.within(Task::Mend, MEND_DELAY);
         }
         (changes.database || changes.files).then(|| self.root.note_change()).is_some()
@@ -155,6 +155,11 @@ impl Palace {
     /// Whether nothing has changed in it for a moment.
     pub(super) fn is_quiet(&self) -> bool {
         self.activity().clients.idle_time(self.root.host.now()).is_some_and(|idle| idle >= QUIET)
+    }
+
+    /// The same for all but its database.
+    pub(super) fn are_files_quiet(&self) -> bool {
+        self.activity().clients.files_touched().is_none_or(|then| self.root.host.now() >= then + QUIET)
     }
 
     /// A watcher's first look, which has nothing to compare with.

@@ -56,8 +56,8 @@ pub struct Root {
     pub changes: SyncSender<()>,
     /// The palaces that a watcher has been told are in use, whether or not they exist yet.
     pub named: Mutex<BTreeSet<PathBuf>>,
-    /// Tells it of one more.
-    pub wake: OnceLock<SyncSender<()>>,
+    /// Has it search the directory for palaces again.
+    pub rescan: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl Root {
@@ -81,11 +81,6 @@ impl Root {
 
     pub(super) fn sharing(&self) -> Sharing {
         if self.is_watched() { Sharing::Shared } else { Sharing::Exclusive }
-    }
-
-    pub fn name(&self, palace: PathBuf) {
-        self.named.lock().insert(palace);
-        let _ = self.wake.get().map(|wake| wake.try_send(()));
     }
 
     pub fn location(&self) -> Location {

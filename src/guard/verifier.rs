@@ -3,7 +3,6 @@
 //! It reads the pickle, the links and the slots that should have changed, and not the other vectors. Whatever it cannot
 //! confirm gets a diagnosis.
 
-use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -19,7 +18,7 @@ use crate::chroma::links::Links;
 use crate::chroma::names::Part;
 use crate::chroma::pickle::IdMap;
 use crate::chroma::queue::{self, Replayed};
-use crate::chroma::vector::{Stored, floats};
+use crate::chroma::vector::{Stored, floats, to_bytes};
 use crate::chroma::{CollectionId, SeqId};
 use crate::heal::seal::Seal;
 
@@ -33,12 +32,16 @@ struct Layout {
     slots: Slot,
     last_label: Label,
     drawers: FxHashMap<u64, (u32, Slot)>,
-    /// The checksums of vectors that were changed in place. A stale writer puts the old ones back and changes no label.
+    /// The checksums of vectors that may have been changed in place. A stale writer puts the old ones back and changes no label.
     rewritten: FxHashMap<u64, u64>,
 }
 
 fn key(id: &str) -> u64 {
     xxh3_64(id.as_bytes())
+}
+
+fn checksum(stored: &Stored) -> u64 {
+    xxh3_64_with_seed(&to_bytes(&stored.values), stored.norm.to_bits().into())
 }
 
 #[derive(Default)]
@@ -50,7 +53,7 @@ pub struct Verifier {
 
 impl Verifier {
     /// Reads an index that is as `seal` says, unless it is known already.
-    pub fn learn(&mut self, turn: &Turn<'_>, collection: &Collection, seal: &Seal) -> io::Result<()> {
+    pub fn learn(&mut self, turn: &mut Turn<'_>, collection: &Collection, seal: &Seal) -> anyhow::Result<()> {
         if self.layouts.get(&collection.id).is_some_and(|known| known.files == seal.index) || seal.unhealed {
             return Ok(());
         }
@@ -60,6 +63,12 @@ impl Verifier {
             let drawers = ids.labels.iter().filter_map(|(id, label)| Some((key(id), (*label as u32, slot(id)?))));
             (layout.slots, layout.last_label) = (index.metadata.header.count, ids.last_label);
             (layout.files, layout.drawers) = (files.fingerprint()?, drawers.collect());
+            // A process that is running may have missed the latest changes. If they were more than these, it shows in these.
+            let count = u64::from(layout.slots / 10).clamp(100, 2000) + seal.backlog;
+            for id in queue::last_changed(turn.context.db, collection, count)? {
+                let stored = index.metadata.slot(&id).map(|slot| index.stored(slot)).transpose()?;
+                layout.rewritten.extend(stored.map(|stored| (key(&id), checksum(&stored))));
+            }
         }
         if layout.files == seal.index && turn.palace.fingerprint(collection.segment)? == seal.index {
             self.layouts.insert(collection.id, layout);
@@ -116,13 +125,12 @@ fn advance(mut layout: Layout, files: &Files, collection: &Collection, changes: 
     let read = |slot: Slot| {
         let (record, norm) = (read_record(data, geometry, slot)?, *norms.get(slot as usize).context("it is short")?);
         ensure!(check_neighbours(&header, slot, &record)? > 0 || header.count == 1, "slot {slot} has no neighbours");
-        let checksum = xxh3_64_with_seed(geometry.vector_bytes(&record), norm.to_bits().into());
-        anyhow::Ok((geometry.tag(&record), Stored { values: geometry.values(&record), norm }, checksum))
+        anyhow::Ok((geometry.tag(&record), Stored { values: geometry.values(&record), norm }))
     };
 
     let mut added = FxHashMap::default();
     for slot in layout.slots..header.count {
-        let (tag, ..) = read(slot)?;
+        let (tag, _) = read(slot)?;
         ensure!((layout.last_label + 1..=ids.last_label).contains(&tag.label), "slot {slot} has no new label");
         ensure!(added.insert(tag.label, (!tag.deleted).then_some(slot)).is_none(), "two slots have one label");
     }
@@ -131,23 +139,23 @@ fn advance(mut layout: Layout, files: &Files, collection: &Collection, changes: 
         let (kept, left) =
             if before.map(|(own, _)| Label::from(own)) == label { (before, None) } else { (None, before) };
         layout.rewritten.remove(&key(id));
-        ensure!(left.map(|(_, slot)| read(slot)).transpose()?.is_none_or(|(tag, ..)| tag.deleted), "{id:?} stays");
+        ensure!(left.map(|(_, slot)| read(slot)).transpose()?.is_none_or(|(tag, _)| tag.deleted), "{id:?} stays");
         ensure!(label.is_some() == vector.is_some(), "it lacks the last change to {id:?}");
         let Some((label, vector)) = label.zip(vector.as_ref()) else { continue };
         let slot = kept.map(|(_, slot)| slot).or_else(|| added.remove(&label).flatten()).context("it lacks a slot")?;
-        let (tag, stored, checksum) = read(slot)?;
+        let (tag, stored) = read(slot)?;
         ensure!(tag == Tag { label, deleted: false }, "slot {slot} is not that of {id:?}");
         ensure!(collection.parameters.space.holds(&stored, vector), "it has the wrong vector for {id:?}");
         layout.drawers.insert(key(id), (label as u32, slot));
-        layout.rewritten.extend(kept.map(|_| (key(id), checksum)));
+        layout.rewritten.extend(kept.map(|_| (key(id), checksum(&stored))));
     }
     ensure!(added.values().all(Option::is_none), "it has a slot of no drawer");
     let is_placed =
         |(id, label): (&str, Label)| layout.drawers.get(&key(id)).is_some_and(|at| label == Label::from(at.0));
     let is_same = ids.labels.len() == layout.drawers.len() && ids.labels.iter().all(|(id, at)| is_placed((id, *at)));
     ensure!(is_same, "its pickle has other drawers");
-    for (drawer, checksum) in &layout.rewritten {
-        ensure!(read(layout.drawers[drawer].1)?.2 == *checksum, "it has an earlier vector again");
+    for (drawer, known) in &layout.rewritten {
+        ensure!(checksum(&read(layout.drawers[drawer].1)?.1) == *known, "it has an earlier vector again");
     }
     Ok(Layout { files: files.fingerprint()?, slots: header.count, last_label: ids.last_label, ..layout })
 }

@@ -3,14 +3,14 @@
 //! Chroma reads the queue in one transaction and applies it to the tables in another. A process that is held up in
 //! between, even one that only searches, applies old rows over newer ones: it deletes a drawer that has been added again,
 //! or brings back an old text. It also sets the metadata watermark back, so the newer rows are applied once more, unless
-//! another process's persist has purged them. The guard notes each such setback before its commit is answered, and the
+//! a persist has purged them, or a third process raises the watermark past them. The guard notes each such setback before its commit is answered, and the
 //! ledger says what the drawers in it should be.
 
 use std::io;
 use std::ops::RangeInclusive;
 
 use super::context::{Event, PalaceContext};
-use super::recording;
+use super::{recording, undone};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::fields::Fields;
 use crate::chroma::{CollectionId, DrawerId, SeqId, queue, resend, tables};
@@ -69,13 +69,24 @@ pub fn run(context: &mut PalaceContext<'_>, collection: &Collection) -> anyhow::
     }
     crash::point("before-redo");
     let (first, applied) = queue::reach(context.db, collection)?;
-    let purged: Vec<_> = setbacks.iter().copied().filter(|one| first > *one.rows().start()).collect();
     // Whatever comes before the queue's first row is never applied again.
     let settled = applied.max(SeqId(first.0.saturating_sub(1)));
+    let due: Vec<_> = setbacks.iter().copied().filter(|one| settled > one.to).collect();
     let is_done =
-        purged.is_empty() || !recording::follow(context, collection)? || mend(context, collection, &purged, settled)?;
+        due.is_empty() || !recording::follow(context, collection)? || mend(context, collection, &due, settled)?;
     for over in setbacks.iter().filter(|one| is_done && (settled >= one.from || one.from > one.top)) {
         context.state.remove(StateDir::Setbacks, &over.name(), &Scratch)?;
+    }
+    Ok(())
+}
+
+/// Sees to the setbacks that nobody has noted.
+pub fn unnoted(context: &mut PalaceContext<'_>, collection: &Collection) -> anyhow::Result<()> {
+    let setback = |row: SeqId| Setback { collection: collection.id, from: row, to: SeqId(row.0 - 1), top: row };
+    let setbacks: Vec<_> = undone::find(context, collection)?.into_iter().map(setback).collect();
+    if !setbacks.is_empty() && recording::follow(context, collection)? {
+        let (_, applied) = queue::reach(context.db, collection)?;
+        mend(context, collection, &setbacks, applied)?;
     }
     Ok(())
 }

@@ -59,6 +59,12 @@ impl Seal {
         read_all(&state.path(StateDir::Seals)).ok()?.flatten().find(|seal: &Self| seal.segment == segment)
     }
 
+    /// What was wrong with each collection when a guard last looked.
+    pub fn faults(state: &State) -> Vec<String> {
+        let dir = state.path(StateDir::Seals);
+        read_all(&dir).into_iter().flatten().flatten().filter_map(|seal: Self| seal.fault).collect()
+    }
+
     /// Removes the seals of other collections than these.
     pub fn keep_only(state: &State, collections: &[CollectionId]) -> io::Result<()> {
         let of = |name: &str| CollectionId::parse(name.strip_suffix(".json")?);

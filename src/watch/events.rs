@@ -20,14 +20,20 @@ use crate::sqlite::SIDECARS;
 const PAUSE: Duration = Duration::from_millis(100);
 /// Between two looks where the system reports nothing.
 const POLL: Duration = Duration::from_millis(500);
+/// Between two looks otherwise. No event tells of a directory above the root that is moved, or of a mount over it.
+const IDLE: Duration = Duration::from_secs(10);
 
 pub fn follow(state: Arc<DaemonState>) {
     let ((wake, woken), renamed) = (sync_channel(1), Arc::new(AtomicBool::new(true)));
-    let _ = state.guard.root.wake.set(wake.clone());
+    let (flag, bell) = (renamed.clone(), wake.clone());
+    let _ = state.guard.root.rescan.set(Box::new(move || {
+        flag.store(true, Ordering::Relaxed);
+        let _ = bell.try_send(());
+    }));
     let config = Config::default().with_event_kinds(EventKindMask::CORE).with_follow_symlinks(false);
     let watcher = RecommendedWatcher::new(handler(state.clone(), wake, renamed.clone()), config);
     let watcher = watcher.inspect_err(fall_back).ok();
-    std::thread::spawn(move || Follower { state, watcher, aimed: BTreeMap::new(), named: 0 }.run(&woken, &renamed));
+    std::thread::spawn(move || Follower { state, watcher, aimed: BTreeMap::new() }.run(&woken, &renamed));
 }
 
 fn fall_back(error: &notify::Error) {
@@ -71,17 +77,16 @@ struct Follower {
     watcher: Option<RecommendedWatcher>,
     /// The directories whose changes are reported.
     aimed: BTreeMap<PathBuf, (Identity, RecursiveMode)>,
-    /// How many palaces had been named by then.
-    named: usize,
 }
 
 impl Follower {
     fn run(mut self, woken: &Receiver<()>, renamed: &AtomicBool) {
         let mut palaces = Vec::new();
         loop {
-            let named = self.state.guard.root.named.lock().len();
-            let is_named = std::mem::replace(&mut self.named, named) != named;
-            if renamed.swap(false, Ordering::Relaxed) || is_named || self.watcher.is_none() {
+            let root = self.state.guard.root.path();
+            let is_moved =
+                self.aimed.get(&root).map(|(aimed, _)| *aimed) != root.metadata().ok().as_ref().map(Identity::of);
+            if renamed.swap(false, Ordering::Relaxed) || is_moved || self.watcher.is_none() {
                 palaces = self.palaces();
                 // What came before the new directories were watched has to be found too.
                 renamed.fetch_or(self.aim(&palaces), Ordering::Relaxed);
@@ -89,7 +94,7 @@ impl Follower {
             let changed = palaces.iter().filter(|palace| palace.look()).count();
             std::thread::sleep(PAUSE);
             if changed == 0 && !renamed.load(Ordering::Relaxed) {
-                let _ = woken.recv_timeout(if self.watcher.is_some() { Duration::MAX } else { POLL });
+                let _ = woken.recv_timeout(if self.watcher.is_some() { IDLE } else { POLL });
             }
         }
     }

@@ -92,6 +92,11 @@ class Client:
             os.fsync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
+    def is_waiting_for_a_lock(self):
+        """SQLite sleeps between attempts, and none of Chroma's other threads does."""
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            return any("nanosleep" in stack.read_text() for stack in Path(f"/proc/{self.pid}/task").glob("*/wchan"))
+
     def signal(self, number):
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(self.handle, number)

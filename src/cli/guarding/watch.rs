@@ -11,6 +11,8 @@ use crate::cli::output::{clean, say};
 use crate::cli::palace_client::PalaceClient;
 use crate::daemon::control::{self, FrontEnd};
 use crate::heal::report::Status;
+use crate::heal::seal::Seal;
+use crate::store::State;
 use crate::{heal, watch};
 
 /// Guard a palace with no mount: copy each change into the ledger, and mend the index after damage.
@@ -52,7 +54,9 @@ impl Unwatch {
     pub fn run(self) -> anyhow::Result<Exit> {
         let root = crate::cli::log::root_of(self.dir.as_deref())?;
         let shown = clean(root.display());
-        match control::find(&root) {
+        let running = control::find(&root);
+        let was_watched = running.is_some();
+        match running {
             None => say(format_args!("{shown} is not watched")),
             Some(running) if running.front_end == FrontEnd::Mount => {
                 say(format_args!("{shown} is not watched; `palacefs unmount` ends its mount"));
@@ -67,15 +71,31 @@ impl Unwatch {
         let named = self.dir.as_deref().map(|dir| crate::cli::palace_client::resolve(Some(dir))).transpose()?;
         let mut left = abandoned(&root);
         left.extend(named.filter(|named| !left.contains(named) && watch::is_taken_over(named)));
-        left.iter().try_fold(Exit::Done, |exit, palace| Ok(exit.max(hand_back(palace)?)))
+        let exit = if was_watched && !report_faults(&root) { Exit::Attention } else { Exit::Done };
+        left.iter().try_fold(exit, |exit, palace| Ok(exit.max(hand_back(palace)?)))
     }
+}
+
+fn in_use(root: &Path) -> impl Iterator<Item = PathBuf> {
+    let is_backup = move |palace: &PathBuf| names::looks_like_backup(palace.strip_prefix(root).unwrap_or(palace));
+    names::find_palaces(root).into_iter().filter(move |palace| !is_backup(palace))
 }
 
 /// The palaces below `root`, backups aside, that are as a watcher leaves them when it dies.
 pub fn abandoned(root: &Path) -> Vec<PathBuf> {
-    let is_backup = |palace: &PathBuf| names::looks_like_backup(palace.strip_prefix(root).unwrap_or(palace));
-    let is_left = |palace: &PathBuf| control::find(palace).is_none() && watch::is_taken_over(palace);
-    names::find_palaces(root).into_iter().filter(|palace| !is_backup(palace) && is_left(palace)).collect()
+    in_use(root).filter(|palace| control::find(palace).is_none() && watch::is_taken_over(palace)).collect()
+}
+
+/// Says what the watcher has left unmended. Returns whether there was nothing.
+fn report_faults(root: &Path) -> bool {
+    let mut is_whole = true;
+    for palace in in_use(root) {
+        for fault in State::of(&palace).map(|state| Seal::faults(&state)).unwrap_or_default() {
+            say(clean(format_args!("{}: {fault}; run `palacefs heal`", palace.display())));
+            is_whole = false;
+        }
+    }
+    is_whole
 }
 
 fn hand_back(palace: &Path) -> anyhow::Result<Exit> {
