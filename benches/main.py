@@ -8,9 +8,10 @@ import overhead
 import rebuild
 import replicas
 import scale
+import watching
 from bench import scratch
 
-PARTS = ["overhead", "backlog", "scale", "history", "memory", "replicas", "replay", "recall"]
+PARTS = ["overhead", "backlog", "watching", "scale", "history", "memory", "replicas", "replay", "recall"]
 
 
 def main() -> None:
@@ -29,6 +30,8 @@ def main() -> None:
                         overhead.run(bench, count, arguments.rounds)
                     case "backlog":
                         overhead.backlog(bench, count, arguments.rounds)
+                    case "watching":
+                        watching.run(bench, count, arguments.rounds)
                     case "scale":
                         scale.run(bench, count)
                     case "history":

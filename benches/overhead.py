@@ -40,16 +40,19 @@ def warm(palaces: dict[str, Path]) -> None:
     subprocess.run(["cat", *(palace / "chroma.sqlite3" for palace in palaces.values())], stdout=subprocess.DEVNULL)
 
 
-def compare(title: str, rounds: int, work: Callable[[str, int], list[float]]) -> dict[str, list[float]]:
+def compare(
+    title: str, rounds: int, work: Callable[[str, int], list[float]], places: list[str] = PLACES
+) -> dict[str, list[float]]:
     """Round 0 warms up. Returns the seconds of every other call."""
-    calls: dict[str, list[list[float]]] = {place: [] for place in PLACES}
+    calls: dict[str, list[list[float]]] = {place: [] for place in places}
     for n in range(rounds + 1):
-        for place in PLACES[n % 3 :] + PLACES[: n % 3]:
+        for place in places[n % 3 :] + places[: n % 3]:
             calls[place].append(work(place, n))
-    totals = {place: [sum(seconds) for seconds in calls[place][1:]] for place in PLACES}
-    ratios = [spread([a / b for a, b in zip(totals[place], totals["bare"], strict=True)]) for place in PLACES[1:]]
+    totals = {place: [sum(seconds) for seconds in calls[place][1:]] for place in places}
+    pairs = [(place, "bare") for place in places[1:]] + [("palacefs", "before")] * ("before" in places)
+    ratios = [spread([a / b for a, b in zip(totals[one], totals[other], strict=True)]) for one, other in pairs]
     row(title, f"{statistics.median(totals['bare']) / len(calls['bare'][1]) * 1000:.1f} ms", *ratios)
-    return {place: [call for seconds in calls[place][1:] for call in seconds] for place in PLACES}
+    return {place: [call for seconds in calls[place][1:] for call in seconds] for place in places}
 
 
 def run(bench: Bench, count: int, rounds: int) -> None:
@@ -57,8 +60,9 @@ def run(bench: Bench, count: int, rounds: int) -> None:
     bench.generate(template, count, searchable_text=True)
     bench.measure(BINARY, "heal", template)
     palaces = copies(bench, template, "healthy")
-    row(f"{count:,} drawers", "bare, one call", f"{PLACES[1]} ÷ bare", "palacefs ÷ bare")
-    row(*["---"] * 4)
+    ratios = [f"{place} ÷ bare" for place in PLACES[1:]] + ["palacefs ÷ before"] * bool(BEFORE)
+    row(f"{count:,} drawers", "bare, one call", *ratios)
+    row(*["---"] * (2 + len(ratios)))
     warm(palaces)
     compare("cold open and first query", rounds, lambda place, _: [bench.cold_open(palaces[place])])
     chromas = {place: bench.chroma() for place in PLACES}
