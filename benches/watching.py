@@ -35,7 +35,7 @@ def run(bench: Bench, count: int, rounds: int) -> None:
     for palace in palaces.values():
         shutil.copytree(template, palace, ignore=shutil.ignore_patterns(".palacefs"))
     watched = palaces["watched"]
-    bench.cleanup.callback(subprocess.run, [BINARY, "unwatch", watched], env=bench.env, stdout=subprocess.DEVNULL)
+    bench.cleanup.callback(bench.measure, BINARY, "unwatch", watched)
     bench.measure(BINARY, "watch", watched)
     while not bench.ask("snapshot", "list", watched)["snapshots"]:
         time.sleep(0.5)

@@ -93,7 +93,7 @@ def test_odd_characters_in_a_path_stay_text(rig):
 def test_each_refusal_names_its_cause_and_its_cure(rig):
     rig.seed()
     in_home = shutil.copytree(rig.palace, rig.home / "memories")
-    assert "too much to mount over; move the palace" in rig.run("mount", in_home, exit=2).stderr
+    assert "too much to guard; move the palace" in rig.run("mount", in_home, exit=2).stderr
     assert "No such file" in rig.run("mount", rig.home / "absent", exit=2).stderr
     assert "not a directory" in rig.run("mount", rig.home / "daemon.log", exit=2).stderr
     (rig.home / "data").mkdir()

@@ -23,6 +23,14 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// Not by `peer_creds`, which fails for a process in another pid namespace.
+    #[cfg(target_os = "linux")]
+    pub fn of(Stream::UdSocket(stream): &Stream) -> io::Result<Self> {
+        let credentials = nix::sys::socket::getsockopt(stream.inner(), nix::sys::socket::sockopt::PeerCredentials)?;
+        Ok(Self { pid: Pid(credentials.pid().cast_unsigned()), user: credentials.uid() })
+    }
+
+    #[cfg(not(target_os = "linux"))]
     pub fn of(stream: &Stream) -> io::Result<Self> {
         let credentials = stream.peer_creds()?;
         let pid = credentials.pid().map_or(Pid::UNKNOWN, |pid| Pid(pid.cast_unsigned()));

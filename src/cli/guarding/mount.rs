@@ -67,7 +67,7 @@ impl Mount {
         watcher.stop()?;
         let outcome = self.start.run(&Wanted::Mount, at, || served.set(true));
         if !served.get() && !matches!(outcome, Ok(Exit::Done)) {
-            // A process that has tried to mount holds the directory's lock until it ends.
+            // By `exec`, since the attempt has left this process with threads and locks.
             outcome.as_ref().err().inspect(|error| output::complain(error));
             note("the watcher is started again");
             let mut watch = service::by_own_path()?;
