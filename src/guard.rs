@@ -45,7 +45,7 @@ pub mod upkeep;
 mod validation;
 mod verifier;
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -67,7 +67,8 @@ pub use status::PalaceStatus;
 use crate::chroma::SegmentId;
 use crate::chroma::names::{self, DATABASE};
 use crate::os::disk;
-use crate::os::file::{FileId, Stat};
+use crate::os::file::{FileId, Meta, Stat};
+use crate::os::pinned::PinnedDir;
 use crate::os::processes::Pid;
 use crate::os::removal::{self, Requested};
 use crate::store::State;
@@ -98,23 +99,23 @@ impl Guard {
 
     /// The palace that a directory is, if it is one.
     pub fn palace(&self, dir: &File) -> Option<Arc<PalaceGuard>> {
-        fs::symlink_metadata(disk::path_of(dir).join(DATABASE)).ok().filter(Metadata::is_file)?;
-        let meta = dir.metadata().ok()?;
-        let entry = self.palaces.entry(meta.id());
-        entry
-            .or_try_insert_with(|| dir.try_clone().map(|dir| PalaceGuard::new(self.root.clone(), dir)))
-            .ok()
-            .map(|palace| palace.clone())
+        holds_database(&disk::path_of(dir)).then_some(())?;
+        self.known(&dir.stat().ok()?).or_else(|| self.enter(dir.try_clone().and_then(PinnedDir::of).ok()?))
+    }
+
+    fn enter(&self, dir: PinnedDir) -> Option<Arc<PalaceGuard>> {
+        let entry = holds_database(dir.way()).then(|| self.palaces.entry(dir.id()))?;
+        Some(entry.or_insert_with(|| PalaceGuard::new(self.root.clone(), dir)).clone())
     }
 
     /// The palace at a path in the mount, found without going through the mount.
     pub fn palace_at(&self, path: &Path) -> anyhow::Result<Arc<PalaceGuard>> {
-        let dir = File::open(self.root.dir().join(path.strip_prefix(self.root.path())?))?;
-        self.palace(&dir).ok_or_else(|| anyhow::anyhow!("it holds no {DATABASE}"))
+        let dir = PinnedDir::at(&self.root.dir().join(path.strip_prefix(self.root.path())?))?;
+        self.enter(dir).ok_or_else(|| anyhow::anyhow!("it holds no {DATABASE}"))
     }
 
     /// The palace that a directory has been, even if its database is gone.
-    pub fn known(&self, dir: &Metadata) -> Option<Arc<PalaceGuard>> {
+    pub fn known(&self, dir: &Meta) -> Option<Arc<PalaceGuard>> {
         self.palaces.get(&dir.id()).map(|palace| palace.clone())
     }
 
@@ -128,8 +129,8 @@ impl Guard {
     pub fn palaces(&self) -> Vec<Arc<PalaceGuard>> {
         let mut found = names::find_palaces(&self.root.dir());
         found.extend(self.root.named.lock().iter().cloned());
-        for dir in found.iter().filter_map(|path| File::open(path).ok()) {
-            self.palace(&dir);
+        for dir in found.iter().filter_map(|path| PinnedDir::at(path).ok()) {
+            self.enter(dir);
         }
         let mut palaces: Vec<_> = self.palaces.iter().map(|palace| palace.clone()).collect();
         palaces.retain(|palace| names::is_palace(palace.dir()));
@@ -141,7 +142,7 @@ impl Guard {
     pub fn forget_removed(&self) {
         self.palaces.retain(|id, palace| {
             let path = palace.path();
-            let is_there = path.starts_with(self.root.path()) && path.metadata().is_ok_and(|meta| meta.id() == *id);
+            let is_there = path.starts_with(self.root.path()) && path.stat().is_ok_and(|meta| meta.id() == *id);
             (!is_there).then(|| palace.schedule.close()).is_none()
         });
     }
@@ -181,7 +182,7 @@ impl Guard {
 
     /// Runs `remove`, which needs `dir` empty. State that the caller cannot see does not stand in its way.
     pub fn remove_dir(&self, dir: &File, mut remove: impl FnMut() -> io::Result<()>) -> io::Result<()> {
-        let (path, meta) = (disk::path_of(dir), dir.metadata()?);
+        let (path, meta) = (disk::path_of(dir), dir.stat()?);
         let only_state = || {
             fs::read_dir(&path)
                 .is_ok_and(|mut all| all.all(|one| one.is_ok_and(|e| e.file_name() == crate::store::DIR)))
@@ -206,4 +207,8 @@ impl Guard {
         }
         Ok(())
     }
+}
+
+fn holds_database(dir: &Path) -> bool {
+    dir.join(DATABASE).symlink_metadata().is_ok_and(|meta| meta.is_file())
 }

@@ -33,6 +33,8 @@ use crate::chroma::CollectionId;
 use crate::chroma::catalogue::Collection;
 use crate::chroma::queue::Change;
 use crate::os::disk::{self, Durability, Stamp, if_found};
+use crate::os::file::Stat;
+use crate::os::locks::Lock;
 use crate::os::{Errno, crash, retry};
 use crate::store::{Overtaken, TooNew, now};
 
@@ -115,7 +117,7 @@ impl Ledger {
     /// Takes back a file that was set aside, since its collection has returned with an earlier database.
     pub fn revive(&self) -> io::Result<()> {
         let (found, path) = (self.locate()?, self.path());
-        if found == path || found.parent() != path.parent() { Ok(()) } else { fs::rename(found, path) }
+        if found == path || found.parent() != path.parent() { Ok(()) } else { disk::rename(found, path) }
     }
 
     pub fn stamp(&self) -> io::Result<Option<Stamp>> {
@@ -150,14 +152,14 @@ impl Ledger {
     }
 
     fn read_into(&self, path: &Path, history: &mut History, scope: Scope<'_>) -> anyhow::Result<()> {
-        let Some(meta) = if_found(fs::symlink_metadata(path))? else { return Ok(()) };
+        let Some(meta) = if_found(path.lstat())? else { return Ok(()) };
         (history.stamp, history.dimension) = (Some(Stamp::of(&meta)), self.dimension);
         if !meta.is_file() {
             history.damaged.push(0..0);
             return Ok(());
         }
         let file = disk::options().open(path)?;
-        let stamp = Stamp::of(&file.metadata()?);
+        let stamp = Stamp::of(&file.stat()?);
         (history.file, history.stamp) = (Some(file.try_clone()?), Some(stamp));
         let mut scanner = Scanner::new(&file, stamp.len, self.collection)?;
         history.stated_dimension = scanner.stated_dimension;
@@ -205,8 +207,11 @@ impl Ledger {
             }
         };
         // Its holder may have been stopped, and must not stop the guard.
-        anyhow::ensure!(retry(&[20; 250], || file.try_lock().is_ok()), "another process keeps the ledger locked");
-        let found = Stamp::of(&file.metadata()?);
+        anyhow::ensure!(
+            retry(&[20; 250], || Lock::Exclusive.try_take(&file).unwrap_or(false)),
+            "another process keeps the ledger locked"
+        );
+        let found = Stamp::of(&file.stat()?);
         let is_known = known.map_or(found.len == 0, |known| known == found);
         anyhow::ensure!(is_known && Stamp::at(path)? == Some(found), Overtaken);
         Ok(file)
@@ -235,7 +240,7 @@ impl Ledger {
         }
         crash::point("ledger-synced");
         self.home.note_written();
-        Ok(Stamp::of(&file.metadata()?))
+        Ok(Stamp::of(&file.stat()?))
     }
 
     /// Adds records to the file that `history` is of. A damaged one is written anew, and is kept beside the new one.
@@ -258,7 +263,7 @@ impl Ledger {
             };
             fs::hard_link(&path, &kept).or_else(|_| fs::copy(&path, &kept).map(drop)).map(|()| lock)?
         } else {
-            fs::rename(&path, &kept).map(|()| None)?
+            disk::rename(&path, &kept).map(|()| None)?
         };
         let stamp = self.replace(&path, None, history.records(Retention::KEEP_ALL, |_| true).chain(records));
         drop(lock);
@@ -318,14 +323,14 @@ impl Ledger {
     ) -> anyhow::Result<Stamp> {
         let mut new = None;
         self.home.files().replace_with(path, Durability::Synced, |file| {
-            file.lock()?;
+            Lock::Exclusive.take(file)?;
             self.write(file, 0, records)?;
             compacted.map_or(Ok(()), |old| descent::note(&self.home, self.collection, old, file))?;
             crash::point("ledger-rewritten");
             file.try_clone().map(|file| new = Some(file))
         })?;
         self.home.note_written();
-        Ok(Stamp::of(&new.ok_or(Overtaken)?.metadata()?))
+        Ok(Stamp::of(&new.ok_or(Overtaken)?.stat()?))
     }
 }
 

@@ -49,10 +49,11 @@ fn first_home() -> anyhow::Result<PathBuf> {
 fn knows_one_home(command: &OsStr) -> Option<bool> {
     let command = crate::os::processes::find_program(command)?;
     let prefixes = [Some(command.clone()), command.canonicalize().ok()].into_iter().flatten();
-    let pythons =
-        prefixes.filter_map(|command| command.parent()?.with_file_name("lib").read_dir().ok()).flatten().flatten();
-    let sources =
-        pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|packages| python.path().join(packages)));
+    // Windows has no directory for each version of Python.
+    let with_versions =
+        |lib: PathBuf| lib.read_dir().into_iter().flatten().flatten().map(|one| one.path()).chain([lib]);
+    let pythons = prefixes.filter_map(|command| Some(command.parent()?.with_file_name("lib"))).flat_map(with_versions);
+    let sources = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|packages| python.join(packages)));
     let source =
         sources.filter_map(|packages| std::fs::read_to_string(packages.join("mempalace/config.py")).ok()).next()?;
     Some(!source.contains("XDG_CONFIG_HOME"))
@@ -150,7 +151,7 @@ pub fn expand(path: &Path) -> PathBuf {
     let mut components = path.components();
     let home = match components.next().map(|first| first.as_os_str().as_encoded_bytes()) {
         Some(b"~") => std::env::home_dir(),
-        Some([b'~', user @ ..]) => str::from_utf8(user).ok().and_then(crate::os::processes::home_of),
+        Some([b'~', user @ ..]) => str::from_utf8(user).ok().and_then(crate::os::users::home_of),
         _ => None,
     };
     home.map_or_else(|| path.to_owned(), |home| home.join(components))

@@ -1,4 +1,6 @@
 //! What palacefs asks of the operating system. Apart from `mount`, no other module makes a call that only one system has.
+//!
+//! A module here has what all systems share, and takes the rest from a file for each of them.
 
 pub mod crash;
 pub mod disk;
@@ -7,32 +9,64 @@ pub mod holders;
 pub mod locks;
 pub mod memory;
 pub mod mounts;
+pub mod pinned;
 pub mod processes;
 pub mod removal;
 pub mod service;
 pub mod socket;
+pub mod users;
+#[cfg(windows)]
+mod win32;
 pub mod window;
 
 use std::io;
 
+/// The bytes of a database on which SQLite takes all its locks. It stores nothing in them.
+const SQLITE_LOCKS: std::ops::Range<u64> = 0x4000_0000..0x4000_0200;
+
 /// The errors with which the guard fails a program's system call.
 #[derive(Clone, Copy)]
 pub enum Errno {
-    Busy = libc::EBUSY as _,
-    Io = libc::EIO as _,
-    NoSpace = libc::ENOSPC as _,
-    NotPermitted = libc::EPERM as _,
-    QuotaExceeded = libc::EDQUOT as _,
-    TooLarge = libc::EFBIG as _,
+    Busy,
+    Io,
+    NoSpace,
+    NotPermitted,
+    QuotaExceeded,
+    TooLarge,
 }
 
 impl Errno {
+    #[cfg(unix)]
+    fn code(self) -> i32 {
+        match self {
+            Self::Busy => libc::EBUSY,
+            Self::Io => libc::EIO,
+            Self::NoSpace => libc::ENOSPC,
+            Self::NotPermitted => libc::EPERM,
+            Self::QuotaExceeded => libc::EDQUOT,
+            Self::TooLarge => libc::EFBIG,
+        }
+    }
+
+    #[cfg(windows)]
+    fn code(self) -> i32 {
+        use windows_sys::Win32::Foundation as win;
+        u32::cast_signed(match self {
+            Self::Busy => win::ERROR_BUSY,
+            Self::Io => win::ERROR_IO_DEVICE,
+            Self::NoSpace => win::ERROR_DISK_FULL,
+            Self::NotPermitted => win::ERROR_ACCESS_DENIED,
+            Self::QuotaExceeded => win::ERROR_DISK_QUOTA_EXCEEDED,
+            Self::TooLarge => win::ERROR_FILE_TOO_LARGE,
+        })
+    }
+
     pub fn error(self) -> io::Error {
-        io::Error::from_raw_os_error(self as i32)
+        io::Error::from_raw_os_error(self.code())
     }
 
     pub fn is(self, error: &anyhow::Error) -> bool {
-        error.downcast_ref().and_then(io::Error::raw_os_error) == Some(self as i32)
+        error.downcast_ref().and_then(io::Error::raw_os_error) == Some(self.code())
     }
 }
 

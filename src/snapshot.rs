@@ -22,6 +22,7 @@ use rustc_hash::FxHashSet;
 
 use self::blocks::Blocks;
 use self::manifest::{Manifest, Summary};
+use crate::os::locks::{self, Lock};
 use crate::os::removal::{self, Proof, Scratch};
 use crate::os::{crash, disk};
 use crate::store::{State, StateDir, TooNew};
@@ -116,12 +117,12 @@ impl SnapshotStore {
         let enter = || {
             self.state.require_usable()?;
             self.state.enter(StateDir::Blocks)?;
-            anyhow::Ok(File::open(self.state.enter(StateDir::Snapshots)?)?)
+            anyhow::Ok(locks::for_dir(&self.state.enter(StateDir::Snapshots)?)?)
         };
         let dir = enter().with_context(|| format!("cannot keep snapshots in {}", self.root.display()))?;
-        if dir.try_lock().is_err() {
+        if !Lock::Exclusive.try_take(&dir).unwrap_or(false) {
             waiting();
-            dir.lock()?;
+            Lock::Exclusive.take(&dir)?;
         }
         Ok(StoreLock { _dir: dir })
     }
@@ -170,7 +171,7 @@ impl SnapshotStore {
         doomed.iter().try_for_each(|summary| {
             self.state.remove(StateDir::Snapshots, &format!("{}.snapshot", summary.id), proof)
         })?;
-        disk::sync_dir(&self.state.path(StateDir::Snapshots))?;
+        disk::sync(&self.state.path(StateDir::Snapshots))?;
         crash::point("snapshot-deleted");
         self.sweep(lock).context("its blocks stay until the next snapshot is deleted")?;
         Ok(before.saturating_sub(self.usage()))

@@ -101,11 +101,11 @@ impl State {
     /// Fails unless palacefs can write here. It follows no link in its own directory, since it removes things there, and
     /// it moves indexes in and out by renaming them.
     pub fn require_usable(&self) -> anyhow::Result<()> {
-        let device = fs::metadata(&self.home)?.device();
+        let device = self.home.stat()?.device();
         let state_dirs =
             StateDir::VARIANTS.iter().map(|kind| (kind.path(), matches!(kind, StateDir::Replaced | StateDir::Spare)));
         for (name, holds_indexes) in [(DIR.into(), true)].into_iter().chain(state_dirs) {
-            let Some(meta) = if_found(fs::symlink_metadata(self.home.join(&name)))? else { continue };
+            let Some(meta) = if_found(self.home.join(&name).lstat())? else { continue };
             let (name, what) = (name.display(), if meta.is_symlink() { "a symlink" } else { "not a directory" });
             anyhow::ensure!(meta.is_dir(), "its {name} is {what}; put the real directory in its place");
             anyhow::ensure!(
@@ -129,7 +129,7 @@ impl State {
             // Under a name of its own first, since the daemon and a command can be here at once.
             let draft = self.dir.join(format!("format.{:x}", fastrand::u64(..)));
             self.files().replace(&draft, format!("{FORMAT}\n").as_bytes(), Durability::Synced)?;
-            fs::rename(draft, format)?;
+            disk::rename(draft, format)?;
         }
         self.dirs().ensure_dir(&path)?;
         Ok(path)

@@ -1,6 +1,6 @@
 //! A segment directory as a whole, judged in two depths: [`Files::sniff`] reads a few bytes, [`Files::validate`] all.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -15,7 +15,7 @@ use super::pickle::{self, IdMap};
 use super::vector::{Stored, floats};
 use super::{Flaw, require};
 use crate::os::disk::{self, Stamp, if_found};
-use crate::os::file::FileAt;
+use crate::os::file::{FileAt, Stat};
 use crate::os::window::Window;
 
 const READ_CHUNK: usize = 1 << 18;
@@ -65,7 +65,7 @@ impl Files {
         let mut files = Self { parts, stamps, misfit, failure };
         let symlink =
             |name: &str| Some(Flaw::Unknown(format!("{name} is a symlink, which leads out of the guard's sight")));
-        if let Some(meta) = if_found(fs::symlink_metadata(dir))?.filter(|meta| !meta.is_dir()) {
+        if let Some(meta) = if_found(dir.lstat())?.filter(|meta| !meta.is_dir()) {
             let plain = || Some(Flaw::Damaged("the segment is not a directory".into()));
             files.misfit = if meta.is_symlink() { symlink("the segment") } else { plain() };
             files.stamps[0] = Some(Stamp::of(&meta));
@@ -73,13 +73,13 @@ impl Files {
         }
         for part in Part::ALL {
             let path = dir.join(part.name());
-            let Some(mut meta) = if_found(fs::symlink_metadata(&path))? else { continue };
+            let Some(mut meta) = if_found(path.lstat())? else { continue };
             if meta.is_symlink() {
                 files.misfit = symlink(part.name());
             } else if !meta.is_file() {
                 files.misfit.get_or_insert(Flaw::Damaged(format!("{} is not a regular file", part.name())));
             } else if let Ok(Some(file)) = files.note(part, if_found(disk::options().open(&path))) {
-                meta = file.metadata()?;
+                meta = file.stat()?;
                 files.parts[part as usize] = Some(Arc::new(file));
             }
             files.stamps[part as usize] = Some(Stamp::of(&meta));

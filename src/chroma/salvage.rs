@@ -38,8 +38,7 @@ impl Salvage {
         let files = &salvage.files;
         let slots = (files.len(Part::Data) / geometry.offset(1)).min(MAX_SLOTS);
         // A sparse file can claim any length, so only what it really occupies counts beyond the usual size.
-        let occupied =
-            files.get(Part::Pickle).map(|file| file.metadata()).transpose()?.map_or(0, |meta| meta.occupied());
+        let occupied = files.get(Part::Pickle).map(|file| file.stat()).transpose()?.map_or(0, |meta| meta.occupied());
         let limit = ((16 << 20) + 1024 * slots).max(occupied).min(1 << 30);
         let ids = pickle::salvage(&files.read(Part::Pickle, limit)?);
 

@@ -1,7 +1,6 @@
 //! `palacefs embed`.
 
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::Context;
 
@@ -21,10 +20,14 @@ pub struct Embed {
 
 impl Embed {
     pub fn run(self) -> anyhow::Result<Exit> {
-        let python = self.python.or_else(python_of_mempalace).unwrap_or_else(|| "python3".into());
+        let python = self
+            .python
+            .or_else(python_of_mempalace)
+            .unwrap_or_else(|| if cfg!(windows) { "python" } else { "python3" }.into());
         // With -c Python imports from the working directory first, where a checkout of MemPalace could stand in for it.
-        let error =
-            processes::exec(Command::new(&python).args(["-c", include_str!("embed.py")]).env("PYTHONSAFEPATH", "1"));
+        let error = processes::exec(
+            processes::program(&python).args(["-c", include_str!("embed.py")]).env("PYTHONSAFEPATH", "1"),
+        );
         Err(error).with_context(|| format!("cannot run {}; name MemPalace's Python with --python", python.display()))
     }
 }
@@ -34,5 +37,6 @@ fn python_of_mempalace() -> Option<PathBuf> {
     let command = processes::find_program("mempalace")?.canonicalize().ok()?;
     let start = String::from_utf8_lossy(&disk::read(&command, 4096).ok()?).into_owned();
     let named = start.lines().next()?.strip_prefix("#!").filter(|path| path.contains("python")).map(PathBuf::from);
-    named.into_iter().chain([command.with_file_name("python")]).find(|python| python.is_file())
+    let beside = command.with_file_name("python").with_extension(std::env::consts::EXE_EXTENSION);
+    named.into_iter().chain([beside]).find(|python| python.is_file())
 }

@@ -1,7 +1,7 @@
 //! Which palaces a command is about, and who does the work on each: its daemon if it is guarded, else this process.
 
 use std::ffi::OsString;
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -20,6 +20,7 @@ use crate::heal::{self, Events, PalaceContext, RepairMode, Sharing, gc, quaranti
 use crate::index::draft::WriterLock;
 use crate::ledger::{Home, Location};
 use crate::mempalace;
+use crate::os::locks::{self, Lock};
 use crate::os::processes::Busy;
 use crate::os::{disk, holders};
 use crate::sqlite::Direct;
@@ -135,12 +136,12 @@ impl PalaceClient {
     /// For work that other programs may go on beside.
     pub fn beside_others(palace: &Path) -> anyhow::Result<Self> {
         let shown = palace.display();
-        let lock = File::open(palace).with_context(|| format!("cannot open {shown}"))?;
-        let locked = lock.try_lock();
+        let lock = locks::for_dir(palace).with_context(|| format!("cannot open {shown}"))?;
+        let locked = Lock::Exclusive.try_take(&lock);
         if let Some(running) = control::find(palace) {
             return Ok(Self { palace: palace.to_owned(), daemon: Some(running.connect()?), _lock: None });
         }
-        if matches!(locked, Err(TryLockError::WouldBlock)) {
+        if matches!(locked, Ok(false)) {
             return Err(Busy(format!("another palacefs command is working on {shown}; let it finish")).into());
         }
         Ok(Self { _lock: Some(lock), ..Self::reading(palace) })

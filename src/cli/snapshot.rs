@@ -199,8 +199,9 @@ impl Snapshot {
         if of.palace.is_none() && store.key(&palace) != summary.palace {
             // Another palace's snapshot goes back to that palace, if it is still there to be seen. A manifest alone
             // chooses no other place.
-            let is_inside =
-                |own: &PathBuf| own.canonicalize().is_ok_and(|real| real == *own) && names::is_any_palace(own);
+            let is_inside = |own: &PathBuf| {
+                crate::os::file::canonical(own).is_ok_and(|real| real == *own) && names::is_any_palace(own)
+            };
             palace = store.palace_of(&summary.palace).filter(is_inside).with_context(|| {
                 format!(
                     "snapshot {name:?} is of {:?}, which is no palace in {}; name the palace to restore",

@@ -1,9 +1,10 @@
 //! `--on-alarm`: the user's command, run for each alarm.
 
 use std::io;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use super::wire;
+use crate::os::processes;
 use crate::store::audit::Entry;
 
 /// Each run has a thread of its own, so a command that hangs holds nothing up.
@@ -16,10 +17,7 @@ pub fn runner(command: Option<String>) -> Box<dyn Fn(&Entry) + Send + Sync> {
 }
 
 fn run(command: &str, entry: &Entry) -> io::Result<()> {
-    let mut shell = Command::new("/bin/sh");
-    // A mount's own mask is empty.
-    shell.args(["-c", r#"umask 077 && exec /bin/sh -c "$0""#, command]);
-    let mut child = shell.stdin(Stdio::piped()).stdout(Stdio::null()).spawn()?;
+    let mut child = processes::shell(command).stdin(Stdio::piped()).stdout(Stdio::null()).spawn()?;
     // A command need not read its input.
     let _ = child.stdin.take().map(|input| wire::send(input, entry));
     let status = child.wait()?;

@@ -21,7 +21,8 @@ pub fn exit_code(status: ExitStatus) -> anyhow::Result<u8> {
 
 /// Starts a palacefs, and returns it with whether it has called [`service::release`] or has ended without.
 pub fn start(command: &mut Command) -> anyhow::Result<(Child, bool)> {
-    let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start the daemon")?;
+    let child = service::spawn_daemon(command.stdin(Stdio::null()).stdout(Stdio::piped()));
+    let mut child = child.context("cannot start the daemon")?;
     let serves = child.stdout.take().is_some_and(|mut pipe| pipe.read_exact(&mut [0]).is_ok());
     Ok((child, serves))
 }

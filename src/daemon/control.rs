@@ -17,9 +17,10 @@ use crate::guard::PalaceStatus;
 use crate::heal::Event;
 use crate::os::disk::Access;
 use crate::os::mounts;
-use crate::os::processes::{self, Busy, Pid};
+use crate::os::processes::{Busy, Pid};
 use crate::os::socket::prelude::*;
 use crate::os::socket::{self, Peer, Stream};
+use crate::os::users::User;
 use crate::store::audit::Counts;
 
 /// A daemon greets at once, whatever else it is doing.
@@ -93,7 +94,7 @@ pub fn find(path: &Path) -> Option<Running> {
     // Anyone can take such a name, so it counts only in the hands of someone who could change the palace anyway.
     let is_watched = |dir: &&Path| {
         let peer = socket::connect(&watchers_name(dir)).and_then(|stream| Peer::of(&stream));
-        peer.is_ok_and(|peer| peer.is_trusted() || dir.metadata().is_ok_and(|meta| Access::of(&meta).is_of(peer.user)))
+        peer.is_ok_and(|peer| peer.is_trusted() || dir.metadata().is_ok_and(|meta| Access::of(&meta).is_of(&peer.user)))
     };
     let root = path.ancestors().find(is_watched)?;
     Some(Running { root: root.to_owned(), front_end: FrontEnd::Watcher, socket: watchers_name(root) })
@@ -114,13 +115,13 @@ impl Running {
             outcome => outcome.with_context(|| format!("cannot reach the daemon of {point}"))?,
         };
         let peer = Peer::of(&stream)?;
-        if !peer.is_trusted() && processes::own_user() != 0 {
+        if !peer.is_trusted() && !User::own().is_root() {
             bail!("{point} was {} by user {}; run the command as that user", self.front_end.state(), peer.user);
         }
-        stream.set_recv_timeout(Some(GREETING_TIME))?;
+        socket::limit(&stream, Stream::set_recv_timeout, Some(GREETING_TIME))?;
         let mut client = Client(BufReader::new(stream));
         client.wait::<()>(&|_| {}).with_context(|| format!("the daemon of {point} does not answer"))?;
-        client.0.get_ref().set_recv_timeout(None)?;
+        socket::limit(client.0.get_ref(), Stream::set_recv_timeout, None)?;
         Ok(client)
     }
 

@@ -1,6 +1,6 @@
 //! What must hold before any guard starts. Each refusal names the cause and the cure.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,7 +11,9 @@ use super::control::{self, Running};
 use crate::chroma::names::{self, DATABASE};
 use crate::guard::{Guard, PalaceGuard};
 use crate::ledger::migration;
-use crate::os::processes::{self, Busy};
+use crate::os::locks::{self, Lock};
+use crate::os::processes::Busy;
+use crate::os::users;
 use crate::os::{disk, holders};
 use crate::store::State;
 
@@ -22,23 +24,21 @@ const RIVAL_TIME: Duration = Duration::from_secs(30);
 pub fn claim(root: &Path) -> anyhow::Result<Result<File, Running>> {
     let since = Instant::now();
     loop {
-        let dir = File::open(root).with_context(|| format!("cannot open {}", root.display()));
+        let dir = locks::for_dir(root).with_context(|| format!("cannot open {}", root.display()));
         if let Some(running) = control::find(root) {
             return Ok(Err(running));
         }
         let dir = dir?;
-        match dir.try_lock() {
-            Ok(()) if control::find(root).is_some() => {}
-            Ok(()) => return require_no_inner_guard(root).map(|()| Ok(dir)),
-            Err(TryLockError::WouldBlock) if since.elapsed() < RIVAL_TIME => {
-                std::thread::sleep(Duration::from_millis(20))
-            }
-            Err(TryLockError::WouldBlock) => {
+        match Lock::Exclusive.try_take(&dir) {
+            Ok(true) if control::find(root).is_some() => {}
+            Ok(true) => return require_no_inner_guard(root).map(|()| Ok(dir)),
+            Ok(false) if since.elapsed() < RIVAL_TIME => std::thread::sleep(Duration::from_millis(20)),
+            Ok(false) => {
                 let holders = holders::describe(&holders::holders(root, &[])?);
                 let cure = "let it finish. After a lazy unmount it ends with the last process that has a file open";
                 bail!(Busy(format!("another palacefs still works on {}; {cure}:{holders}", root.display())));
             }
-            Err(TryLockError::Error(error)) => {
+            Err(error) => {
                 return Err(error).with_context(|| format!("cannot lock {}", root.display()));
             }
         }
@@ -117,11 +117,14 @@ fn require_inside(palace: &Path, root: &Path) -> anyhow::Result<()> {
 
 /// The home directory and its like, in which all kinds of programs keep files open.
 fn is_shared(dir: &Path) -> bool {
-    const SYSTEM: &str = "/ /home /tmp /var /var/tmp /var/lib /usr /usr/local /opt /etc /srv /mnt /media /run /dev/shm";
-    const IN_HOME: &str = "Desktop Documents Downloads .config .cache .local .local/share .local/state";
-    let account = processes::own_home();
+    const SYSTEM: &str = "/home /tmp /var /var/tmp /var/lib /usr /usr/local /opt /etc /srv /mnt /media /run /dev/shm \
+                          /Users /Volumes /private/tmp /private/var";
+    const IN_HOME: &str = "Desktop Documents Downloads .config .cache .local .local/share .local/state Library \
+                           AppData AppData/Local AppData/Roaming";
+    let account = users::own_home();
     let mut homes =
         [std::env::home_dir(), account].into_iter().flatten().filter_map(|home| disk::real_path(&home).ok());
-    SYSTEM.split(' ').any(|system| dir == Path::new(system))
+    dir.parent().is_none()
+        || SYSTEM.split(' ').any(|system| dir == Path::new(system))
         || homes.any(|home| home.starts_with(dir) || IN_HOME.split(' ').any(|name| dir == home.join(name)))
 }

@@ -154,7 +154,8 @@ impl Senders {
     /// Returns whether all have succeeded.
     pub fn flush(&self, limit: Duration) -> bool {
         let (until, mut succeeded) = (Instant::now() + limit, true);
-        let targets = self.palaces().into_iter().flat_map(|palace| self.targets(&palace).unwrap_or_default());
+        let warn = |error: &anyhow::Error| tracing::warn!("a palace's replicas may be left behind: {error:#}");
+        let targets = self.palaces().into_iter().flat_map(|palace| self.targets(&palace).inspect_err(warn)).flatten();
         let start = |target| self.behind(&target).transpose().map(|behind| (attempt(behind, &target.1), target));
         for ((attempt, url), target) in targets.filter_map(start).collect::<Vec<_>>() {
             let outcome = attempt.recv_timeout(until.saturating_duration_since(Instant::now()));

@@ -17,7 +17,8 @@ use crate::guard::{PalaceGuard, PalaceStatus};
 use crate::heal::RepairMode;
 use crate::os::processes::{self, Busy, Pid};
 use crate::os::socket::prelude::*;
-use crate::os::socket::{Listener, Peer, Stream};
+use crate::os::socket::{self, Listener, Peer, Stream};
+use crate::os::users::User;
 use crate::sqlite::Error;
 
 /// A client that stops reading is dropped after this long, since work may be waiting to tell it of its progress.
@@ -49,8 +50,8 @@ pub fn start(listener: Listener, state: Arc<DaemonState>, orders: Sender<Order>)
 
 /// The process at the other end, unless it is a stranger's, which is told so before anything is read from it.
 fn owner(stream: &Stream) -> io::Result<Option<Pid>> {
-    let (peer, own) = (Peer::of(stream)?, processes::own_user());
-    stream.set_send_timeout(Some(WRITE_TIME))?;
+    let (peer, own) = (Peer::of(stream)?, User::own());
+    socket::limit(stream, Stream::set_send_timeout, Some(WRITE_TIME))?;
     let welcome = peer.is_trusted();
     answer(
         stream,

@@ -5,7 +5,8 @@ use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use super::{background, control};
+use super::background;
+use super::control::{self, FrontEnd};
 use crate::os::processes::own_command;
 use crate::os::service;
 use crate::store::State;
@@ -28,6 +29,7 @@ type IsLost<'a> = &'a dyn Fn() -> anyhow::Result<bool>;
 /// Keeps a daemon running for `root` until one is stopped. Returns the exit code.
 pub fn supervise(
     root: &Path,
+    front_end: FrontEnd,
     after: Option<&str>,
     arguments: Arguments<'_>,
     is_lost: IsLost<'_>,
@@ -40,6 +42,7 @@ pub fn supervise(
     }
     let _ = service::release();
     std::env::set_current_dir("/")?;
+    let action = if front_end == FrontEnd::Mount { "mount again" } else { "watch again" };
     let (mut deaths, mut since) = (0, Instant::now());
     loop {
         let status = daemon.wait()?;
@@ -51,7 +54,7 @@ pub fn supervise(
         since = Instant::now();
         match (deaths < DEATHS).then(|| restart(arguments, status)).transpose()?.flatten() {
             Some(next) => daemon = next,
-            None => return is_lost().and_then(|_| give_up(root, status)).map(|()| 2),
+            None => return is_lost().and_then(|_| give_up(root, action, status)).map(|()| 2),
         }
     }
 }
@@ -72,9 +75,9 @@ fn restart(arguments: Arguments<'_>, after: ExitStatus) -> anyhow::Result<Option
     }
 }
 
-fn give_up(root: &Path, status: ExitStatus) -> anyhow::Result<()> {
+fn give_up(root: &Path, action: &str, status: ExitStatus) -> anyhow::Result<()> {
     let reason = format!("its daemon died ({status}), and no other could be kept running; the palace is not guarded");
-    let entry = Entry::new(root.to_string_lossy().into_owned(), None, "mount again".into(), Verdict::Failed, reason);
+    let entry = Entry::new(root.to_string_lossy().into_owned(), None, action.into(), Verdict::Failed, reason);
     if control::find(root).is_none() {
         Audit::open(State::of(root)?)?.record(entry);
     }

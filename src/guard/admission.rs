@@ -3,7 +3,6 @@
 //! Only a program that is about to use the palace sets off a heal. One that copies or removes it never does, or files
 //! would appear under its hands.
 
-use std::fs::File;
 use std::io;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Weak};
@@ -24,6 +23,7 @@ use crate::chroma::names::Part;
 use crate::chroma::{Flaw, SegmentId};
 use crate::heal::seal::Seal;
 use crate::os::file::OpenMode;
+use crate::os::pinned::PinnedDir;
 use crate::os::{Answer, Errno, retry};
 use crate::sqlite::Error;
 use crate::store::audit::Verdict;
@@ -38,7 +38,7 @@ pub struct PalaceGuard {
 }
 
 impl PalaceGuard {
-    pub(super) fn new(root: Arc<Root>, dir: File) -> Arc<Self> {
+    pub(super) fn new(root: Arc<Root>, dir: PinnedDir) -> Arc<Self> {
         Arc::new_cyclic(|own: &Weak<Self>| {
             let (own, host) = (own.clone(), root.host.clone());
             let run = |own: Arc<Self>| Box::new(move || background::run(&own, &own.coordinator, true));

@@ -25,6 +25,7 @@ use crate::chroma::index::Files;
 use crate::chroma::names::Part;
 use crate::chroma::pickle::{self, IdMap};
 use crate::os::file::{OpenMode, Stat};
+use crate::os::locks::Lock;
 use crate::os::processes::Pid;
 use crate::os::{Answer, Errno};
 use crate::store::audit::Verdict;
@@ -82,7 +83,7 @@ impl IndexFile {
         let Opening { caller, segment, part, flags } = opening;
         let guarded = palace.is_in_use() && !palace.activity().segments.is_unknown(segment);
         // The lock keeps the file from being reused as a draft for as long as it is open.
-        let real = || real().and_then(|file| file.lock_shared().map(|()| Arc::new(file)));
+        let real = || real().and_then(|file| Lock::Shared.take(&file).map(|()| Arc::new(file)));
         // Each lets go of the activity lock before its result is used.
         let session = || palace.activity().loads.session_of(caller, segment);
         let pinned = || palace.activity().loads.read(opening);
@@ -93,7 +94,7 @@ impl IndexFile {
             _ if !guarded => Kind::Plain(real()?),
             (Part::Pickle, OpenMode::Read, false) if palace.is_load(caller) => {
                 let files = palace.files(segment)?;
-                files.get(Part::Data).map(|data| data.lock_shared()).transpose()?;
+                files.get(Part::Data).map(|data| Lock::Shared.take(data)).transpose()?;
                 if files.len(Part::Data) >= WORTH_PRELOADING {
                     palace.schedule.within(Task::Preload(segment), Duration::ZERO);
                 }
@@ -258,8 +259,8 @@ fn require_live_files(palace: &Palace, segment: SegmentId) -> io::Result<()> {
     }
     let mut are_live = !written.is_empty();
     for (part, file) in written {
-        let live = palace.dir().join(segment.to_string()).join(part.name()).symlink_metadata()?;
-        are_live &= live.inode() == file.metadata()?.inode();
+        let live = palace.dir().join(segment.to_string()).join(part.name()).lstat()?;
+        are_live &= live.inode() == file.stat()?.inode();
     }
     if are_live { Ok(()) } else { Err(Errno::Io.error()) }
 }

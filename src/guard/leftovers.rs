@@ -30,7 +30,7 @@ impl Leftovers {
         for name in found.clone() {
             let Some(own) = names::before_quarantine(&name).filter(|own| self.parked.contains(*own)) else { continue };
             if disk::if_found(dir.join(own).symlink_metadata())?.is_none() {
-                std::fs::rename(dir.join(&name), dir.join(own))?;
+                disk::rename(dir.join(&name), dir.join(own))?;
                 found.insert(own.to_owned());
                 let reason = "it is a parked backup, not a live index, and has its name back";
                 palace.log(None, format!("rename {own} to {name}"), Verdict::Healed, reason);

@@ -44,7 +44,7 @@ impl Observer {
 
 fn database(palace: &Path) -> io::Result<Database> {
     let path = palace.join(DATABASE);
-    let (file, log) = (if_found(path.symlink_metadata())?, if_found(with_suffix(&path, "-wal").symlink_metadata())?);
+    let (file, log) = (if_found(path.lstat())?, if_found(with_suffix(&path, "-wal").lstat())?);
     Ok(Database {
         file: file.map(|meta| (Identity::of(&meta), Stamp::of(&meta))),
         log: log.filter(|log| log.len() > 0).map(|log| (log.len(), log.modified_at())),

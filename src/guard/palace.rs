@@ -1,6 +1,5 @@
 //! One guarded palace: where it is, and who is using it. Nothing here waits for SQLite.
 
-use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -28,6 +27,7 @@ use crate::ledger::{Home, files};
 use crate::mempalace;
 use crate::mempalace::files::Places;
 use crate::os::disk::{self, Access};
+use crate::os::pinned::PinnedDir;
 use crate::os::processes::{Pid, Process};
 use crate::store::State;
 use crate::store::audit::Verdict;
@@ -57,14 +57,15 @@ pub struct Palace {
     /// How often MemPalace's other files have changed, and how many of those changes the ledger has.
     file_changes: AtomicU64,
     saved_file_changes: AtomicU64,
-    _handle: File,
-    dir: PathBuf,
+    dir: PinnedDir,
 }
 
 impl Palace {
-    pub(super) fn new(root: Arc<Root>, handle: File, schedule: Schedule) -> Self {
-        let (dir, mut activity) = (disk::path_of(&handle), Activity::new(Loads::new(root.host.clone())));
-        activity.flags.set(Flags::RENAMING, State::of(&dir).is_ok_and(|state| intent::any(&state).unwrap_or(false)));
+    pub(super) fn new(root: Arc<Root>, dir: PinnedDir, schedule: Schedule) -> Self {
+        let mut activity = Activity::new(Loads::new(root.host.clone()));
+        activity
+            .flags
+            .set(Flags::RENAMING, State::of(dir.way()).is_ok_and(|state| intent::any(&state).unwrap_or(false)));
         let (writer, recent_rows, observer, unsynced, file_changes, saved_file_changes) = Default::default();
         Self {
             root,
@@ -76,23 +77,22 @@ impl Palace {
             unsynced,
             file_changes,
             saved_file_changes,
-            _handle: handle,
             dir,
         }
     }
 
     /// The way to its files under the mount.
     pub fn dir(&self) -> &Path {
-        &self.dir
+        self.dir.way()
     }
 
     /// The way to it through the mount, which has the same names as the directory that it covers.
     pub fn path(&self) -> PathBuf {
-        fs::read_link(&self.dir).unwrap_or_default()
+        self.dir.path()
     }
 
     pub fn home(&self) -> anyhow::Result<Home> {
-        Home::of(&self.path(), Some(&State::of(&self.dir)?), &self.root.location())
+        Home::of(&self.path(), Some(&State::of(self.dir())?), &self.root.location())
     }
 
     pub(super) fn activity(&self) -> MutexGuard<'_, Activity> {
@@ -109,7 +109,7 @@ impl Palace {
     }
 
     pub(super) fn files(&self, segment: SegmentId) -> io::Result<Files> {
-        Files::open_readable(&self.dir.join(segment.to_string()))
+        Files::open_readable(&self.dir().join(segment.to_string()))
     }
 
     pub(super) fn fingerprint(&self, segment: SegmentId) -> io::Result<Fingerprint> {
@@ -136,7 +136,7 @@ impl Palace {
     /// For a watcher: finds what has changed since the last look, and has it seen to. Returns whether anything has.
     pub fn look(&self) -> bool {
         let mut observer = self.observer.lock();
-        let changes = observer.look(&self.dir);
+        let changes = observer.look(self.dir());
         if changes.replaced {
             self.database_replaced();
         }
@@ -164,7 +164,7 @@ impl Palace {
 
     /// A watcher's first look, which has nothing to compare with.
     pub(super) fn look_first(&self) {
-        self.observer.lock().look(&self.dir);
+        self.observer.lock().look(self.dir());
         self.schedule.within(Task::Mend, Duration::ZERO);
     }
 
@@ -251,12 +251,12 @@ impl Palace {
 
     /// Takes note of what a commit has done to the queue. Its writer is waiting for the sync of the log, or of the database.
     pub fn see_commit(&self, process: Pid, in_log: bool) {
-        let database = self.dir.join(DATABASE);
+        let database = self.dir().join(DATABASE);
         // In WAL mode a sync of the database is no commit, and keeps no writer waiting.
         if self.is_in_use() && (in_log || !disk::with_suffix(&database, "-wal").exists()) {
             // Any other program means what it does.
             let is_chroma = self.activity().clients.uses_queue(process);
-            let note = |setback: Setback| if is_chroma { Ok(setback.note(&State::of(&self.dir)?)?) } else { Ok(()) };
+            let note = |setback: Setback| if is_chroma { Ok(setback.note(&State::of(self.dir())?)?) } else { Ok(()) };
             let seen = self.recent_rows.lock().look(&database, &|| self.home(), &note);
             seen.unwrap_or_else(|error| tracing::debug!("a commit was not seen: {error:#}"));
         }
@@ -315,7 +315,7 @@ impl Palace {
     /// Gives a persist somewhere to put its pickle, after its segment's directory was taken away under it.
     pub fn restore_directory(&self, segment: SegmentId) -> io::Result<()> {
         let _turn = self.writer.lock();
-        Access::of(&self.dir.metadata()?).ensure_dir(&self.dir.join(segment.to_string()))
+        Access::of(&self.dir().metadata()?).ensure_dir(&self.dir().join(segment.to_string()))
     }
 }
 

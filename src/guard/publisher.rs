@@ -17,6 +17,7 @@ use crate::index::Revision;
 use crate::index::draft::{Draft, Lag};
 use crate::index::generation::{self, Edits, Generation};
 use crate::os::disk::{self, Stamp};
+use crate::os::file::Stat;
 use crate::os::removal::Scratch;
 use crate::store::StateDir;
 
@@ -134,7 +135,7 @@ impl Publisher {
         let (lag, base) = (self.lags.remove(&live.segment), live.index.as_ref());
         let mut draft = draft(turn, live.segment)?;
         let data = draft.revise(base, lag.as_ref(), revision, pickle)?;
-        let stamp = |file: &File| file.metadata().map(|meta| Stamp::of(&meta));
+        let stamp = |file: &File| file.stat().map(|meta| Stamp::of(&meta));
         let (new, old) = (stamp(&data)?, base.map(|base| stamp(&base.data)).transpose()?);
         let files = draft.publish(live.files, turn.context.writer)?;
         let slots: Vec<_> = revision.records.keys().copied().collect();

@@ -243,6 +243,6 @@ fn name_dimension(context: &PalaceContext<'_>, diagnosis: &Diagnosis) -> anyhow:
     if Files::open(&live)?.fingerprint()? != diagnosis.fingerprint {
         return Err(Overtaken.into());
     }
-    fs::rename(draft, target)?;
+    disk::rename(draft, target)?;
     Ok(Files::open(&live)?.fingerprint()?)
 }

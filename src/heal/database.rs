@@ -61,7 +61,7 @@ pub fn mend(database: &Direct) -> anyhow::Result<String> {
     let prepare = || {
         access.create(&kept)?;
         live.copy_to(&kept)?;
-        disk::sync_dir(palace)?;
+        disk::sync(palace)?;
         access.create(&draft)?;
         rebuild(&kept, &draft, FULL_TEXT, &REBUILD_FULL_TEXT).context("its tables cannot all be read")?;
         match integrity::inspect(&mut UnlockedDb { path: draft.clone() })? {

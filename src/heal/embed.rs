@@ -1,7 +1,7 @@
 //! The last resort for vectors that have no copy: a user's command that embeds their drawers' texts again.
 
 use std::io::{BufRead, BufReader, BufWriter, Write};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, bail, ensure};
 use rustc_hash::FxHashMap;
@@ -11,6 +11,7 @@ use super::diagnosis::Diagnosis;
 use crate::chroma::catalogue::Collection;
 use crate::chroma::vector::{Space, Vector, dot};
 use crate::chroma::{DrawerId, TextHash, queue};
+use crate::os::processes;
 use crate::sqlite::Database;
 
 const SAMPLES: usize = 5;
@@ -79,9 +80,8 @@ fn run(
     if texts.is_empty() {
         return Ok(FxHashMap::default());
     }
-    let mut shell = Command::new("sh");
-    let mut child =
-        shell.args(["-c", command]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start sh")?;
+    let child = processes::shell(command).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+    let mut child = child.context("cannot start the shell")?;
     let (input, output) = child.stdin.take().zip(child.stdout.take()).context("the command has no pipes")?;
     let vectors = std::thread::scope(|scope| {
         // A command that stops reading shows by its exit status or its missing answers.

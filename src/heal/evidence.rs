@@ -326,7 +326,7 @@ fn lifetime(copy: &Salvage, expected: &[ExpectedDrawer]) -> (SeqId, Option<SeqId
 /// The segment's quarantined, parked and retired directories, and those that heals replaced, newest first.
 fn earlier_copies(context: &PalaceContext<'_>, collection: &Collection) -> io::Result<Vec<PathBuf>> {
     let modified = |dir: &Path| {
-        disk::if_found(dir.join(Part::Data.name()).metadata()).map(|meta| meta.map_or(0, |meta| meta.modified_at().0))
+        disk::if_found(dir.join(Part::Data.name()).stat()).map(|meta| meta.map_or(0, |meta| meta.modified_at().0))
     };
     let mut copies = Vec::new();
     for parent in [context.dir.to_owned(), context.state.path(StateDir::Replaced)] {

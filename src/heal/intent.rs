@@ -3,7 +3,6 @@
 //! Clearing is safe whatever has happened since: Chroma then replays all of its queue, which changes nothing that is
 //! already in the index. So an intent is dropped unkept only when it is certain that the rename never took place.
 
-use std::fs;
 use std::io;
 use std::path::Path;
 
@@ -28,7 +27,7 @@ pub struct Intent {
 }
 
 fn occupant(palace: &Path, segment: SegmentId) -> io::Result<Option<u64>> {
-    Ok(if_found(fs::symlink_metadata(palace.join(segment.to_string())))?.map(|meta| meta.inode()))
+    Ok(if_found(palace.join(segment.to_string()).lstat())?.map(|meta| meta.inode()))
 }
 
 /// Each rename has a file of its own, so that finishing one never withdraws a later one.
@@ -58,6 +57,6 @@ pub fn pending(state: &State, palace: &Path) -> io::Result<Vec<Intent>> {
 impl Intent {
     pub fn finish(self, state: &State) -> io::Result<()> {
         state.remove(StateDir::Intents, &self.name, &Scratch)?;
-        disk::sync_dir(&state.path(StateDir::Intents))
+        disk::sync(&state.path(StateDir::Intents))
     }
 }

@@ -42,7 +42,7 @@ pub fn finish_renames(context: &mut PalaceContext<'_>) -> anyhow::Result<()> {
     let renamed: Vec<_> = intents.iter().filter(|intent| intent.renamed).map(|intent| intent.segment).collect();
     if !renamed.is_empty() && matches!(catalogue::read(context.db, Mode::Read)?, Schema::Known(all) if !all.is_empty())
     {
-        disk::sync_dir(context.dir)?;
+        disk::sync(context.dir)?;
         crash::point("before-clear");
         context.db.run(Mode::Write, &renamed.iter().copied().map(watermark::clear).collect::<Vec<_>>())?;
         crash::point("cleared");
@@ -58,7 +58,7 @@ pub fn set_aside(context: &mut PalaceContext<'_>, segment: SegmentId) -> anyhow:
     let name = format!("{segment}.drift-{}", names::stamp(jiff::Timestamp::now()));
     let name = names::first_free(name, |name| context.dir.join(name).symlink_metadata().is_err());
     let outcome =
-        rename_with_intent(&context.state, context.dir, segment, || fs::rename(&from, context.dir.join(&name)));
+        rename_with_intent(&context.state, context.dir, segment, || disk::rename(&from, context.dir.join(&name)));
     drop(turn);
     let finished = finish_renames(context);
     outcome.with_context(|| format!("cannot rename segment {segment}"))?;

@@ -96,7 +96,7 @@ pub fn finish<'a>(image: &Image, path: &Path, indexed: impl Iterator<Item = &'a 
         db.pragma_update(None, "journal_mode", "WAL")?;
     }
     db.close().map_err(|(_, error)| error)?;
-    Ok(std::fs::File::open(path)?.sync_all()?)
+    Ok(disk::sync(path)?)
 }
 
 /// Why the database cannot be used, if it cannot. With `thorough` all of its pages are read.

@@ -18,7 +18,7 @@ use crate::chroma::{SeqId, tables};
 use crate::ledger::catalogues::Catalogues;
 use crate::ledger::{Anchor, Content, Home, Ledger, Origin, Record, Scope, catalogues, migration};
 use crate::os::disk::{Stamp, if_found, with_suffix};
-use crate::os::file::Identity;
+use crate::os::file::{Identity, Stat};
 use crate::sqlite::{Database, Mode};
 use crate::store::audit::Verdict;
 
@@ -37,7 +37,7 @@ pub struct DatabaseFiles {
 impl DatabaseFiles {
     pub fn of(palace: &Path) -> io::Result<Self> {
         let database = palace.join(DATABASE);
-        let (meta, log) = (if_found(database.symlink_metadata())?, Stamp::at(&with_suffix(&database, "-wal"))?);
+        let (meta, log) = (if_found(database.lstat())?, Stamp::at(&with_suffix(&database, "-wal"))?);
         let stamps = [meta.as_ref().map(Stamp::of), log.filter(|log| log.len > 0)];
         Ok(Self { stamps, identity: meta.as_ref().map(Identity::of) })
     }

@@ -50,7 +50,7 @@ impl Setback {
     pub fn note(&self, state: &State) -> io::Result<()> {
         let dir = state.enter(StateDir::Setbacks)?;
         state.files().create(&dir.join(self.name()))?;
-        disk::sync_dir(&dir)
+        disk::sync(&dir)
     }
 
     /// The rows whose effect it may have undone.

@@ -300,7 +300,7 @@ impl Plan {
         for file in inside.filter(|file| file.address.name.file_name().is_some_and(files::bears_on_data)) {
             self.write_file(file, &dir.join(&file.address.name))?;
         }
-        disk::sync_dir(dir)?;
+        disk::sync(dir)?;
         let lacking = |one: &Written| {
             Vec::from_iter(one.drawers.iter().filter(|(_, vector)| vector.is_none()).map(|(id, _)| id.clone()))
         };

@@ -21,7 +21,8 @@ use crate::chroma::vector::Stored;
 use crate::os::Errno;
 use crate::os::crash;
 use crate::os::disk::{self, Access, Stamp, if_found};
-use crate::os::file::{FileAt, Stat};
+use crate::os::file::{FileAt, Meta, Stat};
+use crate::os::locks::{self, Lock};
 use crate::os::removal::{Scratch, remove};
 use crate::store::Overtaken;
 
@@ -51,24 +52,20 @@ impl Draft {
     /// A draft at `dir` for the segment directory `live`, whose owner and modes it takes.
     pub fn at(dir: PathBuf, live: &Path) -> io::Result<Self> {
         let palace = live.parent().unwrap_or(live);
-        let like = |own: PathBuf, usable: fn(&fs::Metadata) -> bool, other: PathBuf| {
-            fs::symlink_metadata(own)
-                .ok()
-                .filter(usable)
-                .map_or_else(|| fs::metadata(other), Ok)
-                .map(|meta| Access::of(&meta))
+        let like = |own: PathBuf, usable: fn(&Meta) -> bool, other: PathBuf| {
+            own.lstat().ok().filter(usable).map_or_else(|| other.stat(), Ok).map(|meta| Access::of(&meta))
         };
         let access = like(
             live.join(Part::Data.name()),
             |meta| meta.is_file() && meta.permission_bits() & 0o600 == 0o600,
             palace.join(DATABASE),
         )?;
-        let dir_access = like(live.to_owned(), fs::Metadata::is_dir, palace.join("."))?;
+        let dir_access = like(live.to_owned(), |meta| meta.is_dir(), palace.join("."))?;
         if fs::symlink_metadata(&dir).is_ok_and(|meta| !meta.is_dir()) {
             remove(&dir, &Scratch)?;
         }
         dir_access.ensure_dir(&dir)?;
-        dir_access.apply(&File::open(&dir)?)?;
+        dir_access.apply(&disk::options().open(&dir)?)?;
         hand_over_strays(&dir, live);
         Ok(Self { dir, live: live.to_owned(), access, written: Vec::new(), kept: false })
     }
@@ -95,7 +92,7 @@ impl Draft {
             io::copy(&mut io::Read::take(&*base.data, len), &mut copy)?;
             return Ok(copy);
         };
-        let stamps = (Stamp::of(&base.data.metadata()?), Stamp::of(&spare.metadata()?));
+        let stamps = (Stamp::of(&base.data.stat()?), Stamp::of(&spare.stat()?));
         spare.set_len(len)?;
         match lag.filter(|lag| (lag.live, lag.spare) == stamps) {
             Some(lag) => {
@@ -134,7 +131,7 @@ impl Draft {
         let data = self.follow(base, Some(lag))?;
         data.sync_data()?;
         self.kept = true;
-        Ok(Lag { live: lag.live, spare: Stamp::of(&data.metadata()?), slots: Vec::new() })
+        Ok(Lag { live: lag.live, spare: Stamp::of(&data.stat()?), slots: Vec::new() })
     }
 
     /// Writes everything but the data file.
@@ -155,8 +152,9 @@ impl Draft {
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn publish(mut self, expected: Fingerprint, writer: &WriterLock) -> anyhow::Result<Fingerprint> {
         crash::point("draft-written");
-        self.written.iter().try_for_each(File::sync_all)?;
-        disk::sync_dir(&self.dir)?;
+        // They are closed too, or Windows would not rename their directory.
+        self.written.drain(..).try_for_each(|file| file.sync_all())?;
+        disk::sync(&self.dir)?;
         crash::point("draft-synced");
         let turn = writer.lock();
         if Files::open_readable(&self.live)?.fingerprint()? != expected {
@@ -190,7 +188,7 @@ impl Draft {
         let metadata = IndexMetadata::new(header, ids, tags, norms, Default::default())?;
         self.describe(&metadata, &metadata.ids.encode(Form::Dict))?;
         self.written.iter().try_for_each(File::sync_all)?;
-        disk::sync_dir(&self.dir)?;
+        disk::sync(&self.dir)?;
         self.kept = true;
         Ok(())
     }
@@ -226,9 +224,9 @@ impl Draft {
         data.sync_data()?;
         crash::point("patched-in-place");
         for part in [Part::Length, Part::Links, Part::Header, Part::Pickle] {
-            fs::rename(self.dir.join(part.name()), self.live.join(part.name()))?;
+            disk::rename(self.dir.join(part.name()), self.live.join(part.name()))?;
         }
-        disk::sync_dir(&self.live)?;
+        disk::sync(&self.live)?;
         Ok((Files::open(&self.live)?.fingerprint()?, data))
     }
 }
@@ -236,8 +234,8 @@ impl Draft {
 /// A segment's data file, unless a backup links to it or a load, which takes a shared `flock`, is still reading it.
 fn unshared_data(dir: &Path) -> io::Result<Option<File>> {
     let Ok(file) = disk::options().write(true).open(dir.join(Part::Data.name())) else { return Ok(None) };
-    let meta = file.metadata()?;
-    let unshared = meta.is_file() && meta.links() == 1 && file.try_lock().is_ok() && file.unlock().is_ok();
+    let (meta, is_free) = (file.stat()?, || Lock::Exclusive.try_take(&file).unwrap_or(false));
+    let unshared = meta.is_file() && meta.links() == 1 && is_free() && locks::release(&file).is_ok();
     Ok(unshared.then_some(file))
 }
 
@@ -291,7 +289,7 @@ fn hand_over_strays(from: &Path, to: &Path) {
     for entry in fs::read_dir(from).into_iter().flatten().flatten() {
         let target = to.join(entry.file_name());
         if Part::named(&entry.file_name()).is_none() && target.symlink_metadata().is_err() {
-            let _ = fs::rename(entry.path(), target);
+            let _ = disk::rename(entry.path(), target);
         }
     }
 }

@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::home::Home;
 use crate::chroma::CollectionId;
 use crate::os::disk::{self, Durability};
+use crate::os::file::Stat;
 use crate::os::file::{FileAt, Identity};
 use crate::store::read_json;
 
@@ -31,7 +32,7 @@ impl Mark {
         let mut bytes = vec![0; at.min(4096) as usize];
         let start = at - bytes.len() as u64;
         let checksum = (at <= file.metadata()?.len()).then(|| file.read_exact_at(&mut bytes, start)).transpose()?;
-        Ok(Self { file: Identity::of(&file.metadata()?), at, checksum: checksum.map(|()| xxh3_64(&bytes)) })
+        Ok(Self { file: Identity::of(&file.stat()?), at, checksum: checksum.map(|()| xxh3_64(&bytes)) })
     }
 
     fn is_in(&self, file: &File) -> io::Result<bool> {
@@ -45,7 +46,7 @@ pub fn leave_marks(home: &Home, reader: &str, marks: &[Mark]) -> io::Result<()> 
 }
 
 fn has_its_marks(home: &Home, file: &File) -> io::Result<bool> {
-    let (identity, mut has_all) = (Identity::of(&file.metadata()?), true);
+    let (identity, mut has_all) = (Identity::of(&file.stat()?), true);
     for name in disk::names(home.dir())?.iter().filter(|name| name.ends_with(MARKS)) {
         let marks = read_json::<Vec<Mark>>(&home.dir().join(name))?.unwrap_or_default();
         for mark in marks.iter().filter(|mark| mark.file == identity) {
@@ -70,7 +71,7 @@ fn note_name(collection: CollectionId) -> String {
 
 /// The file from which compactions alone have led to this one.
 pub fn ancestor(home: &Home, collection: CollectionId, file: &File) -> io::Result<Identity> {
-    let identity = Identity::of(&file.metadata()?);
+    let identity = Identity::of(&file.stat()?);
     Ok(match read_json::<Descent>(&home.dir().join(note_name(collection)))? {
         Some(descent) if descent.old == identity || descent.new.is_in(file)? => descent.ancestor,
         _ => identity,
@@ -81,6 +82,6 @@ pub fn ancestor(home: &Home, collection: CollectionId, file: &File) -> io::Resul
 pub fn note(home: &Home, collection: CollectionId, old: &File, new: &File) -> io::Result<()> {
     let new = Mark::new(new, new.metadata()?.len())?;
     let ancestor = if has_its_marks(home, old)? { ancestor(home, collection, old)? } else { new.file };
-    let note = serde_json::to_vec(&Descent { ancestor, old: Identity::of(&old.metadata()?), new })?;
+    let note = serde_json::to_vec(&Descent { ancestor, old: Identity::of(&old.stat()?), new })?;
     home.files().replace(&home.dir().join(note_name(collection)), &note, Durability::Synced)
 }

@@ -1,6 +1,6 @@
 //! A ledger on its way from a replica. It stays after an interruption, so that the next attempt need not start again.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -54,7 +54,7 @@ impl Download {
         }
         let (palace, horizon) = (target.palace().to_string_lossy(), self.home.about()?.unwrap_or_default().horizon);
         Home::at(&dir)?.update(|about| (about.palace, about.horizon) = (palace.into(), horizon))?;
-        match fs::rename(&dir, target.dir()) {
+        match disk::rename(&dir, target.dir()) {
             Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(false),
             outcome => Ok(outcome.and_then(|()| disk::sync_parent(target.dir())).map(|()| true)?),
         }

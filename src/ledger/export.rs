@@ -12,7 +12,9 @@ use super::retirement::Name;
 use super::{catalogues, files};
 use crate::chroma::CollectionId;
 use crate::os::disk::{self, Stamp, if_found};
+use crate::os::file::Stat;
 use crate::os::file::{FileAt, Identity};
+use crate::os::locks::{self, Lock};
 use crate::store::Overtaken;
 
 /// The collection whose file this is, if it is one that a copy of the ledger has.
@@ -49,8 +51,9 @@ impl Source {
         let open = |(name, collection): (String, CollectionId)| {
             let file = if_found(disk::options().open(home.dir().join(&name)))?.ok_or(Overtaken)?;
             // An append that fails is taken back before its lock is.
-            let meta = file.lock_shared().and_then(|()| file.metadata());
-            let (stamp, identity) = file.unlock().and(meta).map(|meta| (Stamp::of(&meta), Identity::of(&meta)))?;
+            let meta = Lock::Shared.take(&file).and_then(|()| file.stat());
+            let (stamp, identity) =
+                locks::release(&file).and(meta).map(|meta| (Stamp::of(&meta), Identity::of(&meta)))?;
             Ok(Self { name, collection, stamp, identity, ancestor: ancestor(home, collection, &file)?, file })
         };
         names(home)?.into_iter().map(open).collect()

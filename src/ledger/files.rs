@@ -53,7 +53,7 @@ pub struct FileVersion {
 impl FileVersion {
     /// Whether the file that this is a version of is still at `path`, as opposed to gone or made anew.
     pub fn has_survived(&self, path: &Path) -> bool {
-        path.metadata().is_ok_and(|meta| Identity::of(&meta) == self.identity)
+        path.stat().is_ok_and(|meta| Identity::of(&meta) == self.identity)
     }
 }
 
@@ -232,7 +232,7 @@ impl Appender {
         } else {
             (File::open(&file.path)?, None)
         };
-        let before = source.metadata()?;
+        let before = source.stat()?;
         let size = (before.len() / 512).next_power_of_two().max(16 << 10);
         let (mode, len) = (file.meta.permission_bits(), before.len());
         let (address, identity) = (file.address.clone(), Identity::of(&file.meta));
@@ -249,7 +249,7 @@ impl Appender {
                 self.flush()?;
             }
         }
-        ensure!(Stamp::of(&source.metadata()?) == Stamp::of(&before), "it keeps changing");
+        ensure!(Stamp::of(&source.stat()?) == Stamp::of(&before), "it keeps changing");
         Ok(version)
     }
 }

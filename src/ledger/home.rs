@@ -15,6 +15,8 @@ use super::frames::FORMAT;
 use crate::chroma::CollectionId;
 use crate::os::disk::{self, Access, Durability, if_found};
 use crate::os::file::{self, Stat};
+use crate::os::locks::{self, Lock};
+use crate::os::users;
 use crate::store::{self, LEDGER_NOTE, State, StateDir, TooNew, read_json};
 
 const ABOUT: &str = "ledger.json";
@@ -41,7 +43,7 @@ impl Location {
     pub fn new(chosen: Option<&Path>) -> io::Result<Self> {
         let variable = std::env::var_os(Self::VARIABLE).filter(|value| !value.is_empty()).map(PathBuf::from);
         let chosen = chosen.or(variable.as_deref()).map(|dir| disk::real_path(&crate::mempalace::expand(dir)));
-        let usual = dirs::data_local_dir().and_then(|dir| disk::real_path(&dir.join("palacefs")).ok());
+        let usual = users::data_dir().and_then(|dir| disk::real_path(&dir.join("palacefs")).ok());
         Ok(Self { chosen: chosen.transpose()?, usual, ..Self::default() })
     }
 
@@ -157,7 +159,7 @@ impl Home {
         self.create()?;
         let file =
             disk::options().write(true).create(true).truncate(false).open(self.dir.join(format!("{work}.lock")))?;
-        self.files().apply(&file).and_then(|()| file.lock()).map(|()| file)
+        self.files().apply(&file).and_then(|()| Lock::Exclusive.take(&file)).map(|()| file)
     }
 
     pub fn palace(&self) -> &Path {
@@ -198,7 +200,7 @@ impl Home {
     /// When anything was last recorded, in seconds since 1970.
     pub fn last_written(&self) -> u64 {
         let names = disk::names(&self.dir).unwrap_or_default().into_iter().filter(|name| name.ends_with(".log"));
-        let times = names.filter_map(|name| self.dir.join(name).metadata().ok());
+        let times = names.filter_map(|name| self.dir.join(name).stat().ok());
         times.map(|meta| meta.modified_at().0.cast_unsigned()).max().unwrap_or(0)
     }
 
@@ -227,7 +229,7 @@ impl Home {
         self.create()?;
         let horizons = self.dirs().map(about).collect::<anyhow::Result<Vec<_>>>()?.into_iter().flatten();
         let horizon = horizons.map(|about| about.horizon).max().unwrap_or(0);
-        let (palace, inode) = (self.palace.to_string_lossy().into_owned(), state.home().metadata()?.inode());
+        let (palace, inode) = (self.palace.to_string_lossy().into_owned(), state.home().stat()?.inode());
         self.update(|about| *about = About { palace, inode, horizon, ..about.clone() })?;
         state.enter(StateDir::Seals)?;
         Ok(state.files().replace(
@@ -253,8 +255,8 @@ impl Home {
     }
 
     pub(super) fn update(&self, change: impl FnOnce(&mut About)) -> anyhow::Result<()> {
-        let lock = File::open(&self.dir)?;
-        lock.lock()?;
+        let lock = locks::for_dir(&self.dir)?;
+        Lock::Exclusive.take(&lock)?;
         let before = about(&self.dir)?;
         let mut about = before.clone().unwrap_or(About { format: FORMAT, ..About::default() });
         change(&mut about);

@@ -92,7 +92,7 @@ fn is_its_own(home: &Home, state: &State, dir: &Path) -> anyhow::Result<bool> {
     if dir.starts_with(state.home()) || dir.file_name() == home.dir().file_name() {
         return Ok(true);
     }
-    let inode = state.home().metadata()?.inode();
+    let inode = state.home().stat()?.inode();
     Ok(home::about(dir)?
         .is_some_and(|about| about.inode == inode && !names::is_palace(&home.location().reach(about.palace.as_ref()))))
 }
@@ -138,7 +138,7 @@ fn take(home: &Home, from: &Path, name: &str, collection: CollectionId, is_forma
 
 /// A file from `start` on. A hole, which only damage leaves, is not written out.
 fn frames_of(mut file: &File, start: usize) -> io::Result<io::Take<&File>> {
-    let meta: fs::Metadata = file.metadata()?;
+    let meta = file.stat()?;
     let len = if meta.len() > 2 * meta.occupied() + (1 << 30) { meta.occupied() } else { meta.len() };
     file.seek(SeekFrom::Start(start as u64))?;
     Ok(file.take(len.saturating_sub(start as u64)))

@@ -88,7 +88,7 @@ pub fn set_aside(home: &Home, live: &[CollectionId], dropped: &[CollectionId]) -
         let Some(name) = Name::parse(&text).filter(|name| name.is_gone(live)) else { continue };
         if name.rest == ".log" {
             let (id, seen) = (name.collection, if dropped.contains(&name.collection) { SEEN } else { "" });
-            std::fs::rename(dir.join(&text), dir.join(format!("{id}{DROPPED}{}{seen}", crate::store::now())))?;
+            disk::rename(dir.join(&text), dir.join(format!("{id}{DROPPED}{}{seen}", crate::store::now())))?;
             home.note_written();
         } else if name.since.is_none() {
             remove_below(home.dir(), text.as_ref(), &crate::os::removal::Scratch)?;

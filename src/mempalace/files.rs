@@ -2,7 +2,7 @@
 //!
 //! Each release adds files, so in MemPalace's own directories all count but those that are known to hold no user's data.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::chroma::names::{self, DATABASE, KNOWLEDGE_GRAPH, Part};
 use crate::os::disk::{self, Access, Durability, if_found, with_suffix};
-use crate::os::file::{Stat, create_private_dir};
+use crate::os::file::{Meta, Stat, create_private_dir, portable};
 use crate::os::removal::{Scratch, remove};
 use crate::sqlite::{Database, Direct, Error, Mode, SIDECARS, Value};
 
@@ -62,14 +62,14 @@ pub struct Address {
 pub struct OtherFile {
     pub address: Address,
     pub path: PathBuf,
-    pub meta: Metadata,
+    pub meta: Meta,
 }
 
 impl OtherFile {
     /// Changes whenever the file or its write-ahead log is written.
     pub fn signature(&self) -> String {
-        let log = with_suffix(&self.path, "-wal").metadata().ok().filter(|log| log.len() > 0);
-        let one = |meta: &Metadata| format!("{} {} {:?};", meta.inode(), meta.len(), meta.modified_at());
+        let log = with_suffix(&self.path, "-wal").stat().ok().filter(|log| log.len() > 0);
+        let one = |meta: &Meta| format!("{} {} {:?};", meta.inode(), meta.len(), meta.modified_at());
         [Some(&self.meta), log.as_ref()].into_iter().flatten().map(one).collect()
     }
 }
@@ -188,7 +188,7 @@ impl Places {
                 let place = known.map(|(place, _)| *place).filter(|place| is_here(*place)).unwrap_or(first);
                 let path = dir.join(&name);
                 found.extend((takes_all || known.is_some()).then_some(OtherFile {
-                    address: Address { place, name },
+                    address: Address { place, name: portable(&name) },
                     path,
                     meta,
                 }));
@@ -197,16 +197,16 @@ impl Places {
         Ok(found)
     }
 
-    fn walk(&self, base: &Path, below: &Path, descend: bool, found: &mut Vec<(PathBuf, Metadata)>) -> io::Result<()> {
+    fn walk(&self, base: &Path, below: &Path, descend: bool, found: &mut Vec<(PathBuf, Meta)>) -> io::Result<()> {
         for name in disk::names(&base.join(below))?.into_iter().filter(|name| !name.starts_with(crate::store::DIR)) {
             let (relative, path) = (below.join(&name), base.join(below).join(&name));
-            let Some(meta) = if_found(path.symlink_metadata())? else { continue };
+            let Some(meta) = if_found(path.lstat())? else { continue };
             if meta.is_dir() && descend && self.dirs().all(|(_, dir)| dir != path) && holds_data(&path, &name) {
                 self.walk(base, &relative, descend, found)?;
             } else if is_data(&name) {
                 // A link that leads nowhere has no data.
-                let target = if meta.is_symlink() { path.metadata().ok() } else { Some(meta) };
-                found.extend(target.filter(Metadata::is_file).map(|meta| (relative, meta)));
+                let target = if meta.is_symlink() { path.stat().ok() } else { Some(meta) };
+                found.extend(target.filter(|meta| meta.is_file()).map(|meta| (relative, meta)));
             }
             if found.len() > MOST_FILES {
                 return Err(io::Error::other(format!("{} has more than {MOST_FILES} files", base.display())));

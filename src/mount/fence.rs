@@ -23,7 +23,7 @@ pub struct Fences(Mutex<FxHashMap<FileId, File>>);
 impl Fences {
     /// Locks a covered database for as long as the daemon lives. Fails with `EBUSY` if an outsider is using it.
     pub fn raise(&self, database: &Path) -> io::Result<()> {
-        let meta = database.metadata()?;
+        let meta = database.stat()?;
         for pause in [0, 10, 40, 200, 750] {
             std::thread::sleep(Duration::from_millis(pause));
             let mut fences = self.0.lock();
@@ -31,7 +31,7 @@ impl Fences {
                 return Ok(());
             }
             if let Some(file) = locks::lock_database(database)? {
-                let meta = file.metadata()?;
+                let meta = file.stat()?;
                 fences.insert(meta.id(), file);
                 return Ok(());
             }
@@ -46,6 +46,6 @@ impl Fences {
 
     /// Lets go of the databases that have been removed, which frees their space.
     pub fn prune(&self) {
-        self.0.lock().retain(|_, file| !file.metadata().is_ok_and(|meta| meta.links() == 0));
+        self.0.lock().retain(|_, file| !file.stat().is_ok_and(|meta| meta.links() == 0));
     }
 }

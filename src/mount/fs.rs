@@ -33,6 +33,7 @@ use crate::chroma::names::{DATABASE, Part};
 use crate::guard::PalaceGuard;
 use crate::mempalace::files::bears_on_data;
 use crate::mount::host::{self, Mount};
+use crate::os::file::Stat;
 use crate::store;
 
 /// What a client's own `.palacefs` has after its name on disk.
@@ -80,7 +81,7 @@ impl Passthrough {
 
     /// Tells a palace that the file of this name is no longer the database that it knew, if that is the name.
     fn note_replacement(&self, link: &Link) {
-        let dir = (link.1 == DATABASE).then(|| self.nodes.locate(link.0).ok()?.metadata().ok()).flatten();
+        let dir = (link.1 == DATABASE).then(|| self.nodes.locate(link.0).ok()?.stat().ok()).flatten();
         if let Some(palace) = dir.and_then(|dir| self.mount.guard.known(&dir)) {
             palace.database_replaced();
         }

@@ -1,6 +1,6 @@
 //! Named steps at which a test can kill the process. Without the `crash-points` feature they compile to nothing.
 
-/// With `PALACEFS_CRASH_AT=step` or `step:n`, dies by SIGKILL on the first or nth arrival at `step`.
+/// With `PALACEFS_CRASH_AT=step` or `step:n`, dies as if killed on the first or nth arrival at `step`.
 /// With `PALACEFS_PANIC_AT=step`, panics there.
 #[cfg(feature = "crash-points")]
 pub fn point(step: &str) {
@@ -11,7 +11,7 @@ pub fn point(step: &str) {
     let Ok(wanted) = std::env::var("PALACEFS_CRASH_AT") else { return };
     let (name, nth) = wanted.split_once(':').unwrap_or((&wanted, "1"));
     if name == step && nth.parse() == Ok(ARRIVALS.fetch_add(1, Ordering::SeqCst) + 1) {
-        let _ = nix::sys::signal::raise(nix::sys::signal::Signal::SIGKILL);
+        super::processes::die();
     }
 }
 

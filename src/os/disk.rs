@@ -1,18 +1,22 @@
 //! Files: telling whether one changed, and changing one so that a power cut leaves the old or the new.
 
-use std::ffi::CStr;
-use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
+#[cfg_attr(unix, path = "disk/unix.rs")]
+#[cfg_attr(windows, path = "disk/windows.rs")]
+mod system;
+
+use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use nix::NixPath;
-use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
+use system::Owner;
+pub use system::{free_space, rename, sync};
 
-use super::file::Stat;
+use super::file::{Meta, Stat, canonical};
+pub use super::file::{options, path_of};
 pub use super::if_found;
 use super::removal::{Scratch, remove};
+use super::users::User;
 
 /// Differs whenever a file was written, truncated or replaced. Setting the mtime back does not fool it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,20 +27,13 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    pub fn of(meta: &Metadata) -> Self {
-        Self { inode: meta.ino(), len: meta.len(), changed: (meta.ctime(), meta.ctime_nsec()) }
+    pub fn of(meta: &Meta) -> Self {
+        Self { inode: meta.inode(), len: meta.len(), changed: meta.changed() }
     }
 
     pub fn at(path: &Path) -> io::Result<Option<Self>> {
-        Ok(if_found(fs::symlink_metadata(path))?.as_ref().map(Self::of))
+        Ok(if_found(path.lstat())?.as_ref().map(Self::of))
     }
-}
-
-/// Options that neither follow a symlink nor wait on a FIFO that has taken the file's name.
-pub fn options() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.read(true).mode(0o600).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
-    options
 }
 
 /// Up to `limit` bytes from the start of a file that is opened with [`options`].
@@ -57,15 +54,9 @@ pub fn names(dir: &Path) -> io::Result<Vec<String>> {
 
 /// Bytes that a tree really occupies, so a sparse file counts for little.
 pub fn usage(path: &Path) -> u64 {
-    let Ok(meta) = fs::symlink_metadata(path) else { return 0 };
+    let Ok(meta) = path.lstat() else { return 0 };
     let entries = meta.is_dir().then(|| fs::read_dir(path).ok()).flatten().into_iter().flatten().flatten();
     meta.occupied() + entries.map(|entry| usage(&entry.path())).sum::<u64>()
-}
-
-/// The bytes that an ordinary user can still write to the filesystem of `path`.
-pub fn free_space(path: &Path) -> io::Result<u64> {
-    let space = nix::sys::statvfs::statvfs(path)?;
-    Ok((u128::from(space.blocks_available()) * u128::from(space.fragment_size())).try_into().unwrap_or(u64::MAX))
 }
 
 /// Whether something failed for want of space.
@@ -74,49 +65,30 @@ pub fn is_full(error: &anyhow::Error) -> bool {
     matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
 }
 
-pub fn sync_dir(dir: &Path) -> io::Result<()> {
-    File::open(dir)?.sync_all()
-}
-
 pub fn sync_parent(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), sync_dir)
+    path.parent().map_or(Ok(()), sync)
 }
 
 /// Swaps two directories. It is one step wherever the filesystem can do that, and three moves elsewhere, between which
 /// `old` is at a name beside `new`.
 pub fn exchange(new: &Path, old: &Path) -> io::Result<()> {
-    match new.with_nix_path(|new| old.with_nix_path(|old| swap(new, old)))?? {
-        Err(error) if [Errno::EINVAL, Errno::ENOSYS, Errno::ENOTSUP, Errno::EXDEV].contains(&error) => {
-            let aside = with_suffix(new, &format!(".swap-{:08x}", fastrand::u32(..)));
-            move_dir(old, &aside)?;
-            if let Err(error) = move_dir(new, old) {
-                move_dir(&aside, old)?;
-                return Err(error);
-            }
-            fs::rename(&aside, new)
-        }
-        outcome => Ok(outcome?),
+    if system::swap(new, old)? {
+        return Ok(());
     }
+    let aside = with_suffix(new, &format!(".swap-{:08x}", fastrand::u32(..)));
+    move_dir(old, &aside)?;
+    if let Err(error) = move_dir(new, old) {
+        move_dir(&aside, old)?;
+        return Err(error);
+    }
+    move_dir(&aside, new)
 }
 
-#[expect(unsafe_code, reason = "nix has this call only with glibc")]
-fn swap(a: &CStr, b: &CStr) -> nix::Result<()> {
-    let (a, b) = (a.as_ptr(), b.as_ptr());
-    // SAFETY: both are terminated strings that outlive the call.
-    let outcome = unsafe {
-        cfg_select! {
-            target_os = "macos" => libc::renamex_np(a, b, libc::RENAME_SWAP),
-            _ => libc::syscall(libc::SYS_renameat2, libc::AT_FDCWD, a, libc::AT_FDCWD, b, libc::RENAME_EXCHANGE),
-        }
-    };
-    Errno::result(outcome).map(drop)
-}
-
-/// Renames a directory. overlayfs refuses that for one from a lower layer, whose entries then move one by one into a
-/// new directory, which can be renamed from then on. After a failure they are moved back.
+/// Renames a directory. overlayfs refuses that for one from a lower layer, and Windows for one with an open file in it.
+/// Its entries then move one by one into a new directory. After a failure they are moved back.
 pub fn move_dir(from: &Path, to: &Path) -> io::Result<()> {
-    let error = match fs::rename(from, to) {
-        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => error,
+    let error = match rename(from, to) {
+        Err(error) if error.kind() == system::IMMOVABLE => error,
         outcome => return outcome,
     };
     // Through a mount of palacefs, some entries are hidden and others may not be moved.
@@ -127,22 +99,17 @@ pub fn move_dir(from: &Path, to: &Path) -> io::Result<()> {
     let move_entries = |from: &Path, to: &Path| {
         let names = fs::read_dir(from)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
         names.iter().try_for_each(|name| move_dir(&from.join(name), &to.join(name)))?;
-        sync_dir(to).and_then(|()| fs::remove_dir(from))
+        sync(to).and_then(|()| fs::remove_dir(from))
     };
     Access::of(&meta).ensure_dir(to)?;
     move_entries(from, to).inspect_err(|_| drop(move_entries(to, from)))
-}
-
-/// A path to whatever a descriptor refers to, also after it was renamed or covered by a mount.
-pub fn path_of(file: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file)).into()
 }
 
 /// The absolute path without symlinks, as far as it can be followed: its end may be missing, or lie in a dead mount.
 pub fn real_path(path: &Path) -> io::Result<PathBuf> {
     let (mut known, mut rest) = (std::path::absolute(path)?.components().collect::<PathBuf>(), PathBuf::new());
     for _ in 0..4096 {
-        let error = match known.canonicalize() {
+        let error = match canonical(&known) {
             Ok(real) => return Ok(real.join(rest).components().collect()),
             Err(error) => error,
         };
@@ -155,7 +122,7 @@ pub fn real_path(path: &Path) -> io::Result<PathBuf> {
             }
         };
     }
-    Err(io::Error::from_raw_os_error(libc::ELOOP))
+    Err(io::Error::other("too many levels of symbolic links"))
 }
 
 /// Whether a relative path has nothing but names in it.
@@ -179,27 +146,26 @@ pub enum Durability {
 /// The owner and mode that new files take, so that root leaves a user's palace usable by that user.
 #[derive(Clone, Copy, Debug)]
 pub struct Access {
-    uid: u32,
-    gid: u32,
+    owner: Owner,
     mode: u32,
 }
 
 impl Access {
     pub fn of(meta: &Metadata) -> Self {
-        Self { uid: meta.uid(), gid: meta.gid(), mode: meta.mode() & 0o7777 }
+        Self { owner: Owner::of(meta), mode: system::mode_of(meta) }
     }
 
     /// This process's user, with no access for anyone else.
     pub fn own() -> Self {
-        Self { uid: nix::unistd::geteuid().as_raw(), gid: nix::unistd::getegid().as_raw(), mode: 0o600 }
+        Self { owner: Owner::own(), mode: 0o600 }
     }
 
     pub fn owns(self, meta: &Metadata) -> bool {
-        meta.uid() == self.uid
+        self.is_of(&Owner::of(meta).user())
     }
 
-    pub fn is_of(self, user: u32) -> bool {
-        self.uid == user
+    pub fn is_of(self, user: &User) -> bool {
+        self.owner.user() == *user
     }
 
     pub fn with_mode(self, mode: u32) -> Self {
@@ -207,15 +173,7 @@ impl Access {
     }
 
     pub fn apply(self, file: &File) -> io::Result<()> {
-        let meta = file.metadata()?;
-        if (meta.uid(), meta.gid()) != (self.uid, self.gid) {
-            // Only root can give a file away; anyone else keeps it.
-            let _ = std::os::unix::fs::fchown(file, Some(self.uid), Some(self.gid));
-        }
-        if meta.mode() & 0o7777 != self.mode {
-            file.set_permissions(Permissions::from_mode(self.mode))?;
-        }
-        Ok(())
+        self.owner.take(file, self.mode)
     }
 
     /// A new, empty file in place of whatever had the name. Other links to the old file keep their bytes.
@@ -228,7 +186,7 @@ impl Access {
 
     /// Makes sure of a real directory at `path`, durably.
     pub fn ensure_dir(self, path: &Path) -> io::Result<()> {
-        match DirBuilder::new().mode(0o700).create(path) {
+        match system::create_dir(path) {
             Ok(()) => {
                 self.apply(&options().open(path)?)?;
                 sync_parent(path)
@@ -265,7 +223,7 @@ impl Access {
             if durability == Durability::Synced {
                 file.sync_all()?;
             }
-            fs::rename(&draft, path)
+            rename(&draft, path)
         });
         if outcome.is_err() {
             let _ = remove(&draft, &Scratch);

@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+
+use super::file::FileAt;
 
 const MOST: usize = 1 << 18;
 

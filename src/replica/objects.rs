@@ -50,7 +50,7 @@ impl Objects {
         let (store, directory): (Box<dyn ObjectStore>, _) = match address {
             Address::Directory(dir) => {
                 let meta =
-                    disk::if_found(dir.metadata())?.context("there is no such directory; is its disk plugged in?")?;
+                    disk::if_found(dir.stat())?.context("there is no such directory; is its disk plugged in?")?;
                 ensure!(meta.is_dir(), "it is not a directory");
                 (Box::new(LocalFileSystem::new_with_prefix(dir)?.with_fsync(true)), Some((dir.clone(), meta.id())))
             }
@@ -100,7 +100,7 @@ impl Objects {
 
     /// The store would make a missing directory again, on the disk that an unplugged one was mounted on.
     fn require_present(&self) -> anyhow::Result<()> {
-        let is_present = |(dir, id): &(PathBuf, FileId)| dir.metadata().is_ok_and(|meta| meta.id() == *id);
+        let is_present = |(dir, id): &(PathBuf, FileId)| dir.stat().is_ok_and(|meta| meta.id() == *id);
         ensure!(self.directory.as_ref().is_none_or(is_present), "the directory has gone; is its disk plugged in?");
         Ok(())
     }

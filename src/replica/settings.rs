@@ -98,7 +98,7 @@ impl Replica {
 
     /// Removes its secrets. What was sent stays known, so that adding it again goes on with the same branch.
     pub fn remove(home: &Home, name: &str) -> io::Result<()> {
-        remove(&home.dir().join(format!("{name}.json")), &Requested).and_then(|()| disk::sync_dir(home.dir()))
+        remove(&home.dir().join(format!("{name}.json")), &Requested).and_then(|()| disk::sync(home.dir()))
     }
 
     pub fn is_removed(&self) -> bool {

@@ -4,7 +4,6 @@
 //! it is acknowledged, a snapshot is restored, or the same drawers are back, as they are at the end of a repair.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -15,6 +14,7 @@ use super::manifest::{DrawerCounts, Ids, Summary};
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::{DrawerId, names, queue};
 use crate::os::disk::Durability;
+use crate::os::locks::{self, Lock};
 use crate::os::processes::shell_word as quote;
 use crate::sqlite::{Database, Mode};
 use crate::store::{StateDir, read_all, read_json};
@@ -169,8 +169,8 @@ fn update_alarms<T>(
     update: impl FnOnce(&mut AlarmState) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
     // A lock of its own, so that `status` never waits for a snapshot.
-    let lock = remember.then(|| File::open(store.state.enter(StateDir::Alarms)?)).transpose()?;
-    lock.as_ref().map(File::lock).transpose()?;
+    let lock = remember.then(|| locks::for_dir(&store.state.enter(StateDir::Alarms)?)).transpose()?;
+    lock.as_ref().map(|lock| Lock::Exclusive.take(lock)).transpose()?;
     let key = store.key(palace);
     let before = read_json(&alarm_path(store, &key))?
         .unwrap_or_else(|| AlarmState { palace: key.clone(), ..AlarmState::default() });

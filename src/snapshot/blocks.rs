@@ -37,7 +37,7 @@ fn hash(bytes: &[u8]) -> Hash {
 /// A byte for each page, 1 where it resembles the base's. XOR with an unrelated page would only make it harder to compress.
 fn resemblance(bytes: &[u8], base: &[u8]) -> Vec<u8> {
     let resembles = |(new, old): (&[u8], &[u8])| new.iter().zip(old).filter(|(a, b)| a == b).count() > PAGE / 2;
-    let mut mask: Vec<u8> = bytes.chunks(PAGE).zip(base.chunks(PAGE)).map(|pages| resembles(pages).into()).collect();
+    let mut mask: Vec<u8> = bytes.chunks(PAGE).zip(base.chunks(PAGE)).map(|pages| u8::from(resembles(pages))).collect();
     mask.resize(PAGES, 0);
     mask
 }
@@ -123,7 +123,7 @@ impl Blocks {
         self.access.replace_with(&draft, Durability::Cached, |mut file| {
             io::Write::write_all(&mut file, &stored).and_then(|()| file.sync_all())
         })?;
-        std::fs::rename(draft, self.dir.join(&name))?;
+        disk::rename(draft, self.dir.join(&name))?;
         Ok((name, stored.len() as u64))
     }
 

@@ -5,7 +5,7 @@
 //! open is enough. Without one they are copied before the databases are let go.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -24,7 +24,8 @@ use crate::index::Progress;
 use crate::mempalace::files::{OtherFile, Place, Places};
 use crate::os::crash;
 use crate::os::disk::{self, Durability, if_found, with_suffix};
-use crate::os::file::{FileAt, Stat};
+use crate::os::file::{FileAt, Meta, Stat};
+use crate::os::locks::Lock;
 use crate::sqlite::SIDECARS;
 use crate::sqlite::copy::LiveCopy;
 use crate::sqlite::{Mode, UnlockedDb};
@@ -46,7 +47,7 @@ struct Item {
     path: PathBuf,
     /// For one of MemPalace's files outside the palace: its place, and its signature.
     outside: Option<(Place, String)>,
-    meta: Metadata,
+    meta: Meta,
     /// Where it is found under the mount.
     real: PathBuf,
     /// Its bytes as of the frozen moment, if they are not at `real`.
@@ -54,7 +55,7 @@ struct Item {
 }
 
 impl Item {
-    fn frozen(path: PathBuf, meta: Metadata, frozen: Option<Arc<File>>) -> Self {
+    fn frozen(path: PathBuf, meta: Meta, frozen: Option<Arc<File>>) -> Self {
         Self { path, outside: None, meta, real: PathBuf::new(), frozen }
     }
 
@@ -75,7 +76,7 @@ impl Item {
 
 fn walk(dir: &Path, path: PathBuf, items: &mut Vec<Item>) -> io::Result<()> {
     let real = dir.join(&path);
-    let Some(meta) = if_found(fs::symlink_metadata(&real))? else { return Ok(()) };
+    let Some(meta) = if_found(real.lstat())? else { return Ok(()) };
     let children = if meta.is_dir() { if_found(fs::read_dir(&real))? } else { None };
     let mut names =
         children.into_iter().flatten().map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
@@ -168,7 +169,7 @@ fn capture(store: &SnapshotStore, request: &Request<'_>) -> anyhow::Result<Summa
         flaw,
     };
 
-    disk::sync_dir(&store.state.path(StateDir::Blocks))?;
+    disk::sync(&store.state.path(StateDir::Blocks))?;
     crash::point("snapshot-stored");
     let manifest = Manifest { summary, entries, samples };
     store.state.files().replace(
@@ -226,10 +227,10 @@ fn freeze(store: &SnapshotStore, request: &Request<'_>, dir: &Path, scratch: &Pa
     for (segment, files) in indexes {
         let path = PathBuf::from(segment.to_string());
         if !items.iter().any(|item| item.segment() == Some(segment)) {
-            items.push(Item::frozen(path.clone(), fs::metadata(dir)?, None));
+            items.push(Item::frozen(path.clone(), dir.stat()?, None));
         }
         for (part, file) in Part::ALL.into_iter().filter_map(|part| Some((part, files.get(part)?.clone()))) {
-            items.push(Item::frozen(path.join(part.name()), file.metadata()?, Some(file)));
+            items.push(Item::frozen(path.join(part.name()), file.stat()?, Some(file)));
         }
     }
     if request.kind == Kind::PreRestore {
@@ -258,7 +259,7 @@ fn moment(
         found.insert(segment, files.fingerprint()?);
         if store.is_mounted() {
             // Keeps the guard from reusing the file for a later generation.
-            files.get(Part::Data).map(|data| data.lock_shared()).transpose()?;
+            files.get(Part::Data).map(|data| Lock::Shared.take(data)).transpose()?;
         } else if files.sniff().is_ok() {
             files = copy_index(&files, &scratch.join(segment.to_string()))?;
         } else if !settle {

@@ -57,7 +57,7 @@ pub fn write_new<T>(target: &Path, fill: impl FnOnce(&Path) -> anyhow::Result<T>
     require_free(target)?;
     let work = ScratchDir::beside(target)?;
     let made = fill(&work.0)?;
-    fs::rename(&work.0, target)?;
+    disk::rename(&work.0, target)?;
     Ok(disk::sync_parent(target).map(|()| made)?)
 }
 
@@ -180,7 +180,7 @@ pub fn replace(
     {
         // Under a name that no later restore takes for its own leftover.
         let safe = with_suffix(palace, &format!(".before-restore-{:08x}", fastrand::u32(..)));
-        let kept = fs::rename(&work.0, &safe).map_or_else(|_| work.0.clone(), |()| safe);
+        let kept = disk::rename(&work.0, &safe).map_or_else(|_| work.0.clone(), |()| safe);
         std::mem::forget(work);
         return Err(error)
             .with_context(|| format!("the palace was in use, and is now at {}; move it back", kept.display()));
@@ -202,7 +202,7 @@ fn keep_leftovers(old: &Path, new: &Path) -> io::Result<()> {
         Access::of(&meta).ensure_dir(to)?;
         fs::read_dir(from)?
             .try_for_each(|entry| entry.and_then(|entry| link_tree(&entry.path(), &to.join(entry.file_name()))))?;
-        disk::sync_dir(to)
+        disk::sync(to)
     }
     for name in disk::names(old)?.iter().filter(|name| !name.starts_with('.')) {
         let is_dir = old.join(name).symlink_metadata()?.is_dir();
@@ -215,8 +215,8 @@ fn keep_leftovers(old: &Path, new: &Path) -> io::Result<()> {
         if if_found(old.join(&kept).symlink_metadata())?.is_some() {
             Access::of(&old.join(DIR).metadata()?).ensure_dir(&new.join(DIR))?;
             remove(&new.join(&kept), &Scratch)?;
-            link_tree(&old.join(&kept), &new.join(&kept)).and_then(|()| disk::sync_dir(&new.join(DIR)))?;
+            link_tree(&old.join(&kept), &new.join(&kept)).and_then(|()| disk::sync(&new.join(DIR)))?;
         }
     }
-    disk::sync_dir(new)
+    disk::sync(new)
 }

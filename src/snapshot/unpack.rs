@@ -1,6 +1,6 @@
 //! Writing a snapshot's files out again.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::manifest::{Content, Entry, Manifest};
 use super::{SnapshotStore, blocks};
 use crate::index::Progress;
-use crate::os::disk::Access;
+use crate::os::disk::{self, Access};
 use crate::os::file::FileAt;
 
 /// Writes each entry where `place` says, durably. Every block is checked against its hash on the way.
@@ -47,7 +47,7 @@ pub fn unpack(
         progress(done, total);
     }
     let mut dirs = entries.iter().filter(|(entry, _)| matches!(entry.content, Content::Directory));
-    Ok(dirs.try_for_each(|(_, path)| File::open(path)?.sync_all())?)
+    Ok(dirs.try_for_each(|(_, path)| disk::sync(path))?)
 }
 
 /// Writes one file from its start to its end.

@@ -17,6 +17,7 @@ use super::direct::is_in_wal_mode;
 use super::{Database, Direct, Error, Exclusive, Mode, SIDECARS};
 use crate::os::disk::{self, Stamp, if_found, with_suffix};
 use crate::os::file::FileAt;
+use crate::os::file::Stat;
 
 const BLOCK: usize = 1 << 16;
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -67,7 +68,7 @@ impl LiveCopy {
     }
 
     fn idle_stamp(&self) -> io::Result<Option<Stamp>> {
-        Ok((!with_suffix(&self.from, "-wal").try_exists()?).then_some(Stamp::of(&self.source.metadata()?)))
+        Ok((!with_suffix(&self.from, "-wal").try_exists()?).then_some(Stamp::of(&self.source.stat()?)))
     }
 
     /// Fixes the moment that the copy will show.

@@ -1,6 +1,7 @@
 //! SQLite in this process, by the same path and with the same locks as any other client.
 
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{Database, Error, Mode, Row, Statement, Value};
 use crate::os::disk::{Stamp, with_suffix};
-use crate::os::file::FileAt;
+use crate::os::file::{FileAt, Stat, for_library, whole};
 
 /// The largest database that is copied in order to look past an interrupted transaction.
 const COPY_LIMIT: u64 = 2 << 30;
@@ -93,6 +94,10 @@ impl Direct {
             since.elapsed() < timeout
         }))?;
         self.limit(&mut db)?;
+        if cfg!(target_os = "macos") {
+            // A plain sync leaves the data in the drive's cache there.
+            db.execute_batch("PRAGMA fullfsync = ON")?;
+        }
         Ok(db)
     }
 
@@ -100,9 +105,7 @@ impl Direct {
     /// whoever is copying the palace. Without them the main file is the whole database, for as long as it stays the same.
     fn read_idle_wal(&self, batch: &[Statement]) -> Option<Result<Vec<Vec<Row>>, Error>> {
         let idle = || {
-            matches!(with_suffix(&self.path, "-wal").try_exists(), Ok(false))
-                .then(|| fs::metadata(&self.path).ok())
-                .flatten()
+            matches!(with_suffix(&self.path, "-wal").try_exists(), Ok(false)).then(|| self.path.stat().ok()).flatten()
         };
         let before = Stamp::of(&idle()?);
         if !is_in_wal_mode(&fs::File::open(&self.path).ok()?).ok()? {
@@ -123,9 +126,9 @@ impl Direct {
         let scratch = tempfile::tempdir().map_err(failed)?;
         let copy = scratch.path().join("copy");
         for suffix in ["-journal", ""] {
-            let mut from = fs::File::open(with_suffix(&self.path, suffix)).map_err(failed)?;
+            let from = fs::File::open(with_suffix(&self.path, suffix)).map_err(failed)?;
             let mut to = fs::File::create(with_suffix(&copy, suffix)).map_err(failed)?;
-            std::io::copy(&mut std::io::Read::take(&mut from, COPY_LIMIT), &mut to).map_err(failed)?;
+            whole(&from).and_then(|from| std::io::copy(&mut from.take(COPY_LIMIT), &mut to)).map_err(failed)?;
         }
         Ok(transact(&self.connect(&copy, Mode::Read)?, Mode::Read, batch)?)
     }
@@ -149,7 +152,7 @@ pub(super) fn uri(path: &Path, query: &str) -> String {
         b'/' | b'.' | b'-' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(byte).to_string(),
         _ => format!("%{byte:02X}"),
     };
-    format!("file:{}?{query}", path.as_os_str().as_encoded_bytes().iter().map(escape).collect::<String>())
+    format!("file:{}?{query}", for_library(path).as_os_str().as_encoded_bytes().iter().map(escape).collect::<String>())
 }
 
 pub(super) fn transact(db: &Connection, mode: Mode, batch: &[Statement]) -> rusqlite::Result<Vec<Vec<Row>>> {

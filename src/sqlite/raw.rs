@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::{Error, SIDECARS};
 use crate::os::disk::{self, Access, Stamp, if_found, with_suffix};
-use crate::os::file::FileAt;
+use crate::os::file::{FileAt, whole};
 use crate::os::removal::{Proof, Scratch, remove};
 use crate::os::{crash, locks, retry};
 
@@ -21,9 +21,8 @@ impl Proof for Kept {}
 
 fn digest(file: Option<&File>) -> io::Result<blake3::Hash> {
     let mut sum = blake3::Hasher::new();
-    if let Some(mut file) = file {
-        file.rewind()?;
-        sum.update_reader(file)?;
+    if let Some(file) = file {
+        sum.update_reader(whole(file)?)?;
     }
     Ok(sum.finalize())
 }
@@ -39,7 +38,7 @@ pub fn copy(from: &Path, to: &Path, access: Access) -> io::Result<()> {
         let before = stamps()?;
         for (from, to) in PARTS.map(|part| (with_suffix(from, part), with_suffix(to, part))) {
             match if_found(File::open(from))? {
-                Some(mut file) => drop(io::copy(&mut file, &mut access.create(&to)?)?),
+                Some(file) => drop(io::copy(&mut whole(&file)?, &mut access.create(&to)?)?),
                 None => remove(&to, &Scratch)?,
             }
         }
@@ -69,7 +68,7 @@ pub fn renew_header(copy: &Path) -> io::Result<()> {
 
 pub fn sync_copy(copy: &Path) -> io::Result<()> {
     for part in PARTS {
-        if_found(File::open(with_suffix(copy, part)))?.as_ref().map(File::sync_all).transpose()?;
+        if_found(disk::sync(&with_suffix(copy, part)))?;
     }
     disk::sync_parent(copy)
 }

@@ -19,6 +19,7 @@ use super::{Database, Error, Mode, Row, Statement};
 use crate::os::disk::{if_found, with_suffix};
 use crate::os::file::{FileAt, FileId, Stat};
 
+const PLAIN_VFS: &CStr = if cfg!(windows) { c"win32-longpath-none" } else { c"unix-none" };
 const VFS: &CStr = c"palacefs-unlocked";
 /// The same, and it finds no journal.
 const BLIND_VFS: &CStr = c"palacefs-blind";
@@ -63,7 +64,7 @@ impl Follower {
     fn run(&mut self, path: &Path, batch: &[Statement]) -> Option<Vec<Vec<Row>>> {
         let (kept, file, mut counter) = (self.0.take(), File::open(path).ok()?, [0; 4]);
         file.read_exact_at(&mut counter, 24).ok().filter(|()| is_in_wal_mode(&file).is_ok_and(|is_wal| !is_wal))?;
-        let (id, counter) = (file.metadata().ok()?.id(), u32::from_be_bytes(counter));
+        let (id, counter) = (file.stat().ok()?.id(), u32::from_be_bytes(counter));
         let db = match kept {
             // Otherwise the file may have been overwritten, with another schema.
             Some((same, last, db)) if same == id && counter.wrapping_sub(last) <= 1 => db,
@@ -122,7 +123,7 @@ fn register() {
     // SAFETY: `sqlite3_vfs_find` returns null or a VFS that lives as long as the process. The copy is leaked, so it
     // does too, and registering it overwrites only its `pNext`.
     unsafe {
-        let Some(plain) = ffi::sqlite3_vfs_find(c"unix-none".as_ptr()).as_ref() else { return };
+        let Some(plain) = ffi::sqlite3_vfs_find(PLAIN_VFS.as_ptr()).as_ref() else { return };
         let vfs = ffi::sqlite3_vfs { zName: VFS.as_ptr(), xFullPathname: Some(keep_path), ..*plain };
         let blind = ffi::sqlite3_vfs { zName: BLIND_VFS.as_ptr(), xAccess: Some(find_nothing), ..vfs };
         ffi::sqlite3_vfs_register(Box::leak(Box::new(vfs)), 0);

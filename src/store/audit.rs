@@ -128,7 +128,7 @@ impl Audit {
         let [previous, current] = FILES.map(|name| dir.join(name));
         let len = if_found(current.symlink_metadata())?.map_or(0, |meta| meta.len());
         if len >= FILE_LIMIT {
-            std::fs::rename(&current, previous)?;
+            disk::rename(&current, previous)?;
         }
         let mut lines = Vec::new();
         let mut file = if len == 0 || len >= FILE_LIMIT {

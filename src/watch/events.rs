@@ -54,7 +54,8 @@ fn handler(
         let is_near = |path: &&PathBuf| (path.starts_with(&root) || root.starts_with(path)) && !is_own(path);
         let (is_unsure, near) = (paths.is_empty(), Vec::from_iter(paths.iter().filter(is_near)));
         let is_sidecar = |path: &&PathBuf| SIDECARS.iter().any(|end| path.to_string_lossy().ends_with(end));
-        let is_write = matches!(kind, EventKind::Modify(ModifyKind::Data(_) | ModifyKind::Metadata(_)));
+        let is_write =
+            matches!(kind, EventKind::Modify(ModifyKind::Data(_) | ModifyKind::Metadata(_) | ModifyKind::Any));
         if is_unsure || (!is_write && !near.iter().all(is_sidecar)) {
             renamed.store(true, Ordering::Relaxed);
         }
@@ -85,7 +86,7 @@ impl Follower {
         loop {
             let root = self.state.guard.root.path();
             let is_moved =
-                self.aimed.get(&root).map(|(aimed, _)| *aimed) != root.metadata().ok().as_ref().map(Identity::of);
+                self.aimed.get(&root).map(|(aimed, _)| *aimed) != root.stat().ok().as_ref().map(Identity::of);
             if renamed.swap(false, Ordering::Relaxed) || is_moved || self.watcher.is_none() {
                 palaces = self.palaces();
                 // What came before the new directories were watched has to be found too.
@@ -114,13 +115,17 @@ impl Follower {
         // One that does not exist shows up in the nearest that does.
         let top = root.path().ancestors().find(|dir| dir.is_dir()).map(Path::to_owned).unwrap_or_default();
         let above = places.iter().flat_map(|place| place.ancestors().skip(1)).filter(|dir| dir.starts_with(&top));
-        let all = above.map(|dir| (dir, RecursiveMode::NonRecursive));
-        let all = all.chain(places.iter().map(|place| (place.as_path(), RecursiveMode::Recursive)));
+        let mut all = Vec::from_iter(above.map(|dir| (dir, RecursiveMode::NonRecursive)));
+        all.extend(places.iter().map(|place| (place.as_path(), RecursiveMode::Recursive)));
+        if cfg!(windows) {
+            // A watch is an open handle, which keeps the directories above it from being renamed.
+            all = vec![(&top, if top == root.path() { RecursiveMode::Recursive } else { RecursiveMode::NonRecursive })];
+        }
         let identify = |(dir, mode): (&Path, _)| {
-            let meta = dir.symlink_metadata().ok().filter(|meta| meta.is_dir() && meta.links() > 0)?;
+            let meta = dir.lstat().ok().filter(|meta| meta.is_dir() && meta.links() > 0)?;
             Some((dir.to_owned(), (Identity::of(&meta), mode)))
         };
-        let wanted: BTreeMap<_, _> = all.filter_map(identify).collect();
+        let wanted: BTreeMap<_, _> = all.into_iter().filter_map(identify).collect();
         self.aimed.retain(|dir, how| wanted.get(dir) == Some(how) || (watcher.unwatch(dir), false).1);
         let new: Vec<_> = wanted.into_iter().filter(|(dir, _)| !self.aimed.contains_key(dir)).collect();
         for (dir, how) in &new {

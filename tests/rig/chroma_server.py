@@ -8,7 +8,6 @@ import contextlib
 import importlib
 import json
 import os
-import resource
 import signal
 import socket
 import sys
@@ -150,6 +149,8 @@ class Client:
 
 
 def converse(connection):
+    import resource  # Windows has none, and uses `Client` alone.
+
     # A damaged link file can grow until the disk is full.
     resource.setrlimit(resource.RLIMIT_FSIZE, (4 << 30, 4 << 30))
     client, stream = Client(), connection.makefile("rw")

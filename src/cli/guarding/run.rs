@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, ensure};
 
@@ -11,13 +11,13 @@ use super::settings::Settings;
 use super::start;
 use crate::cli::{Exit, output};
 use crate::mempalace;
-use crate::os::{disk, file, processes};
+use crate::os::{disk, file, processes, service};
 
 /// Make sure that the palace is guarded, and then become COMMAND.
 ///
-/// The command keeps this process's id, standard streams and signals, and its exit status is the command's own. Nothing
-/// is written to standard output, so it can wrap `mempalace-mcp` in an editor's settings. It mounts where it
-/// can, and otherwise starts a watcher. The guard stays afterwards.
+/// The command keeps this process's standard streams and signals, and except on Windows its id. The exit status is the
+/// command's own. Nothing is written to standard output, so it can wrap `mempalace-mcp` in an editor's settings. It mounts
+/// where it can, and otherwise starts a watcher. The guard stays afterwards.
 #[derive(clap::Args)]
 #[command(
     after_help = "Exit codes: the command's own; 125 could not guard the palace, 126 could not run it, 127 not found."
@@ -38,7 +38,7 @@ impl Run {
             output::complain(&error);
             return Ok(Exit::Unguarded);
         }
-        let error = processes::exec(Command::new(&self.command[0]).args(&self.command[1..]));
+        let error = processes::exec(processes::program(&self.command[0]).args(&self.command[1..]));
         let exit = if error.kind() == ErrorKind::NotFound { Exit::NotFound } else { Exit::NotRunnable };
         output::complain(&anyhow::Error::new(error).context(format!("cannot run {}", self.command[0].display())));
         Ok(exit)
@@ -64,7 +64,7 @@ impl Run {
     }
 
     fn mount(&self, palace: Option<PathBuf>) -> anyhow::Result<()> {
-        let mut mount = Command::new(std::env::current_exe()?);
+        let mut mount = service::by_own_path()?;
         mount.args(["mount", "--or-watch", "--lenient"]).args(self.settings.given()).arg("--").args(&self.dir);
         mount.envs(palace.map(|palace| ("MEMPALACE_PALACE_PATH", palace))).stdin(Stdio::null()).stdout(Stdio::null());
         let status = mount.status().context("cannot start the guard")?;

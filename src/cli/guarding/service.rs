@@ -1,10 +1,14 @@
 //! `palacefs service`.
 
-use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+mod launchd;
+mod logon_task;
+mod manager;
+mod systemd;
 
-use anyhow::{Context, ensure};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use manager::{Job, Manager};
 
 use super::mount::Unmount;
 use super::settings::Settings;
@@ -15,10 +19,17 @@ use crate::cli::output::{clean, note, say};
 use crate::daemon::control::{self, FrontEnd};
 use crate::os::removal::{Requested, remove};
 
-const UNIT: &str = "palacefs.service";
-const TEMPLATE: &str = include_str!("../../../mount-scripts/palacefs.service");
+const MANAGER: &dyn Manager = if cfg!(windows) {
+    &logon_task::Scheduler
+} else if cfg!(target_os = "macos") {
+    &launchd::Launchd
+} else {
+    &systemd::Systemd
+};
 
-/// Keep the palace guarded by a systemd user unit, from login on and after a crash: by a mount, or else by a watcher.
+/// Keep the palace guarded from login on and after a crash: by a mount, or else by a watcher.
+///
+/// The unit is a systemd user unit on Linux, a launchd agent on macOS, and a task at logon on Windows.
 #[derive(clap::Subcommand)]
 #[command(after_help = "Exit codes: 0 done, 1 the unit is written but not running as written, 2 it could not start.")]
 pub enum Service {
@@ -47,77 +58,29 @@ impl Service {
     }
 }
 
-fn unit_path() -> anyhow::Result<PathBuf> {
-    let configured = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
-    let config = configured
-        .or_else(|| Some(std::env::home_dir()?.join(".config")))
-        .context("there is no home directory; set HOME")?;
-    Ok(config.join("systemd/user").join(UNIT))
-}
-
 fn install(dir: Option<&Path>, settings: &Settings) -> anyhow::Result<Exit> {
     let Placement { root, palace, .. } = start::place(dir)?;
     start::create_root(&root)?;
-    // The service has none of this shell's variables, so it is told the palace and the directories outright.
-    let mut words = vec![std::ffi::OsString::from("/usr/bin/env")];
-    words.extend(
-        palace
-            .filter(|palace| palace.starts_with(&root))
-            .map(|palace| [OsStr::new("MEMPALACE_PALACE_PATH="), palace.as_ref()].into_iter().collect()),
-    );
-    for name in ["XDG_DATA_HOME", "XDG_CONFIG_HOME", "MEMPALACE_CONFIG_DIR"] {
-        words
-            .extend(std::env::var_os(name).map(|value| [name.as_ref(), OsStr::new("="), &value].into_iter().collect()));
-    }
-    let binary = std::env::current_exe()?;
-    ensure!(
-        !binary.as_os_str().as_encoded_bytes().contains(&b'='),
-        "{} cannot be named in a unit, for the = in it; move it",
-        binary.display()
-    );
-    words.push(binary.into());
-    let command = |arguments: &[String]| {
-        let arguments = arguments.iter().map(OsStr::new).chain([root.as_os_str()]);
-        words.iter().map(AsRef::as_ref).chain(arguments).map(quote).collect::<Vec<_>>().join(" ")
-    };
-    let line = |line: &str| match line.split_once('=') {
-        Some(("ExecStart", _)) => format!(
-            "ExecStart={}\n",
-            command(&[vec!["mount".into(), "--foreground".into(), "--or-watch".into()], settings.given()].concat())
-        ),
-        Some(("ExecStopPost", _)) => format!("ExecStopPost=-{}\n", command(&["unmount".into(), "--after-stop".into()])),
-        _ => format!("{line}\n"),
-    };
-    let unit: String = TEMPLATE.lines().map(line).collect();
-
-    let path = unit_path()?;
+    let palace = palace.filter(|palace| palace.starts_with(&root));
+    let job = Job { binary: std::env::current_exe()?, root, palace, flags: settings.given() };
+    let (unit, path, root) = (MANAGER.unit(&job)?, MANAGER.path()?, &job.root);
     let had_unit = path.exists();
     let write = || std::fs::create_dir_all(path.parent().unwrap_or(&path)).and_then(|()| std::fs::write(&path, unit));
     write().with_context(|| format!("cannot write {}", path.display()))?;
     say(clean(format_args!("wrote {}, which guards {}", path.display(), root.display())));
-    if let Err(error) = systemctl(&["daemon-reload"]) {
-        note(clean(format_args!(
-            "it is not running ({error:#}); in a login session, run `systemctl --user enable --now {UNIT}`"
-        )));
+    if let Err(error) = MANAGER.register(&path) {
+        note(clean(format_args!("it is not running ({error:#}); {}", MANAGER.advice())));
         return Ok(Exit::Attention);
     }
-    // Not by systemd, which would kill a daemon whose palace is in use.
-    if control::find(&root)
+    // Not by the manager, which would kill a daemon whose palace is in use.
+    if control::find(root)
         .map(|running| running.status())
         .transpose()?
         .is_some_and(|status| status.flags != settings.effective())
     {
-        stop_guard(&root).context("the guard has other settings, and keeps them until this command is run again")?;
+        stop_guard(root).context("the guard has other settings, and keeps them until this command is run again")?;
     }
-    let start = || {
-        if had_unit && control::find(&root).is_none() {
-            systemctl(&["enable", UNIT])?;
-            systemctl(&["restart", UNIT])?;
-        }
-        systemctl(&["enable", "--now", UNIT])?;
-        systemctl(&["is-active", UNIT])
-    };
-    start().context("the unit did not start; `journalctl --user -u palacefs` says why")?;
+    MANAGER.start(&job, &path, had_unit && control::find(root).is_none())?;
     say("it is enabled and running");
     Ok(Exit::Done)
 }
@@ -136,57 +99,13 @@ pub fn stop_guard(root: &Path) -> anyhow::Result<()> {
 
 /// Returns whether there was a unit.
 pub fn uninstall() -> anyhow::Result<bool> {
-    let path = unit_path()?;
+    let path = MANAGER.path()?;
     if !path.exists() {
         return Ok(false);
     }
-    // Without waiting: a daemon whose palace is in use goes on serving until systemd's time is up.
-    if let Err(error) = systemctl(&["disable", "--now", "--no-block", UNIT]) {
-        note(clean(format_args!("the unit was not stopped ({error:#})")));
-    }
-    remove(&path.with_file_name("default.target.wants").join(UNIT), &Requested)?;
-    remove(&path, &Requested).with_context(|| format!("cannot remove {}", path.display()))?;
-    let _ = systemctl(&["daemon-reload"]);
+    MANAGER.unregister(&path, &|| {
+        remove(&path, &Requested).with_context(|| format!("cannot remove {}", path.display()))
+    })?;
     say(clean(format_args!("removed {}", path.display())));
     Ok(true)
-}
-
-fn systemctl(arguments: &[&str]) -> anyhow::Result<()> {
-    let output = Command::new("systemctl")
-        .arg("--user")
-        .args(arguments)
-        .stdin(Stdio::null())
-        .output()
-        .context("cannot run systemctl")?;
-    ensure!(output.status.success(), "systemctl: {}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(())
-}
-
-/// One word of a unit's command line, in which systemd would otherwise expand `%` and `$`.
-fn quote(word: &OsStr) -> String {
-    let mut quoted = String::from('"');
-    for chunk in word.as_encoded_bytes().utf8_chunks() {
-        for character in chunk.valid().chars() {
-            match character {
-                '%' | '$' | '\\' => quoted.extend([character; 2]),
-                '"' | '\0'..' ' | '\x7f' => quoted += &format!("\\x{:02x}", u32::from(character)),
-                _ => quoted.push(character),
-            }
-        }
-        quoted.extend(chunk.invalid().iter().map(|byte| format!("\\x{byte:02x}")));
-    }
-    quoted + "\""
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_path_stays_one_literal_word() {
-        assert_eq!(
-            quote(crate::os::file::name_from_bytes(b"/a b%h$X\"\\\n\xc3\xa9\xff")),
-            r#""/a b%%h$$X\x22\\\x0aé\xff""#
-        );
-    }
 }

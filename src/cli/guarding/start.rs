@@ -160,7 +160,7 @@ impl Start {
             service::detach()?;
             let arguments = |after: Option<&str>| self.arguments(wanted, "--supervised", at, after);
             let is_lost = || Ok(!mount::clear_dead(root)?.is_empty() || front_end == FrontEnd::Watcher);
-            return supervisor::supervise(root, after.as_deref(), &arguments, &is_lost).map(Exit::of);
+            return supervisor::supervise(root, front_end, after.as_deref(), &arguments, &is_lost).map(Exit::of);
         }
         if !self.supervised && create_root(root)? {
             self.tell(format!("there is no palace yet; created {} for it", root.display()));

@@ -1,7 +1,7 @@
 //! `palacefs status`.
 
 use std::collections::BTreeMap;
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,7 @@ use crate::daemon::control::{self, DaemonStatus, FrontEnd};
 use crate::daemon::request::Request;
 use crate::guard::PalaceStatus;
 use crate::heal::database;
+use crate::os::locks::{self, Lock};
 use crate::os::processes::Pid;
 use crate::os::retry;
 use crate::snapshot::alarm::Alarm;
@@ -114,8 +115,8 @@ fn gather(root: &Path) -> anyhow::Result<Report> {
         None => {
             let palaces = names::find_any_palaces(root).iter().map(|path| PalaceStatus::at(path, false)).collect();
             let lingering = "a daemon that was unmounted lazily keeps the databases locked; stop the programs that still have them open";
-            let is_held = |dir: File| matches!(dir.try_lock_shared(), Err(TryLockError::WouldBlock));
-            let is_free = || !File::open(root).is_ok_and(is_held) || control::find(root).is_some();
+            let is_held = |dir: File| matches!(Lock::Shared.try_take(&dir), Ok(false));
+            let is_free = || !locks::for_dir(root).is_ok_and(is_held) || control::find(root).is_some();
             // One that is just starting or ending holds it for a moment.
             let mut problems = Vec::from_iter((!retry(&[100, 400, 1000], is_free)).then(|| lingering.into()));
             let cure = "Chroma keeps its whole queue until `palacefs watch` or `palacefs unwatch` is run";

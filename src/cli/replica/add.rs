@@ -96,7 +96,7 @@ impl Add {
             note("these credentials are temporary; when they have expired, run this again with new ones");
         }
         if let Address::Directory(dir) = address
-            && dir.metadata().ok().zip(disk_of(home)).is_some_and(|(meta, own)| meta.device() == own)
+            && dir.stat().ok().zip(disk_of(home)).is_some_and(|(meta, own)| meta.device() == own)
         {
             note(clean(format_args!("{address} is on the ledger's own disk, and goes with it unless it is synced")));
         }
@@ -105,7 +105,7 @@ impl Add {
 }
 
 fn disk_of(home: &Home) -> Option<u64> {
-    home.dir().ancestors().find_map(|dir| dir.metadata().ok()).map(|meta| meta.device())
+    home.dir().ancestors().find_map(|dir| dir.stat().ok()).map(|meta| meta.device())
 }
 
 /// There it would be taken for one of MemPalace's files, and be sent to itself.

@@ -7,6 +7,7 @@ use fastrand::Rng;
 
 use super::chroma::{Chroma, GEOMETRY, IndexFiles, METADATA, SEGMENT};
 use crate::chroma::names::Part;
+use crate::os::disk;
 use crate::os::removal::{Scratch, remove};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,7 +30,7 @@ pub fn inflict(chroma: &Chroma, target: Target, old_indexes: &[IndexFiles], rand
         }
         (Target::Index, 5) if segment.exists() => {
             let name = format!("{SEGMENT}.drift-20260101-000000.{}", random.u32(..));
-            fs::rename(&segment, chroma.dir().join(name)).unwrap();
+            disk::rename(&segment, chroma.dir().join(name)).unwrap();
             "a quarantine".into()
         }
         (Target::Index, 6 | 7) if let Some(old) = random.choice(old_indexes) => {

@@ -1,7 +1,7 @@
 //! A palace, its guard and its processes, beside a map of what they were told to hold.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use crate::chroma::vector::Space;
 use crate::guard::{self, Caller, End, Guard, Host, Options, PalaceGuard, background};
 use crate::heal::report::{CollectionReport, Status};
 use crate::heal::{PalaceContext, RepairMode, heal_palace};
+use crate::os::disk;
 use crate::sqlite::Direct;
 use crate::store::State;
 use crate::store::audit::Verdict;
@@ -111,7 +112,7 @@ impl World {
     pub fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
         let (caller, dir, mut outcome) = (self.newcomer(), self.chroma.dir().to_owned(), None);
         let end = |name: &str, leaves| End { palace: self.guard.clone(), name: name.into(), leaves, arrives: !leaves };
-        let perform = || fs::rename(dir.join(from), dir.join(to));
+        let perform = || disk::rename(dir.join(from), dir.join(to));
         guard::rename(caller, [end(from, true), end(to, false)], perform, |answer| outcome = Some(answer));
         outcome.unwrap()
     }

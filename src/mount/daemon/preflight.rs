@@ -1,6 +1,6 @@
 //! What must hold before a mount. Each refusal names the cause and the cure.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use crate::daemon::control;
 use crate::guard::PalaceGuard;
 use crate::mount::host::Mount;
 use crate::os::holders::{self, Holder};
+use crate::os::locks::Lock;
 use crate::os::processes::{self, Busy};
 use crate::os::{disk, mounts, retry};
 
@@ -24,7 +25,7 @@ pub fn clear_dead(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     while let Some(mount) = control::find(path).filter(control::Running::is_dead) {
         // Two commands that find the same dead mount must not both unmount, or the second would take the new one.
         let parent = File::open(mount.root.parent().unwrap_or(&mount.root)).ok();
-        parent.as_ref().map(|dir| retry(&[10; 500], || dir.try_lock().is_ok()));
+        parent.as_ref().map(|dir| retry(&[10; 500], || Lock::Exclusive.try_take(dir).unwrap_or(false)));
         if control::find(path).as_ref() == Some(&mount) {
             detach(&mount.root, UnmountMode::Lazy)
                 .with_context(|| format!("cannot clear the dead mount on {}", mount.root.display()))?;
@@ -124,7 +125,7 @@ pub fn require_memory(palaces: &[Arc<PalaceGuard>]) -> anyhow::Result<()> {
 /// After the mount: nobody has a covered database open, and no unmounted `palacefs heal` is at work.
 pub fn require_no_bypass(root: &Path, palaces: &[Arc<PalaceGuard>], databases: &[PathBuf]) -> anyhow::Result<()> {
     for palace in palaces {
-        if File::open(palace.dir()).is_ok_and(|dir| matches!(dir.try_lock(), Err(TryLockError::WouldBlock))) {
+        if File::open(palace.dir()).is_ok_and(|dir| matches!(Lock::Exclusive.try_take(&dir), Ok(false))) {
             bail!(Busy(format!("another palacefs command is working on {}; let it finish", palace.path().display())));
         }
     }

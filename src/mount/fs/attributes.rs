@@ -13,6 +13,7 @@ use nix::sys::time::TimeSpec;
 use super::files::Handle;
 use super::{Passthrough, file_attr};
 use crate::os::disk::path_of;
+use crate::os::file::Stat;
 
 #[derive(Clone, Copy)]
 pub struct Changes {
@@ -72,7 +73,7 @@ impl Passthrough {
                 UtimensatFlags::FollowSymlink,
             )?;
         }
-        let meta = file.metadata()?;
+        let meta = file.stat()?;
         self.nodes.restamp(id, &meta);
         file_attr(id, &meta)
     }

@@ -21,6 +21,7 @@ use crate::guard::{End, PalaceGuard};
 use crate::mempalace::files::bears_on_data;
 use crate::mount::host;
 use crate::os::disk::path_of;
+use crate::os::file::Stat;
 
 /// Everything but segments changes only through the mount, where the kernel sees it.
 pub const LONG: Duration = Duration::from_secs(3600);
@@ -142,7 +143,7 @@ impl Passthrough {
         let swap = flags.contains(RenameFlags::RENAME_EXCHANGE);
         let (source, target) = (self.directory_at(from), self.directory_at(to));
         let moved =
-            [&source, &target].into_iter().flatten().filter_map(|dir| self.mount.guard.known(&dir.metadata().ok()?));
+            [&source, &target].into_iter().flatten().filter_map(|dir| self.mount.guard.known(&dir.stat().ok()?));
         let moved: Vec<_> = moved.inspect(|palace| palace.save_rows(None)).collect();
         let rename = || {
             self.nodes.rename(from, to, swap, || {

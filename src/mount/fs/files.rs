@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::{Passthrough, errno};
 use crate::guard::{IndexFile, OpenHandle, PalaceGuard};
 use crate::os::disk::path_of;
+use crate::os::file::Stat;
 use crate::os::processes::Pid;
 
 pub enum Handle {
@@ -105,7 +106,7 @@ impl Passthrough {
             (Handle::Index(index), Some(file)) => {
                 index.will_write();
                 file.write_all_at(bytes, offset)?;
-                self.nodes.restamp(id, &file.metadata()?);
+                self.nodes.restamp(id, &file.stat()?);
             }
             (_, file) => {
                 if let Handle::File { commits: Some(Commits { palace, is_log: true, .. }), .. } = handle
@@ -128,7 +129,7 @@ impl Passthrough {
     pub(super) fn release(&self, id: INodeNo, handle: FileHandle) {
         let handle = self.handles.remove(&handle);
         if let Some(Handle::File { file, .. }) = handle.as_ref().map(|(_, handle)| &**handle) {
-            self.nodes.leave(id, file.metadata().ok());
+            self.nodes.leave(id, file.stat().ok());
         }
     }
 

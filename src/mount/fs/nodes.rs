@@ -4,7 +4,7 @@
 //! real inode number wherever that is free, which keeps `st_ino` the same with and without the mount.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::chroma::SegmentId;
 use crate::chroma::names::Part;
 use crate::guard::Private;
 use crate::os::disk::{Stamp, if_found};
-use crate::os::file::{FileId, Stat};
+use crate::os::file::{FileId, Meta, Stat};
 
 /// A name in a directory, as it is on disk.
 pub type Link = (INodeNo, OsString);
@@ -57,7 +57,7 @@ struct Node {
 
 impl Node {
     /// One that the kernel is about to be told of, and that has no name yet.
-    fn new(held: Option<Arc<File>>, meta: &Metadata, kind: NodeKind) -> Self {
+    fn new(held: Option<Arc<File>>, meta: &Meta, kind: NodeKind) -> Self {
         Self { key: meta.id(), kind, written: false, handles: 0, seen: seen(meta), lookups: 1, links: Vec::new(), held }
     }
 }
@@ -81,7 +81,7 @@ pub struct Nodes {
     table: RwLock<Table>,
 }
 
-fn seen(meta: &Metadata) -> Seen {
+fn seen(meta: &Meta) -> Seen {
     (meta.len(), meta.mtime(), meta.mtime_nsec())
 }
 
@@ -103,7 +103,7 @@ fn segment_named(name: &OsStr) -> Option<SegmentId> {
 
 impl Nodes {
     pub fn new(root: Arc<File>) -> io::Result<Self> {
-        let meta = root.metadata()?;
+        let meta = root.stat()?;
         let node = Node::new(Some(root.clone()), &meta, NodeKind::Ordinary);
         let table = Table { nodes: FxHashMap::from_iter([(INodeNo::ROOT, node)]), ..Table::default() };
         Ok(Self { root, device: meta.dev(), blank: Arc::new(blank()?), table: RwLock::new(table) })
@@ -146,7 +146,7 @@ impl Nodes {
         if table.index_place(link).is_none() {
             return node.kind == NodeKind::Ordinary;
         }
-        let found = table.locate(link.0).and_then(|dir| child(&dir, &link.1)?.metadata());
+        let found = table.locate(link.0).and_then(|dir| child(&dir, &link.1)?.stat());
         found.is_ok_and(|meta| node.kind == NodeKind::IndexFile(Stamp::of(&meta)))
     }
 
@@ -155,7 +155,7 @@ impl Nodes {
     /// open at once would not share their locks.
     pub fn enter(&self, id: INodeNo) -> bool {
         let mut table = self.table.write();
-        let found = if_found(table.locate(id).and_then(|file| file.metadata()));
+        let found = if_found(table.locate(id).and_then(|file| file.stat()));
         let Some(node) = table.nodes.get_mut(&id) else { return true };
         let is_changed = found.is_ok_and(|found| {
             found.is_none_or(|meta| meta.id() != node.key || (node.handles == 0 && seen(&meta) != node.seen))
@@ -177,7 +177,7 @@ impl Nodes {
     }
 
     /// Counts one handle less. `meta` is the file as that handle leaves it.
-    pub fn leave(&self, id: INodeNo, meta: Option<Metadata>) {
+    pub fn leave(&self, id: INodeNo, meta: Option<Meta>) {
         self.table.write().nodes.entry(id).and_modify(|node| {
             node.handles = node.handles.saturating_sub(1);
             node.seen = meta.as_ref().map_or(node.seen, seen);
@@ -185,7 +185,7 @@ impl Nodes {
     }
 
     /// Whether the page cache of an index file's node can only hold bytes of this very file.
-    pub fn may_cache(&self, id: INodeNo, file: &Metadata) -> bool {
+    pub fn may_cache(&self, id: INodeNo, file: &Meta) -> bool {
         self.table
             .read()
             .nodes
@@ -201,7 +201,7 @@ impl Nodes {
     }
 
     /// The kernel has seen this change to a file, so its node can stay.
-    pub fn restamp(&self, id: INodeNo, meta: &Metadata) {
+    pub fn restamp(&self, id: INodeNo, meta: &Meta) {
         if let Some(node) = self.table.write().nodes.get_mut(&id).filter(|node| node.key == meta.id()) {
             node.seen = seen(meta);
             if matches!(node.kind, NodeKind::IndexFile(_)) {
@@ -211,10 +211,10 @@ impl Nodes {
     }
 
     /// Finds a name, and counts one more reference by the kernel.
-    pub fn look_up(&self, link: &Link) -> io::Result<(INodeNo, Metadata)> {
+    pub fn look_up(&self, link: &Link) -> io::Result<(INodeNo, Meta)> {
         let table = self.table.upgradable_read();
         let file = child(&*table.locate(link.0)?, &link.1)?;
-        let meta = file.metadata()?;
+        let meta = file.stat()?;
         let is_index_file = meta.is_file() && table.index_place(link).is_some();
         let kind = if is_index_file { NodeKind::IndexFile(Stamp::of(&meta)) } else { NodeKind::Ordinary };
         let fits = |id: &INodeNo| {
@@ -228,8 +228,7 @@ impl Nodes {
         let same_file = |id: &INodeNo| {
             // The number of an inode that is open cannot have passed to another file.
             let is_open = table.nodes.get(id).is_some_and(|node| node.handles > 0);
-            fits(id)
-                && (is_open || table.locate(*id).and_then(|file| file.metadata()).is_ok_and(|m| m.id() == meta.id()))
+            fits(id) && (is_open || table.locate(*id).and_then(|file| file.stat()).is_ok_and(|m| m.id() == meta.id()))
         };
         let known = table
             .by_link
@@ -255,14 +254,14 @@ impl Nodes {
     }
 
     /// A new node for an index file, which no later lookup of its name finds.
-    pub fn look_up_private(&self, link: &Link, private: Private) -> io::Result<(INodeNo, Metadata)> {
+    pub fn look_up_private(&self, link: &Link, private: Private) -> io::Result<(INodeNo, Meta)> {
         let real = child(&*self.locate(link.0)?, &link.1)?;
-        let (kind, file) = match (real.metadata()?, private) {
+        let (kind, file) = match (real.stat()?, private) {
             (meta, _) if !meta.is_file() => return self.look_up(link),
             (meta, Private::Copy) => (NodeKind::IndexFile(Stamp::of(&meta)), Arc::new(real)),
             (_, Private::Scratch) => (NodeKind::Scratch, self.blank.clone()),
         };
-        let meta = file.metadata()?;
+        let meta = file.stat()?;
         let node = Node { links: vec![link.clone()], ..Node::new(Some(file), &meta, kind) };
         Ok((self.table.write().insert(None, node), meta))
     }
@@ -274,8 +273,8 @@ impl Nodes {
     }
 
     /// A node for a file that has no name on disk.
-    pub fn adopt(&self, file: File, retired: bool) -> io::Result<(INodeNo, Metadata)> {
-        let meta = file.metadata()?;
+    pub fn adopt(&self, file: File, retired: bool) -> io::Result<(INodeNo, Meta)> {
+        let meta = file.stat()?;
         let kind = if retired { NodeKind::Retired } else { NodeKind::Ordinary };
         let mut table = self.table.write();
         let real = (meta.dev() == self.device).then(|| meta.ino());

@@ -21,6 +21,7 @@ use crate::mempalace::files::bears_on_data;
 use crate::mount::host;
 use crate::mount::sql_worker::is_worker;
 use crate::os::disk::path_of;
+use crate::os::file::Stat;
 use crate::os::processes::Pid;
 
 /// A request to open a file, or to create and open one.
@@ -139,7 +140,7 @@ impl Passthrough {
                 None
             }
             (Target::Existing(id), Some(file)) if open.flags & libc::O_TRUNC != 0 => {
-                self.nodes.restamp(*id, &file.metadata()?);
+                self.nodes.restamp(*id, &file.stat()?);
                 None
             }
             (Target::Existing(_), _) => None,
@@ -183,7 +184,7 @@ impl Passthrough {
     /// Chroma reads an index 4 KiB at a time.
     fn may_cache_index(&self, open: &Open, file: &File) -> io::Result<bool> {
         let Target::Existing(id) = open.target else { return Ok(false) };
-        Ok(open.flags & libc::O_ACCMODE == libc::O_RDONLY && self.nodes.may_cache(id, &file.metadata()?))
+        Ok(open.flags & libc::O_ACCMODE == libc::O_RDONLY && self.nodes.may_cache(id, &file.stat()?))
     }
 
     /// `index_link` is for what is named like an index file, in a directory that is no palace yet.
