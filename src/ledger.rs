@@ -203,7 +203,7 @@ impl Ledger {
             None => {
                 self.home.create()?;
                 let file = disk::options().write(true).create(true).truncate(false).open(path)?;
-                self.home.files().apply(&file).map(|()| file)?
+                self.home.files().apply(&file, path).map(|()| file)?
             }
         };
         // Its holder may have been stopped, and must not stop the guard.

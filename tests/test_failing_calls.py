@@ -414,9 +414,11 @@ class Trial:
                     file.write(data)
                 os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
 
-    def run(self, *options):
+    def run(self, traced, *options):
         self.reset()
         trace = self.case.scratch / "trace"
+        # strace stops a new thread at every call until it has made a traced one, and each thread starts with this.
+        options = ["-e", f"trace={traced},set_robust_list", *options]
         command = ["strace", "-f", "--seccomp-bpf", "-qq", "-y", "-s0", "-o", trace, *options, BINARY]
         done = subprocess.run(
             [*command, *self.case.command], capture_output=True, text=True, env=self.rig.env, timeout=PATIENCE
@@ -444,7 +446,7 @@ class Trial:
         names, results = [], []
         for again in (False, True):
             time.sleep(again * (1.01 - time.time() % 1))
-            done, calls = self.run("-e", "trace=%file,%desc")
+            done, calls = self.run("%file,%desc")
             names.append({name for call in calls for path in call.paths for name in path.split("/")})
             results.append(tree(self.home))
         self.lasting = names[0] & names[1] | {name for path in self.start for name in path.split("/")}
@@ -464,7 +466,7 @@ class Trial:
             for call in earlier
         )
         fault = f"inject={target.name}:error={'ENOSPC' if target.name in NEED_SPACE else 'EIO'}:when={when}"
-        done, calls = self.run("-e", f"trace={target.name}", "-e", fault, *(["-P", path] if path else []))
+        done, calls = self.run(target.name, "-e", fault, *(["-P", path] if path else []))
         return done, self.identify(calls)
 
     def steady(self, contents):
@@ -595,7 +597,7 @@ def test_no_failing_call_loses_anything_or_passes_for_success(workplace, name, p
             if wanted.identity in reached or any(call.thread != calls[0].thread for call in failed):
                 break
             if not any(call.identity == wanted.identity for call in calls):
-                calls = trial.identify(trial.run("-e", f"trace={wanted.name}")[1])
+                calls = trial.identify(trial.run(wanted.name)[1])
             if not (target := next((call for call in calls if call.identity == wanted.identity), None)):
                 break
 

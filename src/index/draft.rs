@@ -65,7 +65,7 @@ impl Draft {
             remove(&dir, &Scratch)?;
         }
         dir_access.ensure_dir(&dir)?;
-        dir_access.apply(&disk::options().open(&dir)?)?;
+        dir_access.apply(&disk::options().open(&dir)?, &dir)?;
         hand_over_strays(&dir, live);
         Ok(Self { dir, live: live.to_owned(), access, written: Vec::new(), kept: false })
     }
@@ -103,7 +103,7 @@ impl Draft {
             }
             None => copy_differences(&base.data, &spare, len)?,
         }
-        self.access.apply(&spare)?;
+        self.access.apply(&spare, &self.dir.join(Part::Data.name()))?;
         self.written.push(spare.try_clone()?);
         Ok(spare)
     }

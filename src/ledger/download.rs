@@ -15,7 +15,7 @@ const DIR: &str = "downloads";
 
 pub struct Download {
     home: Home,
-    _lock: File,
+    lock: File,
 }
 
 impl Download {
@@ -26,7 +26,7 @@ impl Download {
         let dir = location.reach(base).join(DIR).join(Home::key(palace));
         Access::own().with_mode(0o700).ensure_dirs(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
         let home = Home::at(&dir)?;
-        Ok(Self { _lock: home.lock("download")?, home })
+        Ok(Self { lock: home.lock("download")?, home })
     }
 
     /// Those that are waiting for a restore to be run again.
@@ -61,6 +61,10 @@ impl Download {
     }
 
     pub fn remove(self) -> io::Result<()> {
-        remove(self.home.dir(), &Scratch)
+        // On Windows the lock's file can keep its name, and so the directory, until it is closed.
+        remove(self.home.dir(), &Scratch).or_else(|_| {
+            drop(self.lock);
+            remove(self.home.dir(), &Scratch)
+        })
     }
 }

@@ -157,9 +157,9 @@ impl Home {
     /// Waits for other processes that do the work of this name.
     pub fn lock(&self, work: &str) -> io::Result<File> {
         self.create()?;
-        let file =
-            disk::options().write(true).create(true).truncate(false).open(self.dir.join(format!("{work}.lock")))?;
-        self.files().apply(&file).and_then(|()| Lock::Exclusive.take(&file)).map(|()| file)
+        let path = self.dir.join(format!("{work}.lock"));
+        let file = disk::options().write(true).create(true).truncate(false).open(&path)?;
+        self.files().apply(&file, &path).and_then(|()| Lock::Exclusive.take(&file)).map(|()| file)
     }
 
     pub fn palace(&self) -> &Path {

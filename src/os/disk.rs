@@ -172,15 +172,16 @@ impl Access {
         Self { mode, ..self }
     }
 
-    pub fn apply(self, file: &File) -> io::Result<()> {
-        self.owner.take(file, self.mode)
+    /// `path` is the file's. Windows goes by that, and Unix by the open file.
+    pub fn apply(self, file: &File, path: &Path) -> io::Result<()> {
+        self.owner.take(file, path, self.mode)
     }
 
     /// A new, empty file in place of whatever had the name. Other links to the old file keep their bytes.
     pub fn create(self, path: &Path) -> io::Result<File> {
         remove(path, &Scratch)?;
         let file = options().write(true).create_new(true).open(path)?;
-        self.apply(&file)?;
+        self.apply(&file, path)?;
         Ok(file)
     }
 
@@ -188,7 +189,7 @@ impl Access {
     pub fn ensure_dir(self, path: &Path) -> io::Result<()> {
         match system::create_dir(path) {
             Ok(()) => {
-                self.apply(&options().open(path)?)?;
+                self.apply(&options().open(path)?, path)?;
                 sync_parent(path)
             }
             Err(_) if fs::symlink_metadata(path).is_ok_and(|meta| meta.is_dir()) => Ok(()),

@@ -115,6 +115,7 @@ def test_heal_and_snapshots_work_with_no_guard_and_wait_for_an_open_palace(home)
     for command in (["heal"], ["snapshot", "restore", "early"]):
         assert "is open in" in home.run(*command, exit=1).stderr
     holder.close()
+    home.run("heal")
     os.truncate(home.segment() / PICKLE, 1000)
     home.run("check", exit=1)
     home.run("heal")

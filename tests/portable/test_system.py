@@ -90,7 +90,7 @@ def test_the_ledger_is_private(home):
             assert path.stat().st_mode & 0o077 == 0, path
 
 
-@pytest.mark.skipif("PALACEFS_TEST_SERVICE" not in os.environ, reason="it would replace this user's real service")
+@pytest.mark.skipif(not os.environ.get("PALACEFS_TEST_SERVICE"), reason="it would replace this user's real service")
 def test_the_service_is_installed_guards_and_is_removed(home):
     try:
         assert "enabled and running" in home.run("service", "install", "--grace=2days").stdout

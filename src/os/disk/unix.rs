@@ -31,7 +31,7 @@ impl Owner {
         User(self.uid)
     }
 
-    pub fn take(self, file: &File, mode: u32) -> io::Result<()> {
+    pub fn take(self, file: &File, _: &Path, mode: u32) -> io::Result<()> {
         let meta = file.metadata()?;
         if Self::of(&meta) != self {
             // Only root can give a file away; anyone else keeps it.

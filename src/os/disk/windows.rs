@@ -31,8 +31,8 @@ impl Owner {
         User::own()
     }
 
-    pub fn take(self, file: &File, _: u32) -> io::Result<()> {
-        users::keep_private(&file::path_of(file))
+    pub fn take(self, _: &File, path: &Path, _: u32) -> io::Result<()> {
+        users::keep_private(&file::for_library(path))
     }
 }
 
