@@ -93,8 +93,18 @@ impl Guard {
         let covered = self.root.dir();
         let found = names::find_any_palaces(&covered).into_iter().filter(|dir| !names::is_palace(dir));
         let found = found.filter_map(|dir| Some(self.root.path().join(dir.strip_prefix(&covered).ok()?)));
-        let is_copy = |palace: &Path| names::looks_like_backup(palace.strip_prefix(self.root.path()).unwrap_or(palace));
-        found.filter(|palace| !is_copy(palace) || self.root.options.configured.as_ref() == Some(palace)).collect()
+        found.filter(|palace| !self.is_copy(palace) || self.root.options.configured.as_ref() == Some(palace)).collect()
+    }
+
+    fn is_copy(&self, palace: &Path) -> bool {
+        names::looks_like_backup(palace.strip_prefix(self.root.path()).unwrap_or(palace))
+    }
+
+    /// The palaces that are no backups, if this is a watcher with none in use. Unlike a mount it cannot see one being used.
+    pub fn overlooked(&self) -> Vec<PathBuf> {
+        let palaces = self.palaces();
+        let is_idle = self.root.is_watched() && !palaces.iter().any(|palace| palace.is_in_use());
+        palaces.iter().map(|palace| palace.path()).filter(|path| is_idle && !self.is_copy(path)).collect()
     }
 
     /// The palace that a directory is, if it is one.

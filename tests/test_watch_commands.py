@@ -1,8 +1,10 @@
 """Starting and stopping a watcher, and the choice between it and a mount."""
 
+import contextlib
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 
 import pytest
@@ -31,6 +33,23 @@ def test_exit_0_is_not_given_for_a_palace_that_is_not_protected(rig):
     rig.seed().sql("INSERT INTO migrations (dir, version, filename, sql, hash) VALUES ('sysdb', 99, 'later', '', '')")
     assert "does not know" in rig.run("watch", exit=1).stderr
     assert rig.purges()
+
+
+def test_exit_0_waits_for_a_database_that_is_locked_at_the_start(rig):
+    with contextlib.closing(sqlite3.connect(rig.seed().palace / "chroma.sqlite3", isolation_level=None)) as db:
+        db.execute("BEGIN IMMEDIATE")
+        watch = rig.spawn(BINARY, "watch", stdout=rig.log, stderr=rig.log)
+        until(lambda: "check the palace" in rig.run("log", exit=None).stdout, "the first attempt to fail")
+        assert watch.poll() is None and "yet to check" in rig.problems()
+    assert watch.wait(60) == 0 and b"drawer_249" in rig.ledger().read_bytes() and not rig.purges()
+
+
+def test_a_directory_whose_only_palace_is_not_in_use_is_not_called_protected(rig):
+    rig.palace = rig.seed().palace.rename(rig.root / "work")
+    assert f"run `palacefs watch {rig.palace}`" in rig.run("watch", rig.root, exit=1).stderr
+    assert "is not protected" in rig.problems()
+    rig.run("watch", rig.palace)
+    assert not rig.purges() and not rig.problems(exit=0)
 
 
 @pytest.mark.parametrize("command", ["unwatch", "uninstall", pytest.param("mount", marks=needs_a_mount)])

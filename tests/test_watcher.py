@@ -340,6 +340,61 @@ def test_a_palace_that_is_copied_in_slowly_is_left_alone_until_it_is_whole(rig):
     assert rig.segment().name in {Path(name).parts[0] for name in wanted}
 
 
+@pytest.mark.parametrize("is_new_file", [True, False])
+def test_a_database_whose_copying_stalls_is_left_to_its_copier(rig, is_new_file):
+    database = rig.seed().palace / "chroma.sqlite3"
+    rig.watch().crash()
+    earlier = database.read_bytes()
+    rig.client().put(250, 280).close()
+    later = database.read_bytes()
+    database.write_bytes(earlier)
+    rig.watch()
+    if is_new_file:
+        database.unlink()
+    with database.open("wb", buffering=0) as copy:
+        copy.write(later[: len(later) // 2])
+        until(lambda: "have it open" in rig.problems(exit=None), "the watcher to say why it waits")
+        copy.write(later[len(later) // 2 :])
+    rig.verdict()
+    assert not list(rig.palace.glob("*.damaged-*"))
+
+
+@pytest.mark.parametrize("stalls", [True, False])
+def test_an_index_that_arrives_under_other_names_after_its_database_is_used(rig, stalls):
+    source, segment = rig.seed().palace.with_name("source.backup"), rig.segment()
+    rig.palace.rename(source)
+    rig.watch()
+    segment.mkdir(parents=True)
+    shutil.copy(source / "chroma.sqlite3", rig.palace)
+    with (segment / ".data_level0.bin.Xq3z").open("wb", buffering=0) as draft:
+        if stalls:
+            until(lambda: rig.entries("healed"), "an index without the vectors")
+        for _ in range(0 if stalls else 20):
+            draft.write(bytes(100))
+            time.sleep(0.2)
+    assert stalls or rig.segment() == segment
+    os.unlink(draft.name)
+    shutil.copytree(source / segment.name, segment, dirs_exist_ok=True)
+    until(lambda: b"drawer_3" in (rig.segment() / PICKLE).read_bytes(), "the vectors to be taken in")
+    rig.verdict()
+
+
+def test_a_file_in_a_subdirectory_is_recorded_with_no_write_to_the_palace(rig):
+    notes = rig.seed().root / "agents/reviewer.json"
+    notes.parent.mkdir()
+    notes.write_text("first")
+    rig.watch()
+    (log,) = rig.ledger_dir().glob("00000000-*f.log")
+    time.sleep(1.5)
+    size = log.stat().st_size
+    notes.write_text("second")
+    until(lambda: log.stat().st_size > size, "the file to be recorded")
+    rig.crash()
+    shutil.rmtree(rig.root)
+    rig.run("restore", rig.palace)
+    assert notes.read_text() == "second"
+
+
 def test_snapshots_alarms_and_replicas_work(rig, store):
     rig.seed().watch("--snapshot-every=1s", f"--on-alarm=cat >>{rig.home}/alarms")
     store.add()

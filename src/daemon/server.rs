@@ -143,14 +143,23 @@ fn protect(state: &DaemonState, palace: Option<OsString>) -> Vec<String> {
     };
     let others = state.guard.other_palaces().into_iter();
     let others = others.map(|palace| format!("{} is no palace of Chroma, and gets snapshots alone", palace.display()));
-    state.guard.palaces().into_iter().filter(|palace| palace.is_in_use()).filter_map(problem).chain(others).collect()
+    let in_use = state.guard.palaces().into_iter().filter(|palace| palace.is_in_use());
+    in_use.filter_map(problem).chain(others).chain(overlooked(state)).collect()
+}
+
+fn overlooked(state: &DaemonState) -> impl Iterator<Item = String> {
+    state.guard.overlooked().into_iter().map(|palace| {
+        let command = format!("palacefs watch {}", processes::shell_word(&palace.to_string_lossy()));
+        format!("{} is not protected, since MemPalace is not set to use it; run `{command}`", palace.display())
+    })
 }
 
 fn status(state: &DaemonState) -> DaemonStatus {
     state.guard.look_again();
     let mut palaces: Vec<_> = state.guard.palaces().iter().map(|palace| palace.status()).collect();
     palaces.extend(state.guard.other_palaces().iter().map(|path| PalaceStatus::at(path, true)));
-    let problems = state.problems.lock().values().flatten().cloned().collect();
+    let mut problems = Vec::from_iter(overlooked(state));
+    problems.extend(state.problems.lock().values().flatten().cloned());
     DaemonStatus {
         pid: Pid::own(),
         heal: state.guard.root.options.heal,

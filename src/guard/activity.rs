@@ -61,6 +61,8 @@ pub enum Problem {
     Persist(SegmentId),
     Callers,
     OtherFiles,
+    /// Under a watcher: an admission has failed, or has been put off for long.
+    Unchecked,
     Background(&'static str),
 }
 
@@ -79,8 +81,12 @@ impl Problems {
         self.0.retain(|problem, _| match problem {
             Problem::Collection(id) | Problem::Ledger(id) => collections.iter().any(|live| live.id == *id),
             Problem::Persist(segment) => collections.iter().any(|live| live.segment == *segment),
-            Problem::Callers | Problem::OtherFiles | Problem::Background(_) => true,
+            Problem::Callers | Problem::OtherFiles | Problem::Unchecked | Problem::Background(_) => true,
         });
+    }
+
+    pub fn has(&self, problem: Problem) -> bool {
+        self.0.contains_key(&problem)
     }
 
     pub fn texts(&self) -> Vec<String> {

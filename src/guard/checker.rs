@@ -93,6 +93,19 @@ impl Checker {
     /// Makes every collection whole, or only reports it under `--no-heal`. `loading` is about to be read by Chroma.
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn admit(&mut self, turn: &mut Turn<'_>, by: Option<Pid>, loading: Option<SegmentId>) -> anyhow::Result<()> {
+        let palace = turn.palace;
+        let was_known = palace.is(Flags::ADMITTED) && !palace.is(Flags::REPLACED);
+        let outcome = self.try_to_admit(turn, by, loading);
+        let is_locked = outcome.as_ref().is_err_and(|error| matches!(error.downcast_ref(), Some(Error::Locked)));
+        // A mount has its gates, and lets no load in until an admission has worked.
+        if palace.root.is_watched() && !(was_known && is_locked) {
+            let problem = outcome.as_ref().err().map(|error| format!("the watcher has yet to check it: {error:#}"));
+            palace.activity().problems.report(Problem::Unchecked, problem);
+        }
+        outcome
+    }
+
+    fn try_to_admit(&mut self, turn: &mut Turn<'_>, by: Option<Pid>, loading: Option<SegmentId>) -> anyhow::Result<()> {
         let (palace, home) = (turn.palace, &turn.context.home);
         let is_first = !palace.is(Flags::ADMITTED);
         let is_unknown = palace.is(Flags::REPLACED)

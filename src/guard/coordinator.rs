@@ -270,7 +270,8 @@ impl Coordinator {
     pub fn protect(&self) -> anyhow::Result<()> {
         let palace = &self.palace;
         self.take_turn(GATE, &*palace.root.options.events, |turn, parts| {
-            if !palace.is(Flags::ADMITTED) || palace.is(Flags::REPLACED) {
+            let is_unchecked = palace.activity().problems.has(Problem::Unchecked);
+            if is_unchecked || !palace.is(Flags::ADMITTED) || palace.is(Flags::REPLACED) {
                 parts.checker.admit(turn, None, None)?;
             }
             catalogue::read(turn.context.db, Mode::Read)?.known()?;

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::activity::Flags;
+use super::activity::{Flags, Problem};
 use super::checker::Checker;
 use super::palace::{MEND_DELAY, QUIET};
 use super::schedule::Task;
@@ -37,10 +37,13 @@ impl Mender {
         if is_quiet && self.is_overwritten(turn)? {
             palace.database_replaced();
         }
+        let changed = palace.take_changed_directories();
+        palace.activity().segments.doubt_losses(&changed);
         let is_known = palace.is(Flags::ADMITTED) && !palace.is(Flags::REPLACED);
         match is_known.then(|| checker.is_whole(turn)) {
             Some(Ok(true)) => {
                 (self.suspect, self.failed_at) = (None, None);
+                palace.activity().problems.report(Problem::Unchecked, None);
                 (!is_quiet).then(|| palace.schedule.within(Task::Mend, 2 * QUIET));
                 return Ok(());
             }
@@ -59,6 +62,10 @@ impl Mender {
         let is_due = is_quiet || is_overdue || checker.collections().iter().any(|one| is_runaway(one.segment));
         let rest = self.failed_at.map_or(Duration::ZERO, |then| (then + patience / 4).saturating_duration_since(now));
         if !is_due || !rest.is_zero() {
+            if now >= *since + PATIENCE[0] && self.failed_at.is_none() {
+                let problem = "it has changes that could not be verified, and is mended at the next pause";
+                palace.activity().problems.report(Problem::Unchecked, Some(problem.into()));
+            }
             palace.schedule.set(Task::Mend, Some(rest.max(MEND_DELAY)));
             return Ok(());
         }

@@ -1,5 +1,6 @@
 //! One guarded palace: where it is, and who is using it. Nothing here waits for SQLite.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -150,6 +151,20 @@ impl Palace {
             self.schedule.within(Task::Mend, MEND_DELAY);
         }
         (changes.database || changes.files).then(|| self.root.note_change()).is_some()
+    }
+
+    /// The same for MemPalace's other files, of which those in subdirectories raise no event.
+    pub fn look_at_other_files(&self) {
+        let places = Places::of(&self.path(), &self.root.options.installation);
+        if self.observer.lock().look_at_other_files(&places) {
+            self.note_other_file(false);
+            self.root.note_change();
+        }
+    }
+
+    /// Its directories that the looks since the last call have found written to.
+    pub(super) fn take_changed_directories(&self) -> BTreeSet<String> {
+        std::mem::take(&mut self.observer.lock().changed)
     }
 
     /// Whether nothing has changed in it for a moment.

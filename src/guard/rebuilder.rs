@@ -32,11 +32,15 @@ impl Rebuilder {
         // A watcher cannot tell a database that is being copied in from one that was cut short.
         let is_watched = palace.root.is_watched();
         anyhow::ensure!(!is_watched || (!palace.look() && palace.is_quiet()), Error::Locked);
-        let database = palace.path().join(DATABASE);
-        let is_open = || holders::require_unused(&database, std::slice::from_ref(&database)).is_err();
-        // In WAL mode each connection holds a lock for as long as it is open.
-        let is_held = with_suffix(&turn.context.dir.join(DATABASE), "-shm").exists()
-            && if is_watched { is_open() } else { palace.activity().clients.users().len() > 0 };
+        let is_held = if is_watched {
+            // Nor can it tell a copy that has stalled from a Chroma.
+            let database = palace.path().join(DATABASE);
+            holders::require_unused(&database, std::slice::from_ref(&database)).is_err()
+        } else {
+            // In WAL mode each connection holds a lock for as long as it is open.
+            with_suffix(&turn.context.dir.join(DATABASE), "-shm").exists()
+                && palace.activity().clients.users().len() > 0
+        };
         anyhow::ensure!(!is_held, "{fault}; it is made again once the programs that have it open are restarted");
         let outcome = rebuild::replace_database(&mut turn.context);
         let (verdict, reason) = match &outcome {

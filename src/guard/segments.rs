@@ -1,11 +1,14 @@
 //! What is known of a palace's segments without looking at the disk.
 
+use std::collections::BTreeSet;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::chroma::Dialect;
 use crate::chroma::SegmentId;
 use crate::chroma::catalogue::Collection;
 use crate::chroma::index::Fingerprint;
+use crate::chroma::names;
 use crate::heal::seal::Seal;
 
 #[derive(Default)]
@@ -38,6 +41,13 @@ impl Segments {
 
     pub fn tamper(&mut self, segment: SegmentId) {
         self.tampered.insert(segment);
+    }
+
+    /// Has those diagnosed again that lack vectors, and that one of these other directories may now have them for.
+    pub fn doubt_losses(&mut self, directories: &BTreeSet<String>) {
+        let is_source = |name: &String, segment| names::comes_from(name, segment) && *name != segment.to_string();
+        let lacking = self.seals.values().flatten().filter(|seal| seal.lost > 0).map(|seal| seal.segment);
+        self.tampered.extend(lacking.filter(|segment| directories.iter().any(|name| is_source(name, *segment))));
     }
 
     pub fn is_tampered(&self, segment: SegmentId) -> bool {

@@ -34,7 +34,8 @@ impl PalaceStatus {
         let gated = activity.flags.intersects(Flags::OPENING | Flags::RENAMING);
         let mut problems = if status.in_use { activity.problems.texts() } else { Vec::new() };
         let is_unchecked = palace.root.is_watched() && status.in_use && !activity.flags.contains(Flags::ADMITTED);
-        problems.extend((is_unchecked && !gated).then(|| "the watcher has yet to check it".into()));
+        problems
+            .extend((is_unchecked && !gated && problems.is_empty()).then(|| "the watcher has yet to check it".into()));
         let (mut users, sessions) =
             (Vec::from_iter(activity.clients.users()), Vec::from_iter(activity.loads.sessions()));
         drop(activity);

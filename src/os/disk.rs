@@ -84,11 +84,11 @@ pub fn exchange(new: &Path, old: &Path) -> io::Result<()> {
     move_dir(&aside, new)
 }
 
-/// Renames a directory. overlayfs refuses that for one from a lower layer, and Windows for one with an open file in it.
-/// Its entries then move one by one into a new directory. After a failure they are moved back.
+/// Renames a directory. overlayfs refuses that for one from a lower layer. Its entries then move one by one into a new
+/// directory. After a failure they are moved back.
 pub fn move_dir(from: &Path, to: &Path) -> io::Result<()> {
     let error = match rename(from, to) {
-        Err(error) if error.kind() == system::IMMOVABLE => error,
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => error,
         outcome => return outcome,
     };
     // Through a mount of palacefs, some entries are hidden and others may not be moved.

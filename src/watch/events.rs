@@ -82,7 +82,7 @@ struct Follower {
 
 impl Follower {
     fn run(mut self, woken: &Receiver<()>, renamed: &AtomicBool) {
-        let mut palaces = Vec::new();
+        let (mut palaces, mut walked) = (Vec::new(), None::<Instant>);
         loop {
             let root = self.state.guard.root.path();
             let is_moved =
@@ -93,9 +93,14 @@ impl Follower {
                 renamed.fetch_or(self.aim(&palaces), Ordering::Relaxed);
             }
             let changed = palaces.iter().filter(|palace| palace.look()).count();
+            let period = if self.watcher.is_some() { IDLE } else { POLL };
+            if walked.is_none_or(|then| then.elapsed() >= period) {
+                palaces.iter().for_each(|palace| palace.look_at_other_files());
+                walked = Some(Instant::now());
+            }
             std::thread::sleep(PAUSE);
             if changed == 0 && !renamed.load(Ordering::Relaxed) {
-                let _ = woken.recv_timeout(if self.watcher.is_some() { IDLE } else { POLL });
+                let _ = woken.recv_timeout(period.saturating_sub(walked.map_or(period, |then| then.elapsed())));
             }
         }
     }

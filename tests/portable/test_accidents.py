@@ -76,7 +76,7 @@ def test_undo_works_beside_a_running_process(home):
     home.run("watch")
     server = home.chroma()
     server.call("delete", ns=list(range(20, 60)))
-    assert "deleted 40 drawers" in home.run("history").stdout
+    assert home.run("history").stdout.count("deleted 8 drawers") == 5
     home.run("undo", "--yes", "--since", "10m", "--deletions")
     assert server.call("search", n=30)[0] == 30
     server.close()

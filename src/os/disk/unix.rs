@@ -9,9 +9,6 @@ use nix::errno::Errno;
 
 use crate::os::users::User;
 
-/// How the renaming of a directory fails whose entries may still be moved.
-pub const IMMOVABLE: io::ErrorKind = io::ErrorKind::CrossesDevices;
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Owner {
     uid: u32,

@@ -12,8 +12,6 @@ use crate::os::users::{self, User};
 use crate::os::win32::{check, wide};
 use crate::os::{file, retry};
 
-pub const IMMOVABLE: io::ErrorKind = io::ErrorKind::PermissionDenied;
-
 /// All that palacefs makes belongs to the user who runs it, and is private.
 #[derive(Clone, Copy, Debug)]
 pub struct Owner;
