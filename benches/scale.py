@@ -7,20 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import usage
 from bench import BINARY, CHUNK, Bench, megabytes, row, size_of
 
 SAMPLE = 200
 REST = 35
-
-
-def daemon_state(pid: int) -> tuple[int, int]:
-    """Resident bytes, and the times that its threads have been run."""
-    resident = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096
-    return resident, sum(int(path.read_text().split()[2]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
-
-
-def peak_of(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
 
 
 def run(bench: Bench, count: int) -> None:
@@ -39,7 +30,7 @@ def run(bench: Bench, count: int) -> None:
     shutil.rmtree(palace / ".palacefs")
     shutil.rmtree(bench.ledgers)
     first = bench.mount(root, "--snapshot-every=0s")
-    row("first mount", f"{first:.2f} s, {megabytes(peak_of(bench.ask('status', root)['pid']))}", "")
+    row("first mount", f"{first:.2f} s, {megabytes(usage.peak_bytes(bench.ask('status', root)['pid']))}", "")
     bench.measure(BINARY, "unmount", root)
     start = time.perf_counter()
     bench.cold_open(palace)
@@ -55,9 +46,9 @@ def run(bench: Bench, count: int) -> None:
     time.sleep(REST)
     pid = bench.ask("status", root)["pid"]
     time.sleep(1)
-    _, before = daemon_state(pid)
+    before = usage.wake_ups(pid)
     time.sleep(5)
-    resident, after = daemon_state(pid)
+    resident, after = usage.resident_bytes(pid), usage.wake_ups(pid)
     row(f"daemon, {REST} s after those writes", megabytes(resident), f"{after - before} wake-ups in 5 s")
 
 

@@ -7,19 +7,16 @@ import subprocess
 import time
 from pathlib import Path
 
+import usage
 from bench import BINARY, Bench, megabytes, row, size_of
 from overhead import compare, warm
-from scale import daemon_state
 
 # The second shows how much two equal palaces differ.
 PLACES = ["bare", "bare again", "watched"]
 # A watcher shortens the queue 30 seconds after the last write, and frees its memory 30 seconds after that.
 REST = 70
-
-
-def number(pid: int, file: str, name: str) -> int:
-    """A figure from one of the process's files in /proc."""
-    return int(Path(f"/proc/{pid}/{file}").read_text().split(f"{name}:")[1].split()[0])
+# Long enough for several of the looks that an idle watcher takes.
+IDLE = 30
 
 
 def segment(palace: Path) -> Path:
@@ -49,7 +46,7 @@ def run(bench: Bench, count: int, rounds: int) -> None:
     for place in PLACES:
         chromas[place].do("open", palace=str(palaces[place]))
     compare("query", rounds, lambda at, n: chromas[at].do("query", start=n, calls=300, filtered=False), PLACES)
-    before = number(pid, "io", "rchar")
+    before = usage.bytes_read(pid)
     compare(
         "adds in batches of 100",
         rounds,
@@ -57,21 +54,21 @@ def run(bench: Bench, count: int, rounds: int) -> None:
         PLACES,
     )
     time.sleep(3)
-    read = (number(pid, "io", "rchar") - before) / (rounds + 1)
+    read = (usage.bytes_read(pid) - before) / (rounds + 1)
     compare(
         "single adds", rounds, lambda at, n: chromas[at].do("add", start=10**8 + n * 200, calls=200, size=1), PLACES
     )
-    peaks = [number(chromas[place].process.pid, "status", "VmHWM") << 10 for place in PLACES]
+    peaks = [usage.peak_bytes(chromas[place].process.pid) for place in PLACES]
     row("the writer's peak memory", megabytes(peaks[0]), *(f"{peak / peaks[0]:.2f}" for peak in peaks[1:]))
     row("read for 1,000 adds and their persist", "", "", f"{read / size_of(segment(watched)):.2f} x the index")
     for chroma in chromas.values():
         chroma.close()
 
     time.sleep(REST)
-    _, before = daemon_state(pid)
-    time.sleep(5)
-    resident, after = daemon_state(pid)
-    row(f"the watcher, {REST} s later", "", "", f"{megabytes(resident)}, {after - before} wake-ups in 5 s")
+    used = usage.processor_seconds(pid)
+    time.sleep(IDLE)
+    idle = f"{megabytes(usage.resident_bytes(pid))}, {(usage.processor_seconds(pid) - used) / IDLE:.3%} of a core"
+    row(f"the watcher, {REST} s later", "", "", idle)
 
     lost, start = segment(watched), time.perf_counter()
     shutil.rmtree(lost)
