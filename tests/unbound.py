@@ -7,8 +7,9 @@ import sys
 from macholib import mach_o
 from macholib.MachO import MachO
 
-FRAMEWORKS = re.compile(rb"_k?(CF|Sec|FSEvent)\w+")
-DYNAMIC_LOOKUP = 0xFE
+FRAMEWORKS = re.compile(rb"_k?(CF|FSEvent|Sec|CMS|SSL|Authorization)[A-Z]\w+")
+# The numbers that stand for no library. Zig writes the first.
+NO_LIBRARY = (0, 0xFE)
 
 (header,) = MachO(sys.argv[1]).headers
 assert header.header.cputype == 0x0100000C and header.header.filetype == mach_o.MH_EXECUTE, "it is no arm64 program"
@@ -16,7 +17,7 @@ assert header.header.cputype == 0x0100000C and header.header.filetype == mach_o.
 with open(sys.argv[1], "rb") as file:
     data = file.read()
 symbols = struct.iter_unpack("<IBBHQ", data[table.symoff : table.symoff + 16 * table.nsyms])
-starts = [table.stroff + at for at, kind, _, where, _ in symbols if kind == 1 and where >> 8 == DYNAMIC_LOOKUP]
+starts = [table.stroff + at for at, kind, _, where, _ in symbols if kind == 1 and where >> 8 in NO_LIBRARY]
 unbound = [data[start : data.index(0, start)] for start in starts]
 assert unbound, "it finds not even the frameworks' symbols"
 strays = [name.decode() for name in unbound if not FRAMEWORKS.fullmatch(name)]

@@ -92,6 +92,9 @@ def test_the_ledger_is_private(home):
 
 @pytest.mark.skipif(not os.environ.get("PALACEFS_TEST_SERVICE"), reason="it would replace this user's real service")
 def test_the_service_is_installed_guards_and_is_removed(home):
+    if ON_WINDOWS:
+        # Otherwise Wine starts its desktop as a child of schtasks, whose pipes it then keeps open.
+        ctypes.windll.user32.GetDesktopWindow()
     try:
         assert "enabled and running" in home.run("service", "install", "--grace=2days").stdout
         home.until(lambda: home.json("status", exit=None)["watching"], "a watcher")

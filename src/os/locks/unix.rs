@@ -37,9 +37,9 @@ pub fn for_dir(dir: &Path) -> io::Result<File> {
 /// Held throughout a write transaction: in the database in rollback mode, and in its `-shm` file in WAL mode.
 const WRITER: [(&str, Range<u64>); 2] = [("", 0x4000_0001..0x4000_0002), ("-shm", 120..121)];
 
-fn lock(kind: libc::c_int, bytes: &Range<u64>) -> libc::flock {
+fn lock(kind: impl Into<libc::c_int>, bytes: &Range<u64>) -> libc::flock {
     let (l_start, l_len) = (bytes.start as _, (bytes.end - bytes.start) as _);
-    libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start, l_len, l_pid: 0 }
+    libc::flock { l_type: kind.into() as _, l_whence: libc::SEEK_SET as _, l_start, l_len, l_pid: 0 }
 }
 
 /// Keeps every SQLite out of a database for as long as the file returned is open. `None` if one is using it just now.
