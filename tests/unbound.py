@@ -7,7 +7,7 @@ import sys
 from macholib import mach_o
 from macholib.MachO import MachO
 
-FRAMEWORKS = re.compile(rb"_k?(CF|FSEvent|Sec|CMS|SSL|Authorization)[A-Z]\w+")
+FRAMEWORKS = re.compile(rb"_k?(CF|FSEvents?|Sec|CMS|SSL|Authorization)[A-Z]\w+")
 # The numbers that stand for no library. Zig writes the first.
 NO_LIBRARY = (0, 0xFE)
 
