@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sqlite3
+import subprocess
 import time
 from pathlib import Path
 
@@ -414,3 +415,13 @@ def test_no_heal_only_reports(rig):
     rig.daemon = None
     rig.run("heal")
     rig.verdict()
+
+
+def test_history_waits_for_a_new_palace_that_is_yet_to_be_taken_in(rig):
+    rig.watch().daemon.send_signal(signal.SIGSTOP)
+    with contextlib.closing(sqlite3.connect(rig.seed().palace / "chroma.sqlite3")) as db:
+        db.execute("BEGIN EXCLUSIVE")
+        rig.daemon.send_signal(signal.SIGCONT)
+        history = rig.spawn(BINARY, "history", "--id", "drawer_7", rig.palace, stdout=subprocess.PIPE, text=True)
+        time.sleep(0.5)
+    assert "memory 7 version 0" in history.communicate()[0]

@@ -76,10 +76,12 @@ pub fn level(client: &mut PalaceClient) -> anyhow::Result<()> {
     client.level(&|event| meter.follow(event))
 }
 
-/// The same if the palace is there and has a ledger. Returns whether that has worked, and says why if it has failed.
+/// The same if the palace is there and has a ledger, or a guard that is yet to start one. Returns whether that has worked,
+/// and says why if it has failed.
 pub fn try_to_level(palace: &Path) -> bool {
     let attempt = || {
-        let is_known = names::is_palace(palace) && Daemons.home(palace)?.about()?.is_some();
+        let is_known =
+            names::is_palace(palace) && (control::find(palace).is_some() || Daemons.home(palace)?.about()?.is_some());
         is_known.then(|| level(&mut PalaceClient::beside_others(palace)?)).transpose()
     };
     let outcome: anyhow::Result<_> = attempt();
