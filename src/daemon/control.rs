@@ -16,11 +16,11 @@ use super::wire::{receive, send};
 use crate::guard::PalaceStatus;
 use crate::heal::Event;
 use crate::os::disk::Access;
-use crate::os::mounts;
 use crate::os::processes::{Busy, Pid};
 use crate::os::socket::prelude::*;
 use crate::os::socket::{self, Peer, Stream};
 use crate::os::users::User;
+use crate::os::{mounts, retry};
 use crate::store::audit::Counts;
 
 /// A daemon greets at once, whatever else it is doing.
@@ -132,7 +132,11 @@ impl Running {
     /// Returns once its process has ended.
     pub fn stop(&self) -> anyhow::Result<()> {
         let mut daemon = self.connect()?;
-        daemon.ask::<()>(&Request::Stop, &|_| {}).map(|()| daemon.await_end())
+        daemon.ask::<()>(&Request::Stop, &|_| {})?;
+        daemon.await_end();
+        // The system closes its files one by one, and the socket by which it is found can be the last.
+        retry(&[5; 400], || socket::connect(&self.socket).is_err());
+        Ok(())
     }
 }
 
