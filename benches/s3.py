@@ -18,13 +18,18 @@ BUCKET = "memories"
 KEYS = {"owner": "the-owners-secret-key", "reader": "the-readers-secret-key"}
 REQUEST = re.compile(rb"(GET|PUT|POST|DELETE|HEAD) (/\S*) HTTP/1\.1\r\n")
 LOOPBACK = "127.0.0.1"
+# Each keeps other test processes from choosing a port that this one has chosen.
+CLAIMS: list[socket.socket] = []
 
 
 def free_ports() -> Iterator[int]:
     """Below those that the kernel hands out, so that none is taken while the server is down."""
     for port in random.SystemRandom().sample(range(12_000, 32_000), 1000):
+        claim = socket.socket(socket.AF_UNIX)
+        CLAIMS.append(claim)
         with socket.socket() as probe:
             try:
+                claim.bind(f"\0palacefs-test-port-{port}")
                 probe.bind((LOOPBACK, port))
             except OSError:
                 continue
