@@ -6,26 +6,9 @@ import shutil
 import pytest
 
 from rig import damage, files
+from rig.damage import database
 from rig.history import dump
 from test_database import alter_a_text, garble_root, lose_a_write, script
-
-
-def database(rig):
-    return rig.palace / "chroma.sqlite3"
-
-
-def garble(rig):
-    with database(rig).open("r+b") as file:
-        for offset in range(10 * 4096, database(rig).stat().st_size, 7 * 4096):
-            os.pwrite(file.fileno(), b"\xa5" * 4096, offset)
-
-
-ACCIDENTS = {
-    "garbled": garble,
-    "no header": lambda rig: damage.poke(database(rig), 0, bytes(4096)),
-    "cut short": lambda rig: os.truncate(database(rig), 100_000),
-    "emptied": lambda rig: database(rig).write_bytes(b""),
-}
 
 
 def worked_in(rig, wal=False):
@@ -34,12 +17,12 @@ def worked_in(rig, wal=False):
 
 
 @pytest.mark.parametrize("cure", ["heal", "mount", "under the mount"])
-@pytest.mark.parametrize("accident", ACCIDENTS)
+@pytest.mark.parametrize("accident", damage.OF_THE_DATABASE)
 def test_it_is_made_again_and_the_damaged_file_is_kept(rig, accident, cure):
     before = worked_in(rig, wal=accident == "cut short")
     if cure != "under the mount":
         rig.unmount()
-    ACCIDENTS[accident](rig)
+    damage.OF_THE_DATABASE[accident](rig)
     damaged = database(rig).read_bytes()
     if cure == "heal":
         untouched = files(rig.palace)
@@ -109,7 +92,7 @@ def test_a_rebuild_that_is_killed_can_be_run_again(rig, step):
 
 def test_no_heal_leaves_it_as_it_is(rig):
     rig.seed().run("heal")
-    garble(rig)
+    damage.garble_database(rig)
     damaged = database(rig).read_bytes()
     assert "corrupt" in (problems := rig.mount("--no-heal").problems()) or "damaged" in problems
     assert database(rig).read_bytes() == damaged
@@ -133,7 +116,7 @@ def test_another_corrupt_palace_in_its_place_is_not_taken_for_it(rig):
     rig.seed().run("heal")
     shutil.rmtree(rig.palace)
     rig.client(live={}).put(900, 1100).close()
-    ACCIDENTS["no header"](rig)
+    damage.OF_THE_DATABASE["no header"](rig)
     damaged = database(rig).read_bytes()
     rig.run("heal", exit=2)
     rig.mount()

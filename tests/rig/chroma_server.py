@@ -58,8 +58,8 @@ class Client:
     def delete(self, ns):
         self.col.delete(ids=[f"drawer_{n}" for n in ns])
 
-    def retag(self, ns):
-        self.col.update(ids=[f"drawer_{n}" for n in ns], metadatas=[{"room": "moved"} for _ in ns])
+    def retag(self, ns, room="moved"):
+        self.col.update(ids=[f"drawer_{n}" for n in ns], metadatas=[{"room": room} for _ in ns])
 
     def revector(self, ns, version):
         self.col.update(ids=[f"drawer_{n}" for n in ns], embeddings=[self.vector(n, version) for n in ns])
@@ -123,6 +123,10 @@ class Client:
             right = name in stored and np.allclose(stored[name], self.vector(n, version), atol=1e-5)
             rows.append([n, version, bool(right) and text in (None, f"memory {n} version {version}")])
         return rows
+
+    def records(self):
+        got = self.col.get(include=["documents", "metadatas"])
+        return list(zip(got["ids"], got["documents"], got["metadatas"], strict=True))
 
     def _fetch(self, ids, into):
         try:

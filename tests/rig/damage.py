@@ -118,3 +118,22 @@ NUMBERING = {
     "metadata watermark too high": (set_watermark("METADATA", 9999), "metadata watermark is 9999"),
     "metadata watermark in digits": (set_watermark("METADATA", b"\x11\x11000250"), "type"),
 }
+
+
+def database(rig):
+    return rig.palace / "chroma.sqlite3"
+
+
+def garble_database(rig):
+    with database(rig).open("r+b") as file:
+        for offset in range(10 * 4096, database(rig).stat().st_size, 7 * 4096):
+            os.pwrite(file.fileno(), b"\xa5" * 4096, offset)
+
+
+# These take the rig alone.
+OF_THE_DATABASE = {
+    "garbled": garble_database,
+    "no header": lambda rig: poke(database(rig), 0, bytes(4096)),
+    "cut short": lambda rig: os.truncate(database(rig), 100_000),
+    "emptied": lambda rig: database(rig).write_bytes(b""),
+}

@@ -1,4 +1,4 @@
-"""Small real filesystems under a rig's root: one that fills up, and one whose power can be cut."""
+"""Small real filesystems under a rig's root: one in memory, and one whose power can be cut. Both can fill up."""
 
 import contextlib
 import fcntl
@@ -19,12 +19,10 @@ def move_to(rig, disk):
     rig.env["PALACEFS_LEDGER_DIR"] = str(disk / "ledgers")
 
 
-class SmallDisk:
-    def __init__(self, rig, megabytes):
+class Disk:
+    def __init__(self, rig):
         self.dir = rig.home / "disk"
         self.dir.mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", self.dir], check=True)
-        move_to(rig, self.dir)
 
     def fill(self, leave=0):
         self.free()
@@ -41,11 +39,21 @@ class SmallDisk:
         (self.dir / "ballast").unlink(missing_ok=True)
 
 
-class FragileDisk:
-    def __init__(self, rig):
-        self.dir, self.image = rig.home / "disk", rig.home / "disk.img"
-        self.dir.mkdir()
-        subprocess.run(["mkfs.ext4", "-q", self.image, "64M"], check=True, capture_output=True)
+class SmallDisk(Disk):
+    def __init__(self, rig, megabytes):
+        super().__init__(rig)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", self.dir], check=True)
+        move_to(rig, self.dir)
+
+
+class FragileDisk(Disk):
+    def __init__(self, rig, megabytes=64):
+        super().__init__(rig)
+        # In memory, so that a sync is quick.
+        self.image = rig.home / "platter/disk.img"
+        self.image.parent.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "tmpfs", self.image.parent], check=True)
+        subprocess.run(["mkfs.ext4", "-q", "-m0", self.image, f"{megabytes}M"], check=True, capture_output=True)
         self._mount()
         move_to(rig, self.dir)
 

@@ -1,0 +1,89 @@
+"""Real Chroma processes write, update, delete and search while faults are inflicted on them, the guard and the disk.
+
+The seed fixes the choices; the timing is the machine's.
+"""
+
+import collections
+import contextlib
+import os
+import random
+import shutil
+import subprocess
+import time
+
+from rig import until
+from rig.disks import FragileDisk
+
+from .faults import Faults
+from .oracle import Change, Oracle
+from .writers import Writers
+
+
+class Torture:
+    def __init__(self, rig, store, seed, wal, watch):
+        self.rig, self.store, self.chance, self.counts = rig, store, random.Random(seed), collections.Counter()
+        # Half of the runs erase old versions all the time. The others must have every version at the end.
+        self.erases = bool((seed + wal) % 2)
+        rig.env |= {"PALACEFS_SNAPSHOT_EVERY": "3s", "PALACEFS_GRACE": "5s" if self.erases else "30d"}
+        disk = FragileDisk(rig, 256)
+        rig.options = {"sync": 25}
+        self.oracle = Oracle()
+        # A watcher starts a collection's history only once that has a drawer.
+        with self.oracle.asking(Change("write", 0), [0]):
+            rig.client().put(0, 1).close()
+        rig.sql(f"PRAGMA journal_mode = {'WAL' if wal else 'DELETE'}")
+        self.writers = Writers(rig, self.oracle, self.counts)
+        self.faults = Faults(rig, disk, store, self.writers, self.chance, watch)
+
+    def run(self, count):
+        self.faults.start_guard()
+        self.store.add()
+        with self.writers.working(self.chance):
+            for fault in self.faults.deal(count):
+                time.sleep(self.chance.uniform(0.1, 0.6))
+                self.writers.await_a_change()
+                print(time.strftime("%T"), fault.__name__, file=self.rig.log, flush=True)
+                fault()
+                self.counts[fault.__name__] += 1
+            # The last daemon gets its share of dead clients too, which is where descriptors would leak.
+            for _ in range(8):
+                time.sleep(0.2)
+                self.faults.kill_client()
+        self.faults.bring_replica_back()
+        self.judge()
+        return dict(self.counts)
+
+    def descriptors(self):
+        """Those that the daemon holds once a remount has made the kernel forget its inodes."""
+        if not self.rig.is_watched():
+            subprocess.run(["mount", "-i", "-o", "remount", self.rig.root], check=True)
+        fds = f"/proc/{self.rig.daemon.pid}/fd"
+        with contextlib.suppress(FileNotFoundError):
+            return [os.readlink(f"{fds}/{name}") for name in os.listdir(fds)]
+
+    def judge(self):
+        rig = self.rig
+        if rig.is_watched():
+            rig.mended()
+        self.judge_palace(rig)
+        # Standard streams, /dev/fuse twice, the control socket, the mount table, the root, the palace, its locked
+        # database, its helper and its index, and three to watch the files outside the mount.
+        until(lambda: len(self.descriptors() or range(99)) <= 15, f"descriptors to be closed: {self.descriptors()}")
+        interventions = rig.json("status", rig.root, exit=None)["interventions"]
+        self.counts.update({"absorbed persists": interventions["absorbed"], "heals": interventions["healed"]})
+        self.store.await_sent()
+        machine = self.store.restore()
+        rig.verdict()
+        rig.run("snapshot", "verify", rig.palace)
+        shutil.rmtree(rig.segment())
+        rig.run("heal", rig.palace)
+        rig.audit()
+
+        shutil.rmtree(rig.root)
+        rig.run("restore", rig.palace)
+        self.judge_palace(rig)
+        self.judge_palace(machine)
+
+    def judge_palace(self, rig):
+        self.oracle.judge_drawers(rig)
+        self.oracle.judge_history(rig, is_whole=not self.erases)

@@ -1,0 +1,135 @@
+"""The faults. Each returns with a guard running."""
+
+import collections
+import os
+import signal
+import subprocess
+import time
+
+from rig import damage
+from rig.clients import PATIENCE
+
+DECK = {
+    "kill_client": 8,
+    "stop_client": 2,
+    "kill_daemon": 4,
+    "fill_disk": 4,
+    "fail_reads": 2,
+    "cut_power": 2,
+    "corrupt_database": 2,
+    "move_replica": 2,
+    "switch_guard": 2,
+    "unmount_lazily": 2,
+}
+
+
+class Faults:
+    def __init__(self, rig, disk, store, writers, chance, watch):
+        self.rig, self.disk, self.store, self.writers, self.chance = rig, disk, store, writers, chance
+        self.start_guard, self.start_other_guard = (rig.watch, rig.mount) if watch else (rig.mount, rig.watch)
+        self.deck = list(collections.Counter(DECK | ({"unmount_lazily": 0} if watch else {})).elements())
+        self.is_replica_away = False
+
+    def deal(self, count):
+        """The whole deck in a random order, and then again, so that a short run has every kind."""
+        names = []
+        while len(names) < count:
+            names += self.chance.sample(self.deck, len(self.deck))
+        return [getattr(self, name) for name in names[:count]]
+
+    def kill_client(self):
+        with self.writers.one(self.chance) as client:
+            client.signal(signal.SIGKILL)
+
+    def stop_client(self):
+        with self.writers.one(self.chance) as client:
+            client.signal(signal.SIGSTOP)
+            time.sleep(0.3)
+            client.signal(signal.SIGCONT)
+
+    def kill_daemon(self):
+        with self.writers.starting:
+            self.rig.daemon.kill()
+            self.rig.daemon.wait()
+            if self.rig.is_watched():
+                # Without a mount the clients go on, and for a while unwatched.
+                time.sleep(self.chance.uniform(0, 0.5))
+            else:
+                self.writers.kill_all()
+            self.start_guard()
+
+    def fill_disk(self):
+        self.disk.fill(leave=self.chance.randrange(300 << 10))
+        time.sleep(0.4)
+        self.disk.free()
+
+    def fail_reads(self):
+        """For half a second, some of the daemon's reads from files fail."""
+        fault = f"inject=pread64:error=EIO:when={self.chance.randint(1, 20)}+{self.chance.randint(1, 20)}"
+        command = ["strace", "-f", "-o", os.devnull, "-e", "trace=pread64", "-e", fault, "-p", str(self.rig.daemon.pid)]
+        tracer = self.rig.spawn(*command, stderr=subprocess.PIPE)
+        assert b"attached" in tracer.stderr.readline()
+        time.sleep(0.5)
+        # Asked to end, it can wait for good for a thread that is starting a process.
+        tracer.kill()
+        tracer.communicate()
+
+    def cut_power(self):
+        with self.writers.starting:
+            self.disk.cut_power()
+            self.kill_guard_and_clients()
+            self.disk.restart()
+            self.start_guard()
+
+    def corrupt_database(self):
+        with self.writers.starting:
+            self.writers.kill_all()
+            if self.rig.is_watched():
+                # A watcher can lose the last second with its database.
+                self.rig.run("history", self.rig.palace, "--since", "1s", exit=None)
+            name = self.chance.choice(list(damage.OF_THE_DATABASE))
+            damage.OF_THE_DATABASE[name](self.rig)
+            self.rig.run("heal", self.rig.palace)
+            # They are the user's to remove, and would fill the disk.
+            for kept in self.rig.palace.glob("chroma.sqlite3.damaged-*"):
+                kept.unlink()
+
+    def move_replica(self):
+        """Unplugs its disk, or plugs it in again."""
+        self.store.come_back() if self.is_replica_away else self.store.go_away()
+        self.is_replica_away = not self.is_replica_away
+
+    def bring_replica_back(self):
+        if self.is_replica_away:
+            self.move_replica()
+
+    def switch_guard(self):
+        """To the other kind, and back."""
+        self.replace_guard(self.start_other_guard)
+        time.sleep(self.chance.uniform(0.3, 1))
+        self.replace_guard(self.start_guard)
+
+    def replace_guard(self, start):
+        with self.writers.starting:
+            self.writers.kill_all()
+            if self.chance.random() < 0.5:
+                self.kill_guard_and_clients()
+            elif not self.rig.is_watched():
+                self.rig.unmount()
+            # A mount takes over from a watcher by itself.
+            start()
+
+    def unmount_lazily(self):
+        with self.writers.starting:
+            subprocess.run(["fusermount3", "-uz", self.rig.root], check=True)
+            time.sleep(self.chance.uniform(0, 0.5))
+            self.writers.kill_all()
+            assert self.rig.daemon.wait(PATIENCE) == 0
+            self.start_guard()
+
+    def kill_guard_and_clients(self):
+        self.rig.daemon.kill()
+        self.rig.daemon.wait()
+        self.writers.kill_all()
+        if not self.rig.is_watched():
+            subprocess.run(["umount", "-l", self.rig.root], check=True)

@@ -1,0 +1,103 @@
+"""The Chroma processes. Each owns a range of drawers, and is started again whenever it fails."""
+
+import contextlib
+import itertools
+import os
+import random
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from rig import Refused, until
+
+from .oracle import Change
+
+STACKS, DRAWERS_EACH = ["new", "old"] * 2, 400
+HUNG = 15
+
+
+class Writers:
+    def __init__(self, rig, oracle, counts):
+        self.rig, self.oracle, self.counts = rig, oracle, counts
+        self.clients, self.over, self.numbers = {}, threading.Event(), itertools.count(1)
+        self.workers, self.seen = [], 0
+        # While it is held, no client opens the palace and none is closed.
+        self.starting = threading.Lock()
+
+    @contextlib.contextmanager
+    def working(self, chance):
+        with ThreadPoolExecutor(len(STACKS)) as pool:
+            self.workers = [pool.submit(self.work, n, random.Random(chance.random())) for n in range(len(STACKS))]
+            try:
+                yield
+            finally:
+                self.over.set()
+        self.raise_failures()
+
+    def raise_failures(self):
+        for worker in self.workers:
+            if worker.done():
+                worker.result()
+
+    def await_a_change(self):
+        """One that was acknowledged after the last wait, so that no fault falls on a palace that nobody can use."""
+        until(lambda: self.raise_failures() or self.counts["acknowledged changes"] > self.seen, "a write to succeed")
+        self.seen = self.counts["acknowledged changes"]
+
+    def work(self, worker, chance):
+        while not self.over.is_set():
+            client = self.rig.client(STACKS[worker], opened=False)
+            with contextlib.suppress(Refused), self.allowing_chroma_to_hang(client):
+                with self.starting:
+                    if self.rig.is_watched():
+                        client.socket.settimeout(HUNG)
+                    client.call("open", palace=str(self.rig.palace), **self.rig.options)
+                    self.clients[worker] = client
+                while not self.over.is_set():
+                    self.act(client, worker, chance)
+            # A fault that holds the lock may be waiting for the palace to be closed.
+            client.signal(signal.SIGKILL)
+            with self.starting:
+                self.clients.pop(worker, None)
+                client.close()
+            time.sleep(0.05)
+
+    @contextlib.contextmanager
+    def allowing_chroma_to_hang(self, client):
+        """Until a watcher has mended it, Chroma can load a torn graph and hang in it for good, as on bare disk."""
+        try:
+            yield
+        except TimeoutError:
+            assert client.socket.gettimeout() == HUNG, "a client hangs under the mount"
+            assert not any(client.is_waiting_for_a_lock() for _ in range(100)), "the database stays locked"
+            self.counts["clients that Chroma hung"] += 1
+
+    def act(self, client, worker, chance):
+        ns = chance.sample(range(worker * DRAWERS_EACH, (worker + 1) * DRAWERS_EACH), chance.randint(1, 15))
+        action = chance.choice(["write"] * 5 + ["delete", "retag", "search"])
+        if action == "search":
+            client.call("search", n=ns[0])
+            return
+        change = Change(action, next(self.numbers))
+        details = {"write": {"how": "upsert", "version": change.number}, "retag": {"room": change.room}, "delete": {}}
+        with self.oracle.asking(change, ns):
+            client.call(action, ns=ns, **details[action])
+        self.counts["acknowledged changes"] += len(ns)
+
+    @contextlib.contextmanager
+    def one(self, chance):
+        until(lambda: self.raise_failures() or self.clients, "a client to start")
+        with self.starting:
+            clients = list(self.clients.values())
+            if clients:
+                yield clients[chance.randrange(len(STACKS)) % len(clients)]
+                return
+        with self.one(chance) as client:
+            yield client
+
+    def kill_all(self):
+        """For a caller that holds `starting`."""
+        for client in self.clients.values():
+            client.signal(signal.SIGKILL)
+        until(lambda: not any(os.path.exists(f"/proc/{each.pid}") for each in self.clients.values()), "clients to die")
