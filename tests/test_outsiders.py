@@ -3,13 +3,16 @@
 import contextlib
 import os
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
-from rig import Refused, until
+from rig import BINARY, Refused, until
 
 
 @pytest.fixture
@@ -97,6 +100,23 @@ def test_a_writer_that_carries_on_after_a_lazy_unmount_is_refused_and_loses_noth
     assert rig.daemon.wait(60) == 0
     rig.audit(stack=stack)
     rig.run("check", rig.palace)
+
+
+def test_sql_that_is_under_way_at_a_lazy_unmount_does_not_wait_for_the_daemons_own_lock(rig):
+    worker = rig.seed().mount().sql_worker()
+    with (rig.palace / "chroma.sqlite3").open("rb"):
+        os.kill(worker, signal.SIGSTOP)
+        check = rig.spawn(BINARY, "check", rig.palace, stdout=subprocess.PIPE, text=True)
+        threads = Path(f"/proc/{check.pid}/task")
+        until(lambda: any("unix_stream" in one.read_text() for one in threads.glob("*/wchan")), "the check to wait")
+        time.sleep(0.5)
+        subprocess.run(["fusermount3", "-uz", rig.root], check=True)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(worker, signal.SIGCONT)
+        assert "detached" in check.communicate()[0]
+    assert rig.daemon.wait(60) == 0
+    rig.daemon = None
+    rig.verdict()
 
 
 def test_a_database_keeps_its_lock_when_a_link_to_it_is_removed_from_beneath(rig, volume):

@@ -283,10 +283,7 @@ def test_a_program_that_looks_for_the_workers_names_finds_none_and_disturbs_no_p
 
 def test_the_guard_outlives_its_sql_worker(rig):
     writer = rig.seed().mount().client().put(250, 300)
-    tasks = Path(f"/proc/{rig.daemon.pid}/task").glob("*/children")
-    children = [pid for task in tasks for pid in task.read_text().split()]
-    (worker,) = (pid for pid in children if Path(f"/proc/{pid}/cmdline").read_bytes() == b"palacefs\0helper\0")
-    os.kill(int(worker), signal.SIGKILL)
+    os.kill(rig.sql_worker(), signal.SIGKILL)
     writer.put(300, 500)
     rig.verdict()
 

@@ -1,8 +1,9 @@
 //! When the daemon runs its maintenance: at its start, after its palaces have changed, and when a snapshot falls due.
 
 use std::io::{self, BufReader};
-use std::process::{Child, Stdio};
+use std::process::{Child, ChildStdout, Stdio};
 use std::sync::Arc;
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -18,6 +19,7 @@ pub const COMMAND: &str = "tend";
 const QUIET: Duration = Duration::from_secs(2);
 /// Unless there has been none for this long.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 pub struct Scheduler {
     state: Arc<DaemonState>,
@@ -71,7 +73,7 @@ impl Scheduler {
         );
         let pipe = child.stdout.take();
         drop(slot);
-        let outcome = wire::receive(&mut BufReader::new(pipe.ok_or(io::ErrorKind::BrokenPipe)?));
+        let outcome = self.await_outcome(pipe.ok_or(io::ErrorKind::BrokenPipe)?);
         // Under the lock, so that an unmount finds the process gone.
         match self.child.lock().take().map(|mut child| child.wait()).transpose()? {
             // Cut short for an unmount.
@@ -79,6 +81,21 @@ impl Scheduler {
             Some(status) if !status.success() => Err(io::Error::other(format!("their process ended with {status}"))),
             Some(_) => outcome,
         }
+    }
+
+    /// Cuts the run short if the mount is detached: it would wait for the covered database, with the mount held open.
+    fn await_outcome(&self, pipe: ChildStdout) -> io::Result<Outcome> {
+        std::thread::scope(|scope| {
+            let (_waiting, finished) = channel::<()>();
+            std::thread::Builder::new().spawn_scoped(scope, move || {
+                while finished.recv_timeout(LOOK_EVERY) == Err(RecvTimeoutError::Timeout) {
+                    if (self.is_detached)() {
+                        self.without(|| ());
+                    }
+                }
+            })?;
+            wire::receive(&mut BufReader::new(pipe))
+        })
     }
 
     /// Runs `work` with no maintenance under way. One that is cut short leaves only unused blocks.

@@ -10,7 +10,7 @@ use std::cell::Cell;
 use std::ffi::OsString;
 use std::io::{self, BufReader};
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use child::{Frame, HEARTBEAT, Request};
+use nix::poll::{PollFd, PollFlags, poll};
 use parking_lot::Mutex;
 
 use super::attachment::Attachment;
@@ -35,6 +36,8 @@ use crate::sqlite::{Database, Error, Exclusive, Mode, Row, Statement};
 pub const CACHED_DATA: &str = ".palacefs-cached";
 /// For syncing a whole database, in which the SQL worker shows no sign of life.
 const OVERWRITE_TIME: Duration = Duration::from_secs(600);
+const LOOK_EVERY_MS: u8 = 250;
+const DETACHED: &str = "the mount has been detached";
 static PROCESSES: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
 
 pub fn is_worker(process: Pid) -> bool {
@@ -57,11 +60,33 @@ impl Process {
         Ok(Self { child: Some(child), stream: BufReader::with_capacity(1 << 18, ours) })
     }
 
-    fn ask(&mut self, request: &Request, timeout: Duration) -> io::Result<Result<Vec<Vec<Row>>, Error>> {
-        self.stream.get_ref().set_read_timeout(Some(timeout + 3 * HEARTBEAT))?;
+    /// Gives up on SQL once the mount is detached. The worker may have opened the covered database, and would wait for
+    /// the daemon's own lock on it.
+    fn await_frame(&self, request: &Request, patience: Duration, attachment: &Attachment) -> io::Result<()> {
+        let (since, mut socket) = (Instant::now(), [PollFd::new(self.stream.get_ref().as_fd(), PollFlags::POLLIN)]);
+        while self.stream.buffer().is_empty() && poll(&mut socket, LOOK_EVERY_MS) != Ok(1) {
+            if matches!(request, Request::Sql { .. }) && attachment.is_detached() {
+                return Err(io::Error::other(DETACHED));
+            }
+            if since.elapsed() >= patience {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+        }
+        Ok(())
+    }
+
+    fn ask(
+        &mut self,
+        request: &Request,
+        timeout: Duration,
+        attachment: &Attachment,
+    ) -> io::Result<Result<Vec<Vec<Row>>, Error>> {
+        let patience = timeout + 3 * HEARTBEAT;
+        self.stream.get_ref().set_read_timeout(Some(patience))?;
         send(self.stream.get_mut(), request)?;
         let mut answers = vec![Vec::new(); if let Request::Sql { batch, .. } = request { batch.len() } else { 1 }];
         loop {
+            self.await_frame(request, patience, attachment)?;
             match receive::<Frame>(&mut self.stream)? {
                 Frame::Working => {}
                 Frame::Rows(statement, rows) => answers[statement].extend(rows),
@@ -99,14 +124,14 @@ impl SqlWorker {
 
     /// After a lazy unmount the palace's path leads to the covered database, on which no client's lock shows.
     fn require_attached(&self) -> Result<(), Error> {
-        if self.attachment.is_detached() { Err(Error::Failed("the mount has been detached".into())) } else { Ok(()) }
+        if self.attachment.is_detached() { Err(Error::Failed(DETACHED.into())) } else { Ok(()) }
     }
 
     fn ask(&self, timeout: Duration, request: impl Fn(&Path) -> io::Result<Request>) -> Result<Vec<Vec<Row>>, Error> {
         let attempt = || {
             let request = request(&self.dir.read_link()?)?;
             let mut process = self.process.take().map_or_else(Process::start, Ok)?;
-            let answer = process.ask(&request, timeout)?;
+            let answer = process.ask(&request, timeout, &self.attachment)?;
             self.process.set(Some(process));
             io::Result::Ok(answer)
         };

@@ -125,6 +125,12 @@ class Rig:
             assert self.daemon.stdout.readline().startswith(b"watching") or crash_at
         return self
 
+    def sql_worker(self):
+        tasks = Path(f"/proc/{self.daemon.pid}/task").glob("*/children")
+        children = [pid for task in tasks for pid in task.read_text().split()]
+        (worker,) = (pid for pid in children if Path(f"/proc/{pid}/cmdline").read_bytes() == b"palacefs\0helper\0")
+        return int(worker)
+
     def is_watched(self):
         return bool(self.daemon) and "watch" in self.daemon.args
 
