@@ -40,7 +40,7 @@ use self::seal::Seal;
 use crate::chroma::catalogue::{self, Collection};
 use crate::chroma::integrity::Damage;
 use crate::chroma::names::DATABASE;
-use crate::chroma::purge;
+use crate::chroma::purge::{self, Purger};
 use crate::ledger::{Home, Ledger, files};
 use crate::mempalace::files::{Installation, Places};
 use crate::sqlite::{Direct, Held, Mode};
@@ -107,7 +107,10 @@ fn diagnose_and_apply(
     for _ in 0..ATTEMPTS {
         let mut catch_up = || {
             redo::run(context, collection)?;
-            (context.sharing == Sharing::Shared).then(|| redo::unnoted(context, collection)).transpose()?;
+            // A watcher that has died may have left setbacks that it never saw.
+            let is_watched =
+                context.sharing == Sharing::Shared || purge::read(context.db, Mode::Read)? == Purger::Watcher;
+            is_watched.then(|| redo::unnoted(context, collection)).transpose()?;
             recording::follow(context, collection)
         };
         let followed = if repair.records() { catch_up().map(drop) } else { Ok(()) };

@@ -226,6 +226,21 @@ def test_a_setback_that_it_never_saw_is_redone_too(rig, change):
     rig.verdict()
 
 
+@pytest.mark.parametrize("successor", ["mount", "heal"])
+def test_so_is_one_that_came_after_its_death(rig, successor):
+    statement, work = CHANGES["written, then rewritten"]
+    writer = rig.seed().watch().client().put(7, 8, version=1)
+    rig.run("history", rig.palace)
+    rig.daemon.kill()
+    with reader_held_up(rig, statement, wal=False):
+        work(writer)
+        writer.put(250, 260)
+    skip_past_the_setback(rig)
+    rig.crash()
+    rig.mount() if successor == "mount" else rig.run("heal")
+    rig.verdict()
+
+
 def test_the_write_lock_is_kept_for_a_whole_heal_whatever_else_is_recorded(rig):
     rig.options = {"dim": 384}
     rig.client().put(0, 1500, batch=500).close()
