@@ -2,6 +2,7 @@
 
 import collections
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -96,7 +97,12 @@ class Faults:
 
     def move_replica(self):
         """Unplugs its disk, or plugs it in again."""
-        self.store.come_back() if self.is_replica_away else self.store.go_away()
+        if self.is_replica_away:
+            # The object that was under way can have landed on the mount point.
+            shutil.rmtree(self.store.point / "copies", ignore_errors=True)
+            self.store.come_back()
+        else:
+            self.store.go_away()
         self.is_replica_away = not self.is_replica_away
 
     def bring_replica_back(self):
