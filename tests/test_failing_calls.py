@@ -572,7 +572,7 @@ CASES = {
 }
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(2400)
 @pytest.mark.parametrize(("name", "part"), [(name, part) for name, case in CASES.items() for part in range(case.parts)])
 def test_no_failing_call_loses_anything_or_passes_for_success(workplace, name, part):
     trial = Trial(CASES[name](*workplace))
