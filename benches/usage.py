@@ -1,6 +1,14 @@
-"""What a running process has used so far."""
+"""What a running process uses."""
 
+import collections
+import contextlib
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+READ = re.compile(r"^\w+\(\d+<(.+?)>.* = (\d+)$", re.MULTILINE)
 
 
 def _number(pid: int, file: str, name: str) -> int:
@@ -19,8 +27,22 @@ def peak_bytes(pid: int) -> int:
     return _number(pid, "status", "VmHWM") << 10
 
 
-def bytes_read(pid: int) -> int:
-    return _number(pid, "io", "rchar")
+@contextlib.contextmanager
+def reads(pid: int) -> Iterator[collections.Counter[Path]]:
+    """The bytes that it reads of each file meanwhile. They are counted at the end."""
+    counts: collections.Counter[Path] = collections.Counter()
+    with tempfile.TemporaryDirectory() as traces:
+        command = ["strace", "-ff", "-y", "-s0", "-e", "trace=read,pread64,readv,preadv", "-o", f"{traces}/thread"]
+        with subprocess.Popen([*command, "-p", str(pid)], stderr=subprocess.PIPE, text=True) as tracer:
+            try:
+                assert tracer.stderr and "attached" in (line := tracer.stderr.readline()), line
+                yield counts
+            finally:
+                tracer.kill()
+                tracer.communicate()
+        for trace in Path(traces).iterdir():
+            for path, count in READ.findall(trace.read_text()):
+                counts[Path(path)] += int(count)
 
 
 def processor_seconds(pid: int) -> float:

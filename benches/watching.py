@@ -46,21 +46,24 @@ def run(bench: Bench, count: int, rounds: int) -> None:
     for place in PLACES:
         chromas[place].do("open", palace=str(palaces[place]))
     compare("query", rounds, lambda at, n: chromas[at].do("query", start=n, calls=300, filtered=False), PLACES)
-    before = usage.bytes_read(pid)
     compare(
         "adds in batches of 100",
         rounds,
         lambda at, n: chromas[at].do("add", start=10**7 + n * 1000, calls=10, size=100),
         PLACES,
     )
-    time.sleep(3)
-    read = (usage.bytes_read(pid) - before) / (rounds + 1)
     compare(
         "single adds", rounds, lambda at, n: chromas[at].do("add", start=10**8 + n * 200, calls=200, size=1), PLACES
     )
     peaks = [usage.peak_bytes(chromas[place].process.pid) for place in PLACES]
     row("the writer's peak memory", megabytes(peaks[0]), *(f"{peak / peaks[0]:.2f}" for peak in peaks[1:]))
-    row("read for 1,000 adds and their persist", "", "", f"{read / size_of(segment(watched)):.2f} x the index")
+    with usage.reads(pid) as read:
+        chromas["watched"].do("add", start=10**9, calls=10, size=100)
+        time.sleep(3)
+    index = segment(watched)
+    share = sum(count for path, count in read.items() if path.parent == index) / size_of(index)
+    assert share, "there was no persist"
+    row("the part of the index that is read for 1,000 adds and their persist", "", "", f"{share:.2f}")
     for chroma in chromas.values():
         chroma.close()
 
