@@ -269,6 +269,22 @@ def test_on_a_small_disk_the_queue_is_kept_as_short_as_chroma_keeps_it(rig):
     rig.verdict()
 
 
+def test_rows_that_the_ledger_has_no_room_for_stay_in_the_queue(rig):
+    disk, rig.options = SmallDisk(rig, 24), {"sync": 10}
+    writer = rig.seed().watch().client()
+    old = rig.segment()
+    disk.fill(leave=400 << 10)
+    writer.put(250, 262).put(262, 274).close()
+    until(lambda: "too full for the ledger" in rig.run("status", rig.root, exit=None).stdout, "the ledger to be full")
+    # Longer than a mend and the purge after it take to come.
+    time.sleep(3)
+    assert queue(rig)[-24:] == list(range(251, 275))
+    shutil.rmtree(old)
+    disk.free()
+    rig.mended()
+    rig.verdict()
+
+
 def test_a_directory_above_it_that_is_replaced_does_not_blind_it(rig):
     above = rig.home / "data"
     above.mkdir()

@@ -10,7 +10,7 @@ use crate::sqlite::Mode;
 
 /// Younger rows stay: a process that was held up may yet apply older ones over them, and Chroma then needs them again.
 const YOUNG: u64 = 20;
-/// With fewer bytes than this free, rows go as soon as Chroma itself would delete them.
+/// With fewer bytes than this free, young rows go too.
 const LITTLE_ROOM: u64 = 64 << 20;
 
 pub fn is_short_of_room(turn: &Turn<'_>) -> bool {
@@ -21,10 +21,10 @@ pub fn run(turn: &mut Turn<'_>, checker: &mut Checker) -> anyhow::Result<()> {
     if !checker.is_whole(turn)? || purge::read(turn.context.db, Mode::Read)? != purge::Purger::Watcher {
         return Ok(());
     }
-    let (is_short, age) = if is_short_of_room(turn) { (true, 0) } else { (false, YOUNG) };
+    let age = if is_short_of_room(turn) { 0 } else { YOUNG };
     let delete = |collection| {
-        let seal =
-            checker.seals.get(turn, collection).filter(|seal| !seal.unhealed && (is_short || !seal.unrecorded))?;
+        // Even on a full disk the index is not enough, since colliding writers can garble it.
+        let seal = checker.seals.get(turn, collection).filter(|seal| !seal.unhealed && !seal.unrecorded)?;
         Some(purge::delete_before(collection, seal.covered.min(seal.applied).min(seal.anchor?.seq), age))
     };
     let batch: Vec<_> = checker.collections().iter().filter_map(delete).collect();

@@ -74,7 +74,9 @@ class Torture:
         self.store.await_sent()
         machine = self.store.restore()
         rig.verdict()
-        rig.run("snapshot", "verify", rig.palace)
+        for snapshot in rig.json("snapshot", "verify", rig.palace, exit=None)["snapshots"]:
+            # One can have been taken between the damage to the database and its heal.
+            assert snapshot["intact"] or snapshot["error"].startswith("it is a true copy of a damaged palace")
         shutil.rmtree(rig.segment())
         rig.run("heal", rig.palace)
         rig.audit()
