@@ -1,11 +1,16 @@
 """A corrupt database is made again from the ledger, and one that was removed is not."""
 
+import contextlib
 import os
 import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from rig import damage, files
+from rig.clients import PATIENCE
 from rig.damage import database
 from rig.history import dump
 from test_database import alter_a_text, garble_root, lose_a_write, script
@@ -153,3 +158,23 @@ def test_a_collection_that_was_made_again_while_unguarded_is_the_one_that_stays(
     garble_root("embedding_metadata_array")(rig)
     assert "not all of them could be read" in rig.run("heal", exit=1).stdout
     assert dump(rig) == before
+
+
+def test_emptying_it_does_not_wait_for_a_checkpoint_that_waits_for_the_emptying(rig):
+    writer = rig.seed(wal=True, sync=5).mount().client().put(250, 255)
+    rig.run("history", rig.palace)
+    worker = rig.sql_worker()
+    os.kill(worker, signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        # Its persist waits for the worker, which will be the last to close the database.
+        pool.submit(writer.put, 250, 255)
+        time.sleep(1)
+        writer.signal(signal.SIGKILL)
+    writer.close()
+    emptying = rig.spawn("cp", os.devnull, rig.palace / "chroma.sqlite3")
+    time.sleep(0.5)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(worker, signal.SIGCONT)
+    assert emptying.wait(PATIENCE) == 0
+    rig.run("heal", rig.palace)
+    rig.verdict()

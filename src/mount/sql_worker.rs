@@ -39,9 +39,21 @@ const OVERWRITE_TIME: Duration = Duration::from_secs(600);
 const LOOK_EVERY_MS: u8 = 250;
 const DETACHED: &str = "the mount has been detached";
 static PROCESSES: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
+/// The palaces whose databases are being opened with `O_TRUNC`.
+static TRUNCATIONS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 pub fn is_worker(process: Pid) -> bool {
     PROCESSES.lock().contains(&process)
+}
+
+/// The kernel keeps a file locked while it is being opened with `O_TRUNC`. An SQL worker that checkpoints then waits for
+/// `gate`, which waits for the worker's turn to end. So during `gate` a worker that falls silent is soon given up.
+pub fn during_truncation<T>(dir: &Path, gate: impl FnOnce() -> T) -> T {
+    TRUNCATIONS.lock().push(dir.to_owned());
+    let outcome = gate();
+    let mut all = TRUNCATIONS.lock();
+    all.iter().position(|one| one == dir).map(|at| all.swap_remove(at));
+    outcome
 }
 
 /// A running SQL worker. Dropping it ends the process.
@@ -62,13 +74,15 @@ impl Process {
 
     /// Gives up on SQL once the mount is detached. The worker may have opened the covered database, and would wait for
     /// the daemon's own lock on it.
-    fn await_frame(&self, request: &Request, patience: Duration, attachment: &Attachment) -> io::Result<()> {
+    fn await_frame(&self, request: &Request, patience: Duration, owner: &SqlWorker) -> io::Result<()> {
         let (since, mut socket) = (Instant::now(), [PollFd::new(self.stream.get_ref().as_fd(), PollFlags::POLLIN)]);
         while self.stream.buffer().is_empty() && poll(&mut socket, LOOK_EVERY_MS) != Ok(1) {
-            if matches!(request, Request::Sql { .. }) && attachment.is_detached() {
+            let is_sql = matches!(request, Request::Sql { .. });
+            if is_sql && owner.attachment.is_detached() {
                 return Err(io::Error::other(DETACHED));
             }
-            if since.elapsed() >= patience {
+            let may_be_stuck = is_sql && TRUNCATIONS.lock().contains(&owner.dir);
+            if since.elapsed() >= if may_be_stuck { 3 * HEARTBEAT } else { patience } {
                 return Err(io::ErrorKind::TimedOut.into());
             }
         }
@@ -79,14 +93,14 @@ impl Process {
         &mut self,
         request: &Request,
         timeout: Duration,
-        attachment: &Attachment,
+        owner: &SqlWorker,
     ) -> io::Result<Result<Vec<Vec<Row>>, Error>> {
         let patience = timeout + 3 * HEARTBEAT;
         self.stream.get_ref().set_read_timeout(Some(patience))?;
         send(self.stream.get_mut(), request)?;
         let mut answers = vec![Vec::new(); if let Request::Sql { batch, .. } = request { batch.len() } else { 1 }];
         loop {
-            self.await_frame(request, patience, attachment)?;
+            self.await_frame(request, patience, owner)?;
             match receive::<Frame>(&mut self.stream)? {
                 Frame::Working => {}
                 Frame::Rows(statement, rows) => answers[statement].extend(rows),
@@ -131,7 +145,7 @@ impl SqlWorker {
         let attempt = || {
             let request = request(&self.dir.read_link()?)?;
             let mut process = self.process.take().map_or_else(Process::start, Ok)?;
-            let answer = process.ask(&request, timeout, &self.attachment)?;
+            let answer = process.ask(&request, timeout, self)?;
             self.process.set(Some(process));
             io::Result::Ok(answer)
         };

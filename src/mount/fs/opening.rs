@@ -19,7 +19,7 @@ use crate::chroma::names::{self, DATABASE, Part};
 use crate::guard::{Caller, DatabaseUse, IndexFile, OpenHandle, Opening, PalaceGuard, Private};
 use crate::mempalace::files::bears_on_data;
 use crate::mount::host;
-use crate::mount::sql_worker::is_worker;
+use crate::mount::sql_worker::{during_truncation, is_worker};
 use crate::os::disk::path_of;
 use crate::os::file::Stat;
 use crate::os::processes::Pid;
@@ -126,7 +126,8 @@ impl Passthrough {
                     if let Role::Database(palace, caller) = &role
                         && role.is_gated(open.flags)
                     {
-                        palace.pass_database_gate(*caller, DatabaseUse::of(open.flags.into()))?;
+                        let gate = || palace.pass_database_gate(*caller, DatabaseUse::of(open.flags.into()));
+                        if open.flags & libc::O_TRUNC == 0 { gate() } else { during_truncation(palace.dir(), gate) }?;
                     }
                     self.insist_on_node(open.thread, open.existing(), attempt, None)?;
                     self.open_ordinary(open, link.as_ref(), index_link)
