@@ -269,6 +269,17 @@ def test_on_a_small_disk_the_queue_is_kept_as_short_as_chroma_keeps_it(rig):
     rig.verdict()
 
 
+def test_a_kill_right_after_a_purge_leaves_what_was_purged_in_the_ledger(rig):
+    SmallDisk(rig, 24)
+    rig.seed().client().put(250, 260).close()
+    rig.watch().crash()
+    rig.client().put(260, 530).close()
+    assert rig.watch(crash_at="purged").daemon.wait(60) == -signal.SIGKILL
+    assert queue(rig)[0] > 400
+    shutil.rmtree(rig.segment())
+    rig.watch().verdict()
+
+
 def test_rows_that_the_ledger_has_no_room_for_stay_in_the_queue(rig):
     disk, rig.options = SmallDisk(rig, 24), {"sync": 10}
     writer = rig.seed().watch().client()
