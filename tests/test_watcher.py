@@ -467,3 +467,26 @@ def test_history_waits_for_a_new_palace_that_is_yet_to_be_taken_in(rig):
         history = rig.spawn(BINARY, "history", "--id", "drawer_7", rig.palace, stdout=subprocess.PIPE, text=True)
         time.sleep(0.5)
     assert "memory 7 version 0" in history.communicate()[0]
+
+
+def test_nothing_looks_at_a_journal_which_on_windows_could_undo_its_commit(rig):
+    def traced(name):
+        # SQLite's own looks are other calls.
+        return ["strace", "-f", "-e", "trace=statx", "-o", rig.home / f"{name}.trace"]
+
+    for database in (rig.seed().palace / "knowledge_graph.sqlite3", rig.root / "logstream.sqlite3"):
+        graph(database, "a fact")
+    rig.watch("--snapshot-every", "1s").run("history", rig.palace)
+    tracer = rig.spawn(*traced("watcher"), "-p", str(rig.daemon.pid), stderr=subprocess.PIPE)
+    assert b"attached" in tracer.stderr.readline()
+    for database in list(rig.root.glob("**/*.sqlite3")):
+        Path(f"{database}-journal").touch()
+    (rig.palace / "notes").mkdir()
+    time.sleep(2)
+    for command in ("status", "history", "check", "snapshot create"):
+        rig.run(*command.split(), rig.palace, under=traced(command))
+    tracer.kill()
+    tracer.communicate()
+    for trace in rig.home.glob("*.trace"):
+        looks = [line for line in trace.read_text().splitlines() if ".sqlite3" in line and "/.palacefs/" not in line]
+        assert looks and not [line for line in looks if "-journal" in line], trace.name

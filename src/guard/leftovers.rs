@@ -26,7 +26,8 @@ pub struct Leftovers {
 impl Leftovers {
     pub fn put_back_backups(&mut self, turn: &Turn<'_>) -> anyhow::Result<()> {
         let (palace, dir) = (turn.palace, turn.context.dir);
-        let mut found: BTreeSet<_> = disk::names(dir)?.into_iter().filter(|name| dir.join(name).is_dir()).collect();
+        let mut found: BTreeSet<_> =
+            disk::names_to_look_at(dir)?.into_iter().filter(|name| dir.join(name).is_dir()).collect();
         for name in found.clone() {
             let Some(own) = names::before_quarantine(&name).filter(|own| self.parked.contains(*own)) else { continue };
             if disk::if_found(dir.join(own).symlink_metadata())?.is_none() {

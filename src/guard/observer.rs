@@ -74,7 +74,7 @@ fn files(palace: &Path) -> io::Result<Listing> {
     let is_sqlites =
         |name: &str| name.strip_prefix(DATABASE).is_some_and(|end| end.is_empty() || SIDECARS.contains(&end));
     let mut listing = Listing::new();
-    for name in disk::names(palace)?.into_iter().filter(|name| !is_sqlites(name)) {
+    for name in disk::names_to_look_at(palace)?.into_iter().filter(|name| !is_sqlites(name)) {
         let path = palace.join(&name);
         if name.contains(DATABASE) {
             listing.insert(name.clone(), vec![(name, Stamp::at(&path)?)]);

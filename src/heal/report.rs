@@ -303,7 +303,7 @@ impl PalaceReport {
 /// The directories in a palace that are or were indexes. A live segment is listed as orphaned, for the caller to take out.
 pub fn directories(palace: &Path) -> std::io::Result<Vec<DirectoryReport>> {
     let mut found = Vec::new();
-    for name in disk::names(palace)?.into_iter().filter(|name| !name.starts_with('.')) {
+    for name in disk::names_to_look_at(palace)?.into_iter().filter(|name| !name.starts_with('.')) {
         let dir = palace.join(&name);
         let kind = match Directory::named(name.as_ref()) {
             _ if !disk::if_found(dir.symlink_metadata())?.is_some_and(|meta| meta.is_dir()) => continue,

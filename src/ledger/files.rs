@@ -21,6 +21,7 @@ use crate::chroma::{CollectionId, SeqId, catalogue, names};
 use crate::mempalace::files::{Address, LOGSTREAM, OtherFile, Place, Places, last_event};
 use crate::os::disk::Stamp;
 use crate::os::file::{Identity, Stat};
+use crate::os::locks;
 use crate::sqlite::{Error, Exclusive, Mode, UnlockedDb, copy, raw};
 use crate::store;
 
@@ -256,7 +257,7 @@ impl Appender {
 
 /// The database as one file, with its last row if it is the logstream. One that is corrupt is taken as it is.
 fn copy_database(path: &Path, scratch: &Path, home: &Home) -> anyhow::Result<(File, Option<i64>)> {
-    raw::copy(path, scratch, home.files())?;
+    locks::to_open_journal(path).and_then(|_held| raw::copy(path, scratch, home.files()))?;
     match copy::settle(scratch) {
         Ok(()) | Err(Error::Corrupt(_)) => {}
         Err(error) => return Err(error.into()),

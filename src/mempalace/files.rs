@@ -198,7 +198,8 @@ impl Places {
     }
 
     fn walk(&self, base: &Path, below: &Path, descend: bool, found: &mut Vec<(PathBuf, Meta)>) -> io::Result<()> {
-        for name in disk::names(&base.join(below))?.into_iter().filter(|name| !name.starts_with(crate::store::DIR)) {
+        let names = disk::names_to_look_at(&base.join(below))?;
+        for name in names.into_iter().filter(|name| !name.starts_with(crate::store::DIR)) {
             let (relative, path) = (below.join(&name), base.join(below).join(&name));
             let Some(meta) = if_found(path.lstat())? else { continue };
             if meta.is_dir() && descend && self.dirs().all(|(_, dir)| dir != path) && holds_data(&path, &name) {

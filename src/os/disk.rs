@@ -4,6 +4,7 @@
 #[cfg_attr(windows, path = "disk/windows.rs")]
 mod system;
 
+use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -52,10 +53,23 @@ pub fn names(dir: &Path) -> io::Result<Vec<String>> {
     Ok(names)
 }
 
-/// Bytes that a tree really occupies, so a sparse file counts for little.
+/// The same without SQLite's journals, for a directory in which other programs commit.
+///
+/// Windows opens a file to look at it, which can put off its removal. A commit whose journal stays is rolled back.
+pub fn names_to_look_at(dir: &Path) -> io::Result<Vec<String>> {
+    Ok(names(dir)?.into_iter().filter(|name| journal_of(name.as_ref()).is_none()).collect())
+}
+
+/// The name of the database that a file of this name is the journal of.
+pub fn journal_of(name: &OsStr) -> Option<&str> {
+    name.to_str()?.strip_suffix("-journal")
+}
+
+/// Bytes that a tree really occupies, so a sparse file counts for little. Journals do not count.
 pub fn usage(path: &Path) -> u64 {
     let Ok(meta) = path.lstat() else { return 0 };
     let entries = meta.is_dir().then(|| fs::read_dir(path).ok()).flatten().into_iter().flatten().flatten();
+    let entries = entries.filter(|entry| journal_of(&entry.file_name()).is_none());
     meta.occupied() + entries.map(|entry| usage(&entry.path())).sum::<u64>()
 }
 

@@ -80,6 +80,11 @@ fn walk(dir: &Path, path: PathBuf, items: &mut Vec<Item>) -> io::Result<()> {
     let children = if meta.is_dir() { if_found(fs::read_dir(&real))? } else { None };
     let mut names =
         children.into_iter().flatten().map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    if path.as_os_str().is_empty() {
+        // These databases are copied through SQLite. `disk::names_to_look_at` says why their journals are left alone.
+        let is_copied = |database: &str| names::is_database(database.as_ref()) && real.join(database).is_file();
+        names.retain(|name| !disk::journal_of(name).is_some_and(is_copied));
+    }
     names.sort();
     items.push(Item { path: path.clone(), outside: None, meta, real, frozen: None });
     names.into_iter().filter(|name| name != DIR).try_for_each(|name| walk(dir, path.join(name), items))

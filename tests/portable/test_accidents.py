@@ -1,8 +1,10 @@
 """Each kind of accident costs no memory, on any system."""
 
+import contextlib
 import os
 import shutil
 import signal
+import sqlite3
 import time
 
 import pytest
@@ -93,6 +95,23 @@ def test_restore_brings_back_a_removed_directory_with_its_other_files(home):
     home.run("restore", home.palace)
     assert (home.root / "agents/é.json").read_text() == "{}"
     home.audit()
+
+
+def test_another_database_that_commits_all_the_time_is_copied_and_loses_no_commit(home):
+    def connect():
+        return contextlib.closing(sqlite3.connect(home.root / "diary.sqlite3", timeout=60, isolation_level=None))
+
+    home.run("watch")
+    with connect() as db:
+        db.execute("CREATE TABLE lines (n)")
+        for n in range(1000):
+            db.execute("INSERT INTO lines VALUES (?)", [n])
+            time.sleep(0.002)
+    home.run("unwatch")
+    (home.root / "diary.sqlite3").unlink()
+    home.run("restore")
+    with connect() as db:
+        assert db.execute("SELECT count(*) FROM lines").fetchone() == (1000,)
 
 
 def test_a_palace_can_be_moved_away_under_a_watcher_and_another_takes_its_place(home):

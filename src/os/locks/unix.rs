@@ -75,3 +75,9 @@ pub fn is_being_written(database: &Path) -> io::Result<bool> {
     }
     Ok(false)
 }
+
+/// Nothing is needed, since an open file is removed like any other.
+#[expect(clippy::unnecessary_wraps, reason = "on Windows it can fail")]
+pub fn to_open_journal(_database: &Path) -> io::Result<Option<File>> {
+    Ok(None)
+}

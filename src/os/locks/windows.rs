@@ -54,3 +54,12 @@ pub fn lock_database(path: &Path) -> io::Result<Option<File>> {
     let file = File::options().read(true).write(true).open(path)?;
     Ok(lock_bytes(&file, SQLITE_LOCKS, Lock::Exclusive, false)?.then_some(file))
 }
+
+/// Holds up commits to a database that is not in WAL mode, for as long as the file returned is open. Opening the journal
+/// can put off its removal, and a commit whose journal stays is rolled back.
+pub fn to_open_journal(database: &Path) -> io::Result<Option<File>> {
+    let (file, readers) = (File::open(database)?, SQLITE_LOCKS.start + 2..SQLITE_LOCKS.end);
+    let is_locked =
+        crate::os::retry(&[5; 1000], || lock_bytes(&file, readers.clone(), Lock::Shared, false).is_ok_and(|is| is));
+    if is_locked { Ok(Some(file)) } else { Err(io::Error::other("it stays locked")) }
+}
