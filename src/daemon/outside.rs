@@ -4,17 +4,26 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 
-use notify::{Event, EventKind, RecursiveMode, Watcher};
+use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 
 use super::state::DaemonState;
 use crate::mempalace::files::bears_on_data;
+
+/// On Windows notify would open each new file to learn its kind, which can make a journal outlast its commit. So there a
+/// new file shows only when it is written to.
+pub fn events_wanted() -> Config {
+    let kinds = if cfg!(windows) { EventKindMask::CORE - EventKindMask::CREATE } else { EventKindMask::CORE };
+    Config::default().with_event_kinds(kinds)
+}
 
 pub fn watch(state: Arc<DaemonState>) {
     let root = state.guard.root.path();
     let dirs: Vec<_> =
         state.guard.root.options.installation.dirs().filter(|dir| !dir.starts_with(&root)).cloned().collect();
     let (sender, events) = channel();
-    match notify::recommended_watcher(sender).and_then(|mut watcher| aim(&mut watcher, &dirs).map(|()| watcher)) {
+    match RecommendedWatcher::new(sender, events_wanted())
+        .and_then(|mut watcher| aim(&mut watcher, &dirs).map(|()| watcher))
+    {
         Ok(watcher) => drop(std::thread::spawn(move || follow(&state, &dirs, watcher, events).unwrap_or_else(give_up))),
         Err(error) => give_up(error),
     }
@@ -44,9 +53,7 @@ fn follow(
             path.parent().is_some_and(|parent: &Path| dirs.iter().any(|dir| dir == parent))
                 && path.file_name().is_some_and(bears_on_data)
         };
-        if matches!(kind, EventKind::Access(_))
-            || !(paths.is_empty() || paths.iter().any(|path| is_dir(path) || is_file(path)))
-        {
+        if !(paths.is_empty() || paths.iter().any(|path| is_dir(path) || is_file(path))) {
             continue;
         }
         if paths.iter().any(is_dir) {

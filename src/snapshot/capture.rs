@@ -82,7 +82,9 @@ fn walk(dir: &Path, path: PathBuf, items: &mut Vec<Item>) -> io::Result<()> {
         children.into_iter().flatten().map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     if path.as_os_str().is_empty() {
         // These databases are copied through SQLite. `disk::names_to_look_at` says why their journals are left alone.
-        let is_copied = |database: &str| names::is_database(database.as_ref()) && real.join(database).is_file();
+        let is_copied = |database: &str| {
+            names::is_database(database.as_ref()) && real.join(database).lstat().is_ok_and(|meta| meta.is_file())
+        };
         names.retain(|name| !disk::journal_of(name).is_some_and(is_copied));
     }
     names.sort();

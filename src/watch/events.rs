@@ -8,8 +8,9 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
 use notify::event::ModifyKind;
-use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+use notify::{Event, EventKind, RecommendedWatcher, RecursiveMode, Watcher};
 
+use crate::daemon::outside::events_wanted;
 use crate::daemon::state::DaemonState;
 use crate::guard::PalaceGuard;
 use crate::mempalace::files::bears_on_data;
@@ -30,7 +31,7 @@ pub fn follow(state: Arc<DaemonState>) {
         flag.store(true, Ordering::Relaxed);
         let _ = bell.try_send(());
     }));
-    let config = Config::default().with_event_kinds(EventKindMask::CORE).with_follow_symlinks(false);
+    let config = events_wanted().with_follow_symlinks(false);
     let watcher = RecommendedWatcher::new(handler(state.clone(), wake, renamed.clone()), config);
     let watcher = watcher.inspect_err(fall_back).ok();
     std::thread::spawn(move || Follower { state, watcher, aimed: BTreeMap::new() }.run(&woken, &renamed));
@@ -87,7 +88,8 @@ impl Follower {
             let root = self.state.guard.root.path();
             let is_moved =
                 self.aimed.get(&root).map(|(aimed, _)| *aimed) != root.stat().ok().as_ref().map(Identity::of);
-            if renamed.swap(false, Ordering::Relaxed) || is_moved || self.watcher.is_none() {
+            let sees_new_names = self.watcher.is_some() && !cfg!(windows);
+            if renamed.swap(false, Ordering::Relaxed) || is_moved || !sees_new_names {
                 palaces = self.palaces();
                 // What came before the new directories were watched has to be found too.
                 renamed.fetch_or(self.aim(&palaces), Ordering::Relaxed);
