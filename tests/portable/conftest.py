@@ -82,6 +82,11 @@ class Home:
     def segment(self):
         return self.palace / self.sql("SELECT id FROM segments WHERE scope = 'VECTOR'")[0][0]
 
+    def lose_index(self):
+        """On Windows a directory cannot be removed while a watcher is reading a file in it."""
+        segment = self.segment()
+        self.until(lambda: shutil.rmtree(segment, ignore_errors=True) or not segment.exists(), "the removal")
+
     def purges(self):
         return json.loads(self.sql("SELECT config_json_str FROM embeddings_queue_config")[0][0])["automatically_purge"]
 

@@ -68,7 +68,7 @@ def test_a_watcher_that_is_killed_is_replaced_and_loses_nothing(home):
     os.kill(first, getattr(signal, "SIGKILL", signal.SIGTERM))
     writer.put(250, 480).close()
     home.until(lambda: "died" in home.run("log", exit=None).stdout, "another")
-    shutil.rmtree(home.segment())
+    home.lose_index()
     home.mended()
     assert home.json("status")["pid"] != first
     home.audit()
@@ -122,7 +122,7 @@ def test_a_palace_can_be_moved_away_under_a_watcher_and_another_takes_its_place(
     home.chroma().put(1000, 1250).close()
     home.until(lambda: not home.purges(), "the new palace to be watched")
     assert len(home.json("history", "--id", "drawer_1249")["changes"]) == 1
-    shutil.rmtree(home.segment())
+    home.lose_index()
     home.mended()
     home.audit()
     home.run("check", backup)
