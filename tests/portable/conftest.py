@@ -82,9 +82,9 @@ class Home:
     def segment(self):
         return self.palace / self.sql("SELECT id FROM segments WHERE scope = 'VECTOR'")[0][0]
 
-    def lose_index(self):
+    def lose_index(self, segment=None):
         """On Windows a directory cannot be removed while a watcher is reading a file in it."""
-        segment = self.segment()
+        segment = Path(segment or self.segment())
         self.until(lambda: shutil.rmtree(segment, ignore_errors=True) or not segment.exists(), "the removal")
 
     def purges(self):

@@ -55,7 +55,7 @@ def test_a_long_path_that_is_not_ascii_works_like_any_other(home):
     shutil.copytree(home.root, spelled)
     home.watched.append(root)
     home.run("watch", palace)
-    shutil.rmtree(os.path.join(spelled, "palace", segment))
+    home.lose_index(os.path.join(spelled, "palace", segment))
     home.until(lambda: "healed" in home.run("log", root).stdout, "the palace to be mended")
     assert home.json("status", palace)["root"] == str(root)
     home.run("snapshot", "create", "--name", "mended", palace)
