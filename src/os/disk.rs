@@ -5,7 +5,7 @@
 mod system;
 
 use std::ffi::OsStr;
-use std::fs::{self, File, Metadata};
+use std::fs::{self, DirEntry, File, Metadata};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
@@ -45,9 +45,13 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 
 /// The names in a directory that are text, sorted. A missing directory is empty.
 pub fn names(dir: &Path) -> io::Result<Vec<String>> {
+    names_where(dir, |_| true)
+}
+
+fn names_where(dir: &Path, is_wanted: fn(&DirEntry) -> bool) -> io::Result<Vec<String>> {
     let mut names = Vec::new();
     for entry in if_found(fs::read_dir(dir))?.into_iter().flatten() {
-        names.extend(entry?.file_name().into_string());
+        names.extend(Some(entry?).filter(is_wanted).and_then(|entry| entry.file_name().into_string().ok()));
     }
     names.sort();
     Ok(names)
@@ -57,7 +61,12 @@ pub fn names(dir: &Path) -> io::Result<Vec<String>> {
 ///
 /// Windows opens a file to look at it, which can put off its removal. A commit whose journal stays is rolled back.
 pub fn names_to_look_at(dir: &Path) -> io::Result<Vec<String>> {
-    Ok(names(dir)?.into_iter().filter(|name| journal_of(name.as_ref()).is_none()).collect())
+    names_where(dir, |entry| !is_journal(entry))
+}
+
+/// An entry's type comes with the listing, so nothing is opened.
+fn is_journal(entry: &DirEntry) -> bool {
+    journal_of(&entry.file_name()).is_some() && !entry.file_type().is_ok_and(|kind| kind.is_dir())
 }
 
 /// The name of the database that a file of this name is the journal of.
@@ -69,7 +78,7 @@ pub fn journal_of(name: &OsStr) -> Option<&str> {
 pub fn usage(path: &Path) -> u64 {
     let Ok(meta) = path.lstat() else { return 0 };
     let entries = meta.is_dir().then(|| fs::read_dir(path).ok()).flatten().into_iter().flatten().flatten();
-    let entries = entries.filter(|entry| journal_of(&entry.file_name()).is_none());
+    let entries = entries.filter(|entry| !is_journal(entry));
     meta.occupied() + entries.map(|entry| usage(&entry.path())).sum::<u64>()
 }
 

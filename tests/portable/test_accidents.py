@@ -97,6 +97,16 @@ def test_restore_brings_back_a_removed_directory_with_its_other_files(home):
     home.audit()
 
 
+def test_a_directory_that_is_named_like_a_journal_is_kept(home):
+    (notes := home.root / "work-journal").mkdir()
+    (notes / "monday.md").write_text("rain")
+    home.run("watch")
+    home.run("unwatch")
+    shutil.rmtree(notes)
+    home.run("restore")
+    assert (notes / "monday.md").read_text() == "rain"
+
+
 def test_another_database_that_commits_all_the_time_is_copied_and_loses_no_commit(home):
     def connect():
         return contextlib.closing(sqlite3.connect(home.root / "diary.sqlite3", timeout=60, isolation_level=None))
