@@ -41,6 +41,7 @@ mod stage;
 mod status;
 mod turn;
 mod uncommitted;
+mod unlocked;
 pub mod upkeep;
 mod validation;
 mod verifier;

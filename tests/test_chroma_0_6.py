@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rig import PICKLE, Refused, until
+from rig.history import story
 
 
 def verdict(rig):
@@ -105,3 +106,13 @@ def test_a_parameter_changed_by_a_later_chroma_costs_no_vector(rig, ledger):
     rig.mount().client().put(550, 750).close()
     assert rig.report()["with_vector"] == 750
     assert sorted(rig.client().call("directions")) == list(range(750))
+
+
+def test_rows_that_a_transaction_purges_itself_are_in_the_ledger_when_it_returns(rig, wal):
+    writer = start(rig, wal).client("legacy").put(0, 10)
+    writer.put(0, 130, version=1, batch=130).put(0, 130, version=2, batch=130)
+    rig.crash()
+    shutil.rmtree(rig.palace)
+    rig.run("restore", rig.palace)
+    rig.audit(stack="legacy")
+    assert [text for _, text in story(rig, 5)] == [f"memory 5 version {version}" for version in range(3)]

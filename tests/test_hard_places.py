@@ -2,11 +2,13 @@
 
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from rig import Refused, mounts_below
 from rig.disks import SmallDisk, move_to
+from rig.history import graph
 
 
 @pytest.mark.parametrize("recorded", [False, True])
@@ -108,3 +110,22 @@ def test_the_least_memory_that_is_accepted_is_enough(rig, limit):
     rig.seed().mount(under=["prlimit", limit]).client().put(250, 600).close()
     shutil.rmtree(rig.segment())
     rig.verdict()
+
+
+@pytest.mark.parametrize("name", ["palace/chroma.sqlite3", "knowledge_graph.sqlite3"])
+def test_commits_that_follow_one_which_a_full_disk_refused_reach_the_disk(rig, name):
+    disk = SmallDisk(rig, 32)
+    rig.seed(wal=True).mount()
+
+    def commit_and_die(sql):
+        script = "import os, sqlite3, sys; (db := sqlite3.connect(sys.argv[1])).executescript(sys.argv[2]); os._exit(0)"
+        script = f"import os, sys; sys.excepthook = lambda *_: os._exit(1); {script}"
+        return subprocess.run([sys.executable, "-c", script, rig.root / name, sql]).returncode == 0
+
+    assert commit_and_die("PRAGMA journal_mode = WAL; CREATE TABLE facts (fact)")
+    disk.fill()
+    assert not commit_and_die("INSERT INTO facts VALUES (randomblob(100000))")
+    disk.free()
+    assert commit_and_die("INSERT INTO facts VALUES ('acknowledged')")
+    rig.crash()
+    assert "acknowledged" in graph(rig.root / name)

@@ -18,6 +18,7 @@ use super::palace::Palace;
 use super::root::Root;
 use super::schedule::{Schedule, Task};
 use super::status::PalaceStatus;
+use super::unlocked;
 use crate::chroma::index::{Fingerprint, Health};
 use crate::chroma::names::Part;
 use crate::chroma::{Flaw, SegmentId};
@@ -251,6 +252,17 @@ impl PalaceGuard {
                 _ => return Ok(()),
             };
             palace.refuse(caller, format!("load {segment}"), &format!("{damage}, and it could not be healed"), error)
+        })
+    }
+
+    /// After [`Palace::see_commit`]: the work that gets into the ledger what that could not see, if there is any.
+    pub fn missed_rows(self: &Arc<Self>) -> Option<impl FnOnce() + Send + use<>> {
+        let (palace, missed) = (self.clone(), self.recent_rows.lock().take_missed());
+        (!missed.is_empty()).then_some(move || {
+            for collection in missed {
+                let recorded = unlocked::record(&palace, &collection);
+                recorded.unwrap_or_else(|error| tracing::debug!("the ledger is behind: {error:#}"));
+            }
         })
     }
 

@@ -265,16 +265,19 @@ impl Palace {
     }
 
     /// Takes note of what a commit has done to the queue. Its writer is waiting for the sync of the log, or of the database.
-    pub fn see_commit(&self, process: Pid, in_log: bool) {
+    /// Returns whether it has looked.
+    pub fn see_commit(&self, process: Pid, in_log: bool) -> bool {
         let database = self.dir().join(DATABASE);
         // In WAL mode a sync of the database is no commit, and keeps no writer waiting.
-        if self.is_in_use() && (in_log || !disk::with_suffix(&database, "-wal").exists()) {
+        let is_commit = self.is_in_use() && (in_log || !disk::with_suffix(&database, "-wal").exists());
+        if is_commit {
             // Any other program means what it does.
             let is_chroma = self.activity().clients.uses_queue(process);
             let note = |setback: Setback| if is_chroma { Ok(setback.note(&State::of(self.dir())?)?) } else { Ok(()) };
             let seen = self.recent_rows.lock().look(&database, &|| self.home(), &note);
             seen.unwrap_or_else(|error| tracing::debug!("a commit was not seen: {error:#}"));
         }
+        is_commit
     }
 
     /// Gives the ledger the rows that it lacks, of one collection or of all, without SQLite.

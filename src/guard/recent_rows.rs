@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::chroma::catalogue::{self, Collection};
 use crate::chroma::queue::{self, Change};
@@ -53,12 +53,15 @@ pub struct RecentRows {
     /// Each with its metadata watermark at the last look.
     collections: Vec<(Collection, Option<SeqId>)>,
     chains: FxHashMap<CollectionId, Chain>,
+    /// Those that [`Self::take_missed`] has given out since they last had a chain.
+    missed: FxHashSet<CollectionId>,
     follower: Follower,
 }
 
 impl RecentRows {
     /// The ledger has the collection's rows up to `anchor`.
     pub fn secured(&mut self, collection: &Collection, anchor: Option<Anchor>) {
+        self.missed.remove(&collection.id);
         let Some(anchor) = anchor else { return };
         let chain = self.chains.get_mut(&collection.id);
         let mut rows = match chain.map(|chain| (chain.rows.iter().position(|row| Anchor::of(row) == anchor), chain)) {
@@ -129,6 +132,19 @@ impl RecentRows {
                 None => {}
             }
         }
+    }
+
+    /// The collections of Chroma 0.6 that have rows which no look has seen.
+    pub fn take_missed(&mut self) -> Vec<Collection> {
+        let written =
+            self.collections.iter().filter(|(one, _)| one.dialect == Dialect::Python && one.dimension.is_some());
+        let missed = written.filter(|(one, _)| !self.chains.contains_key(&one.id) && self.missed.insert(one.id));
+        missed.map(|(one, _)| one.clone()).collect()
+    }
+
+    /// Has the next commit give it out again.
+    pub fn miss_again(&mut self, collection: CollectionId) {
+        self.missed.remove(&collection);
     }
 
     /// Lets go of the database's file.

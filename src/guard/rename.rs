@@ -11,15 +11,16 @@ use super::activity::Flags;
 use super::admission::PalaceGuard;
 use super::host::Caller;
 use super::palace::Palace;
+use super::unlocked;
 use crate::chroma::catalogue::{self, Collection, Schema};
 use crate::chroma::index::Health;
-use crate::chroma::names::{DATABASE, Directory};
+use crate::chroma::names::Directory;
 use crate::chroma::{Flaw, SegmentId};
 use crate::heal::diagnosis::{Diagnosis, Served};
 use crate::heal::{PalaceContext, quarantine};
 use crate::os::Errno;
 use crate::os::disk::with_suffix;
-use crate::sqlite::{Mode, UnlockedDb};
+use crate::sqlite::Mode;
 use crate::store::State;
 use crate::store::audit::Verdict;
 
@@ -135,16 +136,12 @@ enum Listing {
     NotOurs,
 }
 
-fn unlocked_db(palace: &Palace) -> UnlockedDb {
-    UnlockedDb { path: palace.dir().join(DATABASE) }
-}
-
 fn is_mid_transaction(palace: &Palace) -> bool {
-    with_suffix(&unlocked_db(palace).path, "-journal").metadata().is_ok_and(|journal| journal.len() > 0)
+    with_suffix(&unlocked::database(palace).path, "-journal").metadata().is_ok_and(|journal| journal.len() > 0)
 }
 
 fn listing(palace: &Palace, segment: SegmentId) -> Listing {
-    match catalogue::read(&mut unlocked_db(palace), Mode::Inspect) {
+    match catalogue::read(&mut unlocked::database(palace), Mode::Inspect) {
         Ok(Schema::Known(collections)) => {
             match collections.into_iter().find(|collection| collection.segment == segment) {
                 Some(collection) => Listing::Live(collection),
@@ -206,13 +203,11 @@ fn condition(palace: &Palace, segment: SegmentId, collection: Option<&Collection
 
 /// An index that merely lacks vectors is not counted: it loads, and a quarantine would lose the rest of them.
 fn contradicts_database(palace: &Palace, collection: &Collection) -> bool {
-    let (Ok(state), Ok(home)) = (State::of(palace.dir()), palace.home()) else { return false };
-    let (dir, db, sharing) = (palace.dir(), &mut unlocked_db(palace), palace.root.sharing());
-    let mut context =
-        PalaceContext { dir, name: dir, db, state, home, writer: &palace.writer, events: &|_| {}, sharing };
+    let diagnose =
+        |context: &mut PalaceContext<'_>| Diagnosis::make(context, collection, Mode::Inspect, &Default::default());
     // The index may be ahead of a transaction that has only just ended.
     palace.activity().unreviewed.is_empty()
-        && Diagnosis::make(&mut context, collection, Mode::Inspect, &Default::default()).is_ok_and(|diagnosis| {
+        && unlocked::with_context(palace, diagnose).is_ok_and(|diagnosis| {
             diagnosis.ghosts > 0 || diagnosis.cases.iter().any(|case| case.served == Served::Wrong && !case.stays)
         })
 }

@@ -2,7 +2,7 @@
 //!
 //! That transaction also purges the rows, so nobody else ever sees them, and the persist is the only copy of their
 //! vectors. It is therefore never absorbed: its vectors go into the next generation, or its write fails, on which 0.6
-//! leaves the rows in the queue. The ledger gets them from the index, by a diagnosis once the transaction has ended.
+//! leaves the rows in the queue. The ledger gets them from the index, by a diagnosis as the transaction is committed.
 
 use std::time::Duration;
 
@@ -21,10 +21,13 @@ use crate::chroma::pickle::IdMap;
 use crate::chroma::{SegmentId, SeqId, queue};
 use crate::heal::{self, RepairMode};
 use crate::index::Revision;
+use crate::os::disk;
 use crate::sqlite::{self, Database, Mode, Row, Statement};
 
 /// How long to wait for the database's lock while Chroma 0.6 may be holding it and waiting for the guard.
 pub const TIMEOUT: Duration = Duration::from_millis(50);
+/// Free bytes with which a commit is not expected to fail.
+const AMPLE: u64 = 16 << 20;
 
 /// The database as it was before the persisting process's transaction.
 struct Committed<'a>(&'a dyn Worker);
@@ -52,11 +55,15 @@ pub fn commit(
     let (base, newest) = (live.index.as_ref(), ids.seqs.iter().flat_map(FxHashMap::values).max().copied());
     let newest = newest.unwrap_or_default();
 
-    if is_behind
+    let is_unrecorded =
+        checker.owner(segment).and_then(|one| checker.seals.get(turn, &one)).is_some_and(|seal| seal.unrecorded);
+    if (is_behind || is_unrecorded)
         && base.map(|base| overwrites(stage, &ids, base)).transpose()? == Some(true)
         && let Err(error) = record_committed(turn, checker, segment)
     {
-        tracing::debug!("the ledger stays behind: {error:#}");
+        // If only the ledger's disk is full, the palace must go on working.
+        let is_likely_to_commit = disk::is_full(&error) && disk::free_space(turn.context.dir)? > AMPLE;
+        ensure!(is_likely_to_commit, "it would replace vectors that have no other copy: {error:#}");
     }
     let own = if !held.builds_on(&live.files) {
         Err(anyhow::anyhow!("stale: it builds on generation {}", held.generation))

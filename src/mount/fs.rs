@@ -13,6 +13,7 @@ mod files;
 mod nodes;
 mod opening;
 mod private;
+mod unwritten;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::Metadata;

@@ -292,8 +292,16 @@ impl Filesystem for Adapter {
         reply.ok();
     }
 
-    fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        answer!(reply, attempt(|| self.0.sync(handle, data_only)));
+    fn fsync(&self, _: &Request, id: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        match attempt(|| self.0.handle(handle).and_then(|handle| Ok((self.0.begin_sync(id, &handle)?, handle)))) {
+            Ok((work, handle)) => self.run(work.is_some(), move |_| {
+                answer!(reply, attempt(|| {
+                    work.into_iter().for_each(|work| work());
+                    handle.sync(data_only)
+                }));
+            }),
+            Err(errno) => reply.error(errno),
+        }
         self.1.await_next();
     }
 

@@ -51,6 +51,10 @@ impl Handle {
             Self::Drain => None,
         }
     }
+
+    pub fn sync(&self, data_only: bool) -> io::Result<()> {
+        self.file().map_or(Ok(()), if data_only { File::sync_data } else { File::sync_all })
+    }
 }
 
 impl Passthrough {
@@ -86,7 +90,9 @@ impl Passthrough {
                 read => filled += read,
             }
         }
-        Ok(filled)
+        let Some(unwritten) = self.nodes.unwritten(id) else { return Ok(filled) };
+        buffer[filled..].fill(0);
+        Ok(filled.max(unwritten.lock().read(offset, buffer)))
     }
 
     /// True if the write may have completed a persist. `thread` is `None` for pages from the kernel's cache.
@@ -115,7 +121,12 @@ impl Passthrough {
                     // A write to the log stays there although its commit has failed, so Chroma's must fail too.
                     self.mount.attachment.require(palace)?;
                 }
-                file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset)?;
+                self.nodes.unwritten(id).inspect(|unwritten| unwritten.lock().overwrite(offset, bytes));
+                let written = file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset);
+                if written.is_err() && thread.is_none() {
+                    self.nodes.unwritten_log(id).inspect(|unwritten| unwritten.lock().keep(offset, bytes));
+                }
+                written?;
                 match handle {
                     Handle::File { commits: Some(Commits { palace, .. }), .. } => palace.written(),
                     Handle::File { is_other: true, .. } => self.mount.guard.note_other_file(false),
@@ -133,17 +144,19 @@ impl Passthrough {
         }
     }
 
-    pub(super) fn sync(&self, handle: FileHandle, data_only: bool) -> io::Result<()> {
-        let handle = self.handle(handle)?;
-        let sync = || handle.file().map_or(Ok(()), if data_only { File::sync_data } else { File::sync_all });
+    /// All of a sync but for the wait for the disk. Returns the guard's work that is left, which takes long.
+    pub(super) fn begin_sync(&self, id: INodeNo, handle: &Handle) -> io::Result<Option<impl FnOnce() + Send + use<>>> {
         self.mount.guard.root.note_change();
-        let Handle::File { commits: Some(Commits { palace, process, is_log }), .. } = &*handle else { return sync() };
-        self.mount.attachment.require(palace)?;
+        let commits = if let Handle::File { commits, .. } = handle { commits.as_ref() } else { None };
+        commits.map(|commits| self.mount.attachment.require(&commits.palace)).transpose()?;
+        if let Some((unwritten, file)) = self.nodes.unwritten(id).zip(handle.file()) {
+            unwritten.lock().write_to(file)?;
+        }
+        let Some(Commits { palace, process, is_log }) = commits else { return Ok(None) };
         palace.committed(*process);
         // The guard reads the commit while the disk takes it.
         handle.file().into_iter().for_each(start_writing);
-        palace.see_commit(*process, *is_log);
-        sync()
+        Ok(palace.see_commit(*process, *is_log).then(|| palace.missed_rows()).flatten())
     }
 }
 

@@ -141,6 +141,7 @@ impl Passthrough {
                 None
             }
             (Target::Existing(id), Some(file)) if open.flags & libc::O_TRUNC != 0 => {
+                self.nodes.unwritten(*id).inspect(|unwritten| unwritten.lock().truncate(0));
                 self.nodes.restamp(*id, &file.stat()?);
                 None
             }
