@@ -7,6 +7,7 @@
 //! Whoever writes to a file holds its lock, and gives up if the file is no longer the one that it had read.
 
 pub mod catalogues;
+pub mod clock;
 mod descent;
 pub mod download;
 pub mod export;
@@ -23,6 +24,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
+use clock::Clock;
 pub use frames::Place;
 use frames::{Found, Scanner};
 pub use home::{Home, Location};
@@ -227,6 +229,8 @@ impl Ledger {
     ) -> anyhow::Result<Stamp> {
         let path = self.path();
         let file = self.lock(&path, known)?;
+        let earliest = Clock::consult(&self.home, now()).believed;
+        let records = records.map(|record| record.map(|record| record.not_before(earliest)));
         let outcome = file.set_len(end).and_then(|()| self.write(&file, end, records)).and_then(|()| {
             crash::point("ledger-written");
             file.sync_data()

@@ -10,6 +10,7 @@ use crate::chroma::catalogue::Collection;
 use crate::chroma::{CollectionId, names};
 use crate::heal::apply;
 use crate::heal::inventory::Inventory;
+use crate::ledger::clock::{Clock, PROBATION};
 use crate::ledger::{Ledger, Retention, catalogues, files, retirement};
 use crate::os::disk;
 use crate::os::removal::Requested;
@@ -18,6 +19,8 @@ use crate::store::{Overtaken, StateDir};
 
 /// Replaced indexes of one segment that are kept within the grace period.
 const REPLACED_KEPT: usize = 3;
+/// A shorter grace period leaves no time to doubt the clock.
+const LONG_GRACE: u64 = 4 * PROBATION;
 
 #[derive(Default)]
 pub struct Eraser {
@@ -33,9 +36,12 @@ impl Eraser {
         }
         let (live, collections) = (checker.retire_dropped(turn)?, checker.collections().to_vec());
         let store = root.store()?;
-        let cutoff = root.host.time().saturating_sub(root.options.grace.as_secs());
+        let (time, grace) = (root.host.time(), root.options.grace.as_secs());
+        let clock = Some(Clock::consult(&turn.context.home, time)).filter(|_| grace >= LONG_GRACE);
+        let cutoff = clock.map_or(time, |clock| clock.believed.min(time)).saturating_sub(grace);
+        let next_try = |since| palace.erasure_time(since).max(clock.map_or(0, Clock::next_review));
         if !alarm::review(&store, name, Some(turn.context.db), ReviewMode::Count)?.standing.is_empty() {
-            palace.schedule.erase_at(Some(palace.erasure_time(cutoff)));
+            palace.schedule.erase_at(Some(next_try(cutoff)));
             return Ok(());
         }
         let retention = Retention { cutoff, acknowledged: alarm::acknowledged(&store, name)? };
@@ -58,7 +64,7 @@ impl Eraser {
             catalogues::erase(home, retention, &retirement::collections(home)?)?,
             files::erase(home, retention)?,
         ]);
-        palace.schedule.erase_at(waiting.into_iter().flatten().min().map(|since| palace.erasure_time(since)));
+        palace.schedule.erase_at(waiting.into_iter().flatten().min().map(next_try));
         Ok(())
     }
 

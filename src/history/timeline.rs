@@ -122,6 +122,10 @@ impl<'a> Timeline<'a> {
         if let Some(time) = known.dropped.filter(|_| before.is_some()) {
             note(versions.len(), time, Action::Deleted, Origin::Comparison, [before.as_ref(), None]);
         }
+        // A clock that was wrong must not put a change after the drawer's next.
+        for n in (1..all.len()).rev() {
+            all[n - 1].0.time = all[n - 1].0.time.min(all[n].0.time);
+        }
         let has_it = |(later, history): &(Known<'_>, History)| {
             later.listed.name == known.listed.name && !history.versions(id).is_empty()
         };

@@ -5,10 +5,12 @@
 
 use std::io;
 
+use super::clock::Clock;
 use super::{DAMAGED, DROPPED, Home, catalogues, files};
 use crate::chroma::CollectionId;
 use crate::os::disk;
 use crate::os::removal::remove_below;
+use crate::store::now;
 
 /// Ends the name of a ledger whose collection was seen to be dropped.
 const SEEN: &str = ".seen";
@@ -88,7 +90,8 @@ pub fn set_aside(home: &Home, live: &[CollectionId], dropped: &[CollectionId]) -
         let Some(name) = Name::parse(&text).filter(|name| name.is_gone(live)) else { continue };
         if name.rest == ".log" {
             let (id, seen) = (name.collection, if dropped.contains(&name.collection) { SEEN } else { "" });
-            disk::rename(dir.join(&text), dir.join(format!("{id}{DROPPED}{}{seen}", crate::store::now())))?;
+            let time = now().max(Clock::consult(home, now()).believed);
+            disk::rename(dir.join(&text), dir.join(format!("{id}{DROPPED}{time}{seen}")))?;
             home.note_written();
         } else if name.since.is_none() {
             remove_below(home.dir(), text.as_ref(), &crate::os::removal::Scratch)?;

@@ -36,12 +36,13 @@ impl SnapshotPolicy {
         let (key, dir) = (store.key(palace), store.uncover(palace));
         let places = &Places::of(palace, &Installation::find());
         let lock = store.lock(|| {})?;
-        if let Some(last) = store.list_of(palace)?.pop() {
+        let now = jiff::Timestamp::now();
+        // After the clock was set back, some snapshots lie in the future.
+        if let Some(last) = store.list_of(palace)?.into_iter().rfind(|summary| summary.time <= now) {
             if last.signature == capture::signature(store, &dir, places)? {
                 return Ok(None);
             }
-            // After the clock was set back, the last snapshot lies in the future.
-            let age = jiff::Timestamp::now().duration_since(last.time).try_into().unwrap_or(Duration::MAX);
+            let age = now.duration_since(last.time).unsigned_abs();
             let was_empty = !last.drawers.is_empty() && last.drawers.values().all(|drawers| *drawers == 0);
             if let Some(wait) = self.every.checked_sub(age).filter(|_| !was_empty) {
                 return Ok(Some(wait));

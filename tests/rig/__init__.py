@@ -60,7 +60,7 @@ class Rig:
         self.env |= {name: os.environ[name] for name in ["PALACEFS_LOG"] if name in os.environ}
         self.log = (home / "daemon.log").open("a")
         self.daemon, self.children, self.clients = None, [], []
-        self.live, self.options = {}, {}
+        self.live, self.options, self.stack = {}, {}, "new"
 
     def run(self, *arguments, exit=0, env=None, under=(), **how):
         done = subprocess.run(
@@ -163,8 +163,8 @@ class Rig:
         while self.clients:
             self.clients.pop().close()
 
-    def client(self, stack="new", opened=True, live=None, **options):
-        client = Client(stack, self.live if live is None else live)
+    def client(self, stack=None, opened=True, live=None, **options):
+        client = Client(stack or self.stack, self.live if live is None else live)
         self.clients.append(client)
         if opened:
             client.call("open", **{"palace": str(self.palace)} | self.options | options)
@@ -228,7 +228,7 @@ class Rig:
         (path,) = self.ledgers("log")
         return path
 
-    def audit(self, live=None, stack="new", **options):
+    def audit(self, live=None, stack=None, **options):
         """A fresh Chroma must hold exactly the acknowledged drawers, each with its vector, and find them."""
         live = self.live if live is None else live
         client = self.client(stack, **options)

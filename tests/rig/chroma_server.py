@@ -55,6 +55,10 @@ class Client:
         """0.6 has a connection for each thread, so this opens the database afresh and keeps the open index."""
         ThreadPoolExecutor(1).submit(self.write, **call).result()
 
+    def sync_directory(self, path):
+        os.fsync(descriptor := os.open(path, os.O_RDONLY))
+        os.close(descriptor)
+
     def delete(self, ns):
         self.col.delete(ids=[f"drawer_{n}" for n in ns])
 

@@ -44,7 +44,7 @@ class Store:
         home.mkdir()
         self.machines.append(machine := Rig(home))
         machine.root.rmdir()
-        machine.options = self.rig.options
+        machine.options, machine.stack = self.rig.options, self.rig.stack
         return machine
 
     def restore(self, *flags, machine=None, **how):

@@ -1,0 +1,72 @@
+"""A clock that is wrong for a while costs no history and no snapshot."""
+
+import json
+
+import pytest
+
+from rig.clock import DAY, HOUR, Clock
+from rig.history import changes, story
+
+GUARDS = pytest.mark.parametrize("guard", ["mount", "watch"])
+
+
+def visit(rig, clock, guard, *offsets):
+    for offset in offsets:
+        clock.set(offset)
+        getattr(rig, guard)().unmount()
+
+
+def is_remembered(rig, n):
+    return ("deleted", f"memory {n} version 0") in story(rig, n)
+
+
+@GUARDS
+def test_history_outlasts_a_jump_ahead_and_expires_once_the_time_has_lasted(rig, guard):
+    clock = Clock(rig.seed())
+    getattr(rig, guard)().client().delete(0, 3).close()
+    rig.unmount()
+    visit(rig, clock, guard, 400 * DAY, 400 * DAY + HOUR, 0)
+    assert is_remembered(rig, 0)
+    rig.run("restore", "--at", "0s", "--dry-run", rig.palace)
+    visit(rig, clock, guard, 40 * DAY)
+    assert is_remembered(rig, 0)
+    visit(rig, clock, guard, 41 * DAY + HOUR)
+    assert changes(rig, "--id", "drawer_0", exit=1) == []
+
+
+@GUARDS
+def test_what_is_deleted_under_a_clock_that_is_years_behind_does_not_expire_at_once(rig, guard):
+    clock = Clock(rig.seed())
+    rig.client(name="other", live={}).put(900, 903).close()
+    visit(rig, clock, guard, 0, 2 * DAY)
+    clock.set(-4000 * DAY)
+    getattr(rig, guard)().client().delete(0, 3)
+    rig.client(name="other", live={}).call("drop")
+    rig.close_clients()
+    rig.unmount()
+    visit(rig, clock, guard, 3 * DAY, 5 * DAY, 7 * DAY)
+    assert is_remembered(rig, 0) and is_remembered(rig, 900)
+
+
+def test_snapshots_go_on_by_their_schedule_and_stay_after_a_jump_ahead(rig):
+    clock, kept = Clock(rig.seed()), []
+
+    def tend(offset):
+        clock.set(offset)
+        rig.client().put(0, 1, version=len(kept) + 1).close()
+        assert json.loads(rig.run("tend", "--snapshot-every=1h", "--snapshot-keep=1", rig.root, rig.palace).stdout)
+        kept.append({snapshot["id"] for snapshot in rig.json("snapshot", "list", rig.palace)["snapshots"]})
+
+    for offset in (0, DAY, 2 * DAY, 400 * DAY, 3 * DAY, 3 * DAY + 60):
+        tend(offset)
+    assert [len(ids) for ids in kept] == [1, 2, 3, 4, 5, 5]
+
+
+def test_a_drawers_versions_are_told_in_their_order_whatever_their_dates(rig):
+    clock = Clock(rig.seed())
+    rig.run("heal", rig.palace)
+    for version, offset in enumerate([0, 400 * DAY, 0]):
+        clock.set(offset)
+        rig.sql("UPDATE embedding_metadata SET string_value = ? WHERE id = 1 AND key = 'chroma:document'", str(version))
+        told = story(rig, 0)
+    assert [text for _, text in told] == ["memory 0 version 0", "0", "1", "2"]
