@@ -4,13 +4,14 @@ import pytest
 
 from torture import Torture
 
-FAULTS, SEED = int(os.environ.get("TORTURE_FAULTS", 30)), int(os.environ.get("TORTURE_SEED", 1))
+FAULTS, SEED = int(os.environ.get("TORTURE_FAULTS", 32)), int(os.environ.get("TORTURE_SEED", 1))
 
 
 @pytest.mark.timeout(240 + 10 * FAULTS)
 @pytest.mark.parametrize("guard", ["mount", "watcher"])
-def test_torture_loses_nothing_and_leaks_nothing(rig, store, wal, guard):
-    counts = Torture(rig, store, SEED, wal, guard == "watcher").run(FAULTS)
+@pytest.mark.parametrize("stacks", [["new", "old"], ["legacy"]], ids=["1.5", "0.6"])
+def test_torture_loses_nothing_and_leaks_nothing(rig, store, wal, guard, stacks):
+    counts = Torture(rig, store, SEED, wal, guard == "watcher", stacks).run(FAULTS)
     print(counts)
     assert (
         counts["acknowledged changes"] > 10 * FAULTS

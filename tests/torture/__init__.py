@@ -20,19 +20,19 @@ from .writers import Writers
 
 
 class Torture:
-    def __init__(self, rig, store, seed, wal, watch):
+    def __init__(self, rig, store, seed, wal, watch, stacks):
         self.rig, self.store, self.chance, self.counts = rig, store, random.Random(seed), collections.Counter()
         # Half of the runs erase old versions all the time. The others must have every version at the end.
         self.erases = bool((seed + wal) % 2)
         rig.env |= {"PALACEFS_SNAPSHOT_EVERY": "3s", "PALACEFS_GRACE": "5s" if self.erases else "30d"}
         disk = FragileDisk(rig, 256)
-        rig.options = {"sync": 25}
+        rig.options, rig.stack = {"sync": 25}, stacks[0]
         self.oracle = Oracle()
         # A watcher starts a collection's history only once that has a drawer.
         with self.oracle.asking(Change("write", 0), [0]):
             rig.client().put(0, 1).close()
         rig.sql(f"PRAGMA journal_mode = {'WAL' if wal else 'DELETE'}")
-        self.writers = Writers(rig, self.oracle, self.counts)
+        self.writers = Writers(rig, self.oracle, self.counts, stacks)
         self.faults = Faults(rig, disk, store, self.writers, self.chance, watch)
 
     def run(self, count):
@@ -49,7 +49,7 @@ class Torture:
             for _ in range(8):
                 time.sleep(0.2)
                 self.faults.kill_client()
-        self.faults.bring_replica_back()
+        self.faults.end()
         self.judge()
         return dict(self.counts)
 
@@ -88,4 +88,5 @@ class Torture:
 
     def judge_palace(self, rig):
         self.oracle.judge_drawers(rig)
-        self.oracle.judge_history(rig, is_whole=not self.erases)
+        # The rows of 0.6 are gone once it has committed, so a ledger that fails in that moment misses a version.
+        self.oracle.judge_history(rig, is_whole=not self.erases and not self.writers.is_legacy)

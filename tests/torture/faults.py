@@ -1,6 +1,5 @@
 """The faults. Each returns with a guard running."""
 
-import collections
 import os
 import shutil
 import signal
@@ -9,6 +8,7 @@ import time
 
 from rig import damage
 from rig.clients import PATIENCE
+from rig.clock import DAY, HOUR, Clock
 
 DECK = {
     "kill_client": 8,
@@ -21,6 +21,7 @@ DECK = {
     "move_replica": 2,
     "switch_guard": 2,
     "unmount_lazily": 2,
+    "move_clock": 2,
 }
 
 
@@ -28,8 +29,10 @@ class Faults:
     def __init__(self, rig, disk, store, writers, chance, watch):
         self.rig, self.disk, self.store, self.writers, self.chance = rig, disk, store, writers, chance
         self.start_guard, self.start_other_guard = (rig.watch, rig.mount) if watch else (rig.mount, rig.watch)
-        self.deck = list(collections.Counter(DECK | ({"unmount_lazily": 0} if watch else {})).elements())
-        self.is_replica_away = False
+        # On a full disk 0.6 swallows SQLite's error, and acknowledges what was rolled back. No watcher can see that.
+        left_out = ["unmount_lazily", *["fill_disk"] * writers.is_legacy] if watch else []
+        self.deck = [name for name, count in DECK.items() if name not in left_out for _ in range(count)]
+        self.is_replica_away, self.clock = False, Clock(rig)
 
     def deal(self, count):
         """The whole deck in a random order, and then again, so that a short run has every kind."""
@@ -105,7 +108,12 @@ class Faults:
             self.store.go_away()
         self.is_replica_away = not self.is_replica_away
 
-    def bring_replica_back(self):
+    def move_clock(self):
+        """Ahead or back, or to the right time again."""
+        self.clock.set(0 if self.clock.ahead else self.chance.choice([HOUR, 400 * DAY]) * self.chance.choice([1, -1]))
+
+    def end(self):
+        self.clock.set(0)
         if self.is_replica_away:
             self.move_replica()
 

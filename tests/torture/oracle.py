@@ -87,6 +87,9 @@ class Oracle:
             assert self.fits(n, found.get(n), self.possible[n]), self.describe(rig, n)
             self.possible[n] = {found.get(n)}
         rig.live = {n: state.version for n, state in found.items()}
+        with contextlib.closing(rig.client()) as client:
+            wrong = [n for n, _, is_right in client.call("contents") if not is_right]
+        assert not wrong, f"{len(wrong)} vectors are lost or wrong, such as:\n{self.describe(rig, wrong[0])}"
         rig.audit()
 
     def judge_history(self, rig, is_whole):
@@ -105,4 +108,4 @@ class Oracle:
 
     def describe(self, rig, n):
         history = rig.run("history", f"--id=drawer_{n}", rig.palace, exit=None).stdout
-        return "\n".join([*self.calls[n], history])
+        return "\n".join([*self.calls[n], history, rig.run("check", "--quick", rig.palace, exit=None).stdout])

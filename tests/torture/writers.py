@@ -13,22 +13,22 @@ from rig import Refused, until
 
 from .oracle import Change
 
-STACKS, DRAWERS_EACH = ["new", "old"] * 2, 400
+WRITERS, DRAWERS_EACH = 4, 400
 HUNG = 15
 
 
 class Writers:
-    def __init__(self, rig, oracle, counts):
-        self.rig, self.oracle, self.counts = rig, oracle, counts
+    def __init__(self, rig, oracle, counts, stacks):
+        self.rig, self.oracle, self.counts, self.stacks = rig, oracle, counts, stacks
         self.clients, self.over, self.numbers = {}, threading.Event(), itertools.count(1)
-        self.workers, self.seen = [], 0
+        self.workers, self.seen, self.is_legacy = [], 0, stacks == ["legacy"]
         # While it is held, no client opens the palace and none is closed.
         self.starting = threading.Lock()
 
     @contextlib.contextmanager
     def working(self, chance):
-        with ThreadPoolExecutor(len(STACKS)) as pool:
-            self.workers = [pool.submit(self.work, n, random.Random(chance.random())) for n in range(len(STACKS))]
+        with ThreadPoolExecutor(WRITERS) as pool:
+            self.workers = [pool.submit(self.work, n, random.Random(chance.random())) for n in range(WRITERS)]
             try:
                 yield
             finally:
@@ -47,7 +47,7 @@ class Writers:
 
     def work(self, worker, chance):
         while not self.over.is_set():
-            client = self.rig.client(STACKS[worker], opened=False)
+            client = self.rig.client(self.stacks[worker % len(self.stacks)], opened=False)
             with contextlib.suppress(Refused), self.allowing_chroma_to_hang(client):
                 with self.starting:
                     if self.rig.is_watched():
@@ -70,7 +70,9 @@ class Writers:
             yield
         except TimeoutError:
             assert client.socket.gettimeout() == HUNG, "a client hangs under the mount"
-            assert not any(client.is_waiting_for_a_lock() for _ in range(100)), "the database stays locked"
+            # 0.6 hangs inside its transaction, so the others wait for it.
+            is_waiting = not self.is_legacy and any(client.is_waiting_for_a_lock() for _ in range(100))
+            assert not is_waiting, "the database stays locked"
             self.counts["clients that Chroma hung"] += 1
 
     def act(self, client, worker, chance):
@@ -83,6 +85,9 @@ class Writers:
         details = {"write": {"how": "upsert", "version": change.number}, "retag": {"room": change.room}, "delete": {}}
         with self.oracle.asking(change, ns):
             client.call(action, ns=ns, **details[action])
+            if self.is_legacy:
+                # Its one commit is the removal of a journal, which a power cut takes back, as on bare disk.
+                client.call("sync_directory", path=str(self.rig.palace))
         self.counts["acknowledged changes"] += len(ns)
 
     @contextlib.contextmanager
@@ -91,7 +96,7 @@ class Writers:
         with self.starting:
             clients = list(self.clients.values())
             if clients:
-                yield clients[chance.randrange(len(STACKS)) % len(clients)]
+                yield clients[chance.randrange(WRITERS) % len(clients)]
                 return
         with self.one(chance) as client:
             yield client
