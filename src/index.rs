@@ -6,10 +6,13 @@ pub mod draft;
 pub mod generation;
 mod graft;
 mod linking;
+mod near;
+mod search;
+mod sketch;
 
 use std::collections::BTreeMap;
 
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzz"))]
 pub use {build::build, graft::graft};
 
 use crate::chroma::DrawerId;
@@ -33,6 +36,9 @@ impl Revision {
         Some(Stored { values, norm: self.metadata.norms[slot as usize] })
     }
 }
+
+/// Gives a vector by its number, as often as it is asked.
+type Fetch<'a> = &'a (dyn Fn(usize) -> std::io::Result<Stored> + Sync);
 
 /// Told how much of how much has been done.
 pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);

@@ -9,6 +9,8 @@
 mod chroma;
 mod cli;
 mod daemon;
+#[cfg(any(test, feature = "fuzz"))]
+mod fuzzing;
 mod guard;
 mod heal;
 mod history;

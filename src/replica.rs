@@ -8,7 +8,7 @@ pub mod address;
 pub mod branch;
 pub mod fetch;
 pub mod key;
-mod manifest;
+pub mod manifest;
 mod objects;
 mod plan;
 pub mod remote;

@@ -5,7 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A module may import only those after it.
-const LAYERS: [&str; 16] = [
+const LAYERS: [&str; 17] = [
+    "fuzzing",
     "cli",
     "mount",
     "watch",

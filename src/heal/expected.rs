@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::numbering::Numbering;
 use crate::chroma::queue::{Change, Contents, Drawer, Operation, RowKind};
@@ -46,7 +47,8 @@ pub fn drawers(
     numbering: &Numbering,
     predates: impl Fn(&Change, bool) -> bool,
 ) -> Vec<ExpectedDrawer> {
-    let mut drawers: FxHashMap<&str, _> =
+    // In the table's order, which is nearly the one that is wanted.
+    let mut drawers: IndexMap<&str, _, FxBuildHasher> =
         contents.drawers.iter().map(|drawer| (&*drawer.id, ExpectedDrawer::stored(drawer))).collect();
     let mut existed: FxHashMap<&str, bool> = FxHashMap::default();
     for change in &contents.changes {
@@ -64,7 +66,7 @@ pub fn drawers(
             // It was applied, and left no trace.
             _ if !numbering.restarted && change.seq <= numbering.applied => {}
             drawer if !kind.applies(drawer.is_some()) => {}
-            _ if kind == RowKind::Delete => drop(drawers.remove(id)),
+            _ if kind == RowKind::Delete => drop(drawers.swap_remove(id)),
             _ => {
                 let drawer = drawers.entry(id).or_default();
                 (drawer.id, drawer.seq, drawer.text) = (change.id.clone(), change.seq, change.text.or(drawer.text));
@@ -75,6 +77,6 @@ pub fn drawers(
         }
     }
     let mut drawers: Vec<_> = drawers.into_values().collect();
-    drawers.sort_unstable_by_key(|drawer| drawer.seq);
+    drawers.sort_by_cached_key(|drawer| drawer.seq);
     drawers
 }

@@ -11,14 +11,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use hnsw_rs::prelude::{Distance, Hnsw};
 use rayon::prelude::*;
 
-use super::Progress;
 use super::graft::Graft;
+use super::{Fetch, Progress};
 use crate::chroma::DrawerId;
 use crate::chroma::header::{Header, MAX_SLOTS, Slot, Tag};
 use crate::chroma::index::{Index, IndexMetadata};
 use crate::chroma::links::Links;
 use crate::chroma::pickle::IdMap;
-use crate::chroma::vector::{Space, Stored, dot};
+use crate::chroma::vector::{Space, dot};
 use crate::index::draft::patch;
 
 /// hnsw_rs's limits. It ends the process on a larger M.
@@ -27,9 +27,8 @@ const MAX_CONNECTIONS: usize = 255;
 /// Inserted by one thread: while the graph is tiny, two threads can each miss the other's point.
 const SEEDS: usize = 256;
 /// The most vectors that hnsw_rs is given.
-const CORE: usize = 4000;
-
-type Fetch<'a> = &'a (dyn Fn(usize) -> std::io::Result<Stored> + Sync);
+const CORE: usize = 1000;
+const RECORDS_AT_ONCE: usize = 4096;
 
 /// hnsw_rs panics on a distance that is negative or NaN. Adding a constant keeps the order, which is all it needs.
 struct NonNegative {
@@ -61,13 +60,14 @@ pub fn build(
     );
     let size = ids.len().min(CORE);
     let (core, stranded) = core(header, space, &ids[..size], fetch, data, &|done, _| progress(done, ids.len()))?;
-    let mut graft = Graft::new(&core, space);
+    let mut graft = Graft::new(&core, space, fetch);
     graft.link(&stranded, &|_, _| {})?;
-    let rest = (size..ids.len()).map(|n| graft.put(&ids[n], fetch(n)?)).collect::<anyhow::Result<Vec<_>>>()?;
+    let rest = graft.put(&Vec::from_iter(ids.iter().zip(0..).skip(size)))?;
     graft.link(&rest, &|done, _| progress(size + done, ids.len()))?;
-    let revision = graft.finish()?;
-    patch(&core.data, header.geometry, &revision.records)?;
-    Ok(revision.metadata)
+    for slots in graft.changed().chunks(RECORDS_AT_ONCE) {
+        patch(&core.data, header.geometry, &graft.records(slots)?)?;
+    }
+    graft.finish()
 }
 
 /// hnsw_rs's graph in Chroma's layout, and the slots that are [`stranded`] in it.

@@ -2,69 +2,112 @@
 //!
 //! hnsw_rs cannot load Chroma's files, so without this every absorbed persist would cost a whole rebuild.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::OnceLock;
 
-use super::{Edit, Progress, Revision};
+use fixedbitset::FixedBitSet;
+use prefetch_index::prefetch_index;
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+
+use super::near::Near;
+use super::sketch::Sketch;
+use super::{Edit, Fetch, Progress, Revision};
 use crate::chroma::DrawerId;
 use crate::chroma::header::{Header, MAX_SLOTS, Slot, Tag};
-use crate::chroma::index::{Index, IndexMetadata};
+use crate::chroma::index::{Index, IndexMetadata, check_neighbours};
 use crate::chroma::links::Links;
 use crate::chroma::pickle::IdMap;
-use crate::chroma::vector::{Space, Stored};
+use crate::chroma::vector::Space;
 
 const MAX_LEVEL: usize = 15;
 
 #[tracing::instrument(level = "debug", skip_all)]
 pub fn graft(base: &Index, space: Space, edits: &[Edit], progress: Progress<'_>) -> anyhow::Result<Revision> {
-    let mut graft = Graft::new(base, space);
-    // All vectors first: the ones being replaced may be rot, which would mislead the searches that link the others.
-    let mut unlinked = Vec::new();
-    for (id, vector) in edits {
-        match vector {
-            Some(vector) => unlinked.push(graft.put(id, space.store(vector))?),
-            None => graft.remove(id)?,
-        }
+    let fetch = |n: usize| Ok(space.store(edits[n].1.as_ref().ok_or(io::ErrorKind::NotFound)?));
+    let mut graft = Graft::new(base, space, &fetch);
+    for (id, _) in edits.iter().filter(|(_, vector)| vector.is_none()) {
+        graft.remove(id);
     }
+    // All vectors first: the ones being replaced may be rot, which would mislead the searches that link the others.
+    let puts = edits.iter().enumerate().filter(|(_, (_, vector))| vector.is_some());
+    let unlinked = graft.put(&Vec::from_iter(puts.map(|(n, (id, _))| (id, n))))?;
     graft.link(&unlinked, progress)?;
-    graft.finish()
+    Ok(Revision { records: graft.records(&graft.changed())?, metadata: graft.finish()? })
 }
 
-#[derive(Clone)]
+/// What a search needs of a slot, in one line of the cache. Each part is read when it is first needed.
+#[derive(Default)]
+#[repr(align(64))]
 struct Node {
-    ground: Vec<Slot>,
-    values: Vec<f32>,
+    sketch: OnceLock<Sketch>,
+    ground: OnceLock<Vec<Slot>>,
+}
+
+#[inline(always)]
+fn once<T>(cell: &OnceLock<T>, read: impl FnOnce() -> io::Result<T>) -> io::Result<&T> {
+    #[cold]
+    fn fill<T>(cell: &OnceLock<T>, read: impl FnOnce() -> io::Result<T>) -> io::Result<&T> {
+        read().map(|value| cell.get_or_init(|| value))
+    }
+    cell.get().map_or_else(|| fill(cell, read), Ok)
 }
 
 pub struct Graft<'a> {
     base: &'a Index,
-    pub(super) space: Space,
+    space: Space,
+    fetch: Fetch<'a>,
+    /// For each slot that has got a vector, the number by which that is fetched.
+    given: FxHashMap<Slot, usize>,
     pub(super) header: Header,
     ids: IdMap,
     tags: Vec<Tag>,
     norms: Vec<f32>,
     links: Links,
-    nodes: Vec<OnceLock<Node>>,
-    changed: BTreeSet<Slot>,
+    nodes: Vec<Node>,
+    /// Only those that a sketch has not been enough for.
+    vectors: Vec<OnceLock<Box<[f32]>>>,
+    changed: FixedBitSet,
 }
 
 impl<'a> Graft<'a> {
-    pub fn new(base: &'a Index, space: Space) -> Self {
+    pub fn new(base: &'a Index, space: Space, fetch: Fetch<'a>) -> Self {
         let IndexMetadata { header, ids, tags, norms, links, .. } = &base.metadata;
-        let ids = IdMap { dimensionality: Some(header.geometry.dimension as u64), seqs: None, ..ids.clone() };
-        let nodes = vec![OnceLock::new(); tags.len()];
-        let (tags, norms, links) = (tags.clone(), norms.clone(), links.clone());
-        Self { base, space, header: *header, ids, tags, norms, links, nodes, changed: BTreeSet::new() }
+        Self {
+            base,
+            space,
+            fetch,
+            given: FxHashMap::default(),
+            header: *header,
+            ids: IdMap { dimensionality: Some(header.geometry.dimension as u64), seqs: None, ..ids.clone() },
+            tags: tags.clone(),
+            norms: norms.clone(),
+            links: links.clone(),
+            nodes: tags.iter().map(|_| Node::default()).collect(),
+            vectors: vec![OnceLock::new(); tags.len()],
+            changed: FixedBitSet::new(),
+        }
     }
 
-    /// Stores the vector in the drawer's slot, or in a new one. It is not found until it is linked.
-    pub fn put(&mut self, id: &DrawerId, stored: Stored) -> anyhow::Result<Slot> {
-        if let Some(slot) = self.base.metadata.slot(id) {
-            self.node_mut(slot)?.values = stored.values;
-            self.norms[slot as usize] = stored.norm;
-            return Ok(slot);
+    /// Gives each drawer the vector with this number, in its own slot or a new one. It is not found until it is linked.
+    pub fn put(&mut self, drawers: &[(&DrawerId, usize)]) -> anyhow::Result<Vec<Slot>> {
+        let sketched = |&(_, n): &(_, usize)| (self.fetch)(n).map(|stored| (Sketch::of(&stored.values), stored.norm));
+        let sketches = drawers.par_iter().map(sketched).collect::<io::Result<Vec<_>>>()?;
+        let mut slots = Vec::with_capacity(drawers.len());
+        for (&(id, n), (sketch, norm)) in drawers.iter().zip(sketches) {
+            let slot = self.base.metadata.slot(id).map_or_else(|| self.new_slot(id), Ok)?;
+            self.given.insert(slot, n);
+            self.nodes[slot as usize].sketch = sketch.into();
+            self.norms[slot as usize] = norm;
+            self.changed.grow_and_insert(slot as usize);
+            slots.push(slot);
         }
+        self.vectors = vec![OnceLock::new(); self.tags.len()];
+        Ok(slots)
+    }
+
+    fn new_slot(&mut self, id: &DrawerId) -> anyhow::Result<Slot> {
         let slot = self.header.count;
         anyhow::ensure!(
             u64::from(slot) < MAX_SLOTS,
@@ -74,9 +117,8 @@ impl<'a> Graft<'a> {
         self.ids.last_label += 1;
         self.ids.labels.insert(id.clone(), self.ids.last_label);
         self.tags.push(Tag { label: self.ids.last_label, deleted: false });
-        self.norms.push(stored.norm);
-        self.nodes.push(Node { ground: Vec::new(), values: stored.values }.into());
-        self.changed.insert(slot);
+        self.norms.push(0.0);
+        self.nodes.push(Node { ground: Vec::new().into(), ..Node::default() });
         let level = (-(1.0 - fastrand::f64()).ln() * self.header.level_factor) as usize;
         if level > 0 {
             self.links.0.insert(slot, vec![Vec::new(); level.min(MAX_LEVEL)]);
@@ -85,69 +127,89 @@ impl<'a> Graft<'a> {
     }
 
     /// As in hnswlib, the slot stays in the graph for searches to pass through.
-    fn remove(&mut self, id: &str) -> io::Result<()> {
+    fn remove(&mut self, id: &str) {
         if let Some(slot) = self.base.metadata.slot(id) {
             self.ids.labels.remove(id);
             self.tags[slot as usize].deleted = true;
-            self.node_mut(slot)?;
+            self.changed.grow_and_insert(slot as usize);
         }
-        Ok(())
     }
 
     pub(super) fn level(&self, slot: Slot) -> usize {
         self.links.level(slot)
     }
 
-    pub(super) fn values(&self, slot: Slot) -> io::Result<&[f32]> {
-        Ok(&self.node(slot)?.values)
+    fn read_vector(&self, slot: Slot) -> io::Result<Vec<f32>> {
+        self.given.get(&slot).map_or_else(|| self.base.stored(slot), |&n| (self.fetch)(n)).map(|stored| stored.values)
     }
 
-    fn node(&self, slot: Slot) -> io::Result<&Node> {
-        let cell = self.nodes.get(slot as usize).ok_or_else(altered)?;
-        if let Some(node) = cell.get() {
-            return Ok(node);
-        }
-        let (geometry, record) = (self.header.geometry, self.base.record(slot)?);
-        let node = Node {
-            ground: geometry.neighbours(&record).ok_or_else(altered)?.collect(),
-            values: geometry.values(&record),
-        };
-        Ok(cell.get_or_init(|| node))
+    #[inline(always)]
+    pub(super) fn sketch(&self, slot: Slot) -> io::Result<&Sketch> {
+        once(&self.nodes[slot as usize].sketch, || Ok(Sketch::of(&self.read_vector(slot)?)))
     }
 
-    fn node_mut(&mut self, slot: Slot) -> io::Result<&mut Node> {
-        self.node(slot)?;
-        self.changed.insert(slot);
-        self.nodes[slot as usize].get_mut().ok_or_else(altered)
+    /// `other`, with its distance from `slot`.
+    #[inline(always)]
+    pub(super) fn near(&self, slot: Slot, other: Slot) -> io::Result<Near> {
+        let sketched = self.sketch(slot)?.distance(self.sketch(other)?, self.space);
+        Ok(Near::new(sketched.map_or_else(|| self.exact_distance(slot, other), Ok)?, other))
+    }
+
+    #[inline(never)]
+    fn exact_distance(&self, a: Slot, b: Slot) -> io::Result<f32> {
+        let vector = |slot| once(&self.vectors[slot as usize], || self.read_vector(slot).map(Box::from));
+        Ok(self.space.distance(vector(a)?, vector(b)?))
+    }
+
+    fn read_ground(&self, slot: Slot) -> io::Result<Vec<Slot>> {
+        let record = self.base.record(slot)?;
+        check_neighbours(&self.base.metadata.header, slot, &record).map_err(|_| altered())?;
+        Ok(self.header.geometry.neighbours(&record).into_iter().flatten().collect())
     }
 
     pub(super) fn list(&self, slot: Slot, level: usize) -> io::Result<&[Slot]> {
-        match level.checked_sub(1) {
-            None => Ok(&self.node(slot)?.ground),
-            Some(above) => {
-                self.links.0.get(&slot).and_then(|lists| lists.get(above)).map(Vec::as_slice).ok_or_else(altered)
-            }
+        let list = match level.checked_sub(1) {
+            None => once(&self.nodes[slot as usize].ground, || self.read_ground(slot))?,
+            Some(above) => self.links.0.get(&slot).and_then(|lists| lists.get(above)).ok_or_else(altered)?,
+        };
+        Ok(list)
+    }
+
+    /// For a slot whose neighbours may soon be asked for.
+    pub(super) fn prefetch_list(&self, slot: Slot) {
+        if let Some(list) = self.nodes[slot as usize].ground.get() {
+            [0, list.len().saturating_sub(1)].into_iter().for_each(|at| prefetch_index(list, at));
         }
+    }
+
+    pub(super) fn prefetch_node(&self, slot: Slot) {
+        prefetch_index(&self.nodes, slot as usize);
     }
 
     pub(super) fn list_mut(&mut self, slot: Slot, level: usize) -> io::Result<&mut Vec<Slot>> {
-        match level.checked_sub(1) {
-            None => Ok(&mut self.node_mut(slot)?.ground),
-            Some(above) => self.links.0.get_mut(&slot).and_then(|lists| lists.get_mut(above)).ok_or_else(altered),
-        }
+        let Some(above) = level.checked_sub(1) else {
+            self.list(slot, level)?;
+            self.changed.grow_and_insert(slot as usize);
+            return self.nodes[slot as usize].ground.get_mut().ok_or_else(altered);
+        };
+        self.links.0.get_mut(&slot).and_then(|lists| lists.get_mut(above)).ok_or_else(altered)
     }
 
-    pub fn finish(mut self) -> anyhow::Result<Revision> {
-        // Each node makes room for its record.
+    /// The slots whose records are no longer the base's, in order.
+    pub fn changed(&self) -> Vec<Slot> {
+        self.changed.ones().map(|slot| slot as Slot).collect()
+    }
+
+    pub fn records(&self, slots: &[Slot]) -> io::Result<BTreeMap<Slot, Vec<u8>>> {
         let record = |&slot: &Slot| {
-            let node = self.nodes[slot as usize].take().ok_or_else(altered)?;
-            io::Result::Ok((slot, self.header.geometry.record(self.tags[slot as usize], &node.ground, &node.values)))
+            let (tag, values) = (self.tags[slot as usize], self.read_vector(slot)?);
+            Ok((slot, self.header.geometry.record(tag, self.list(slot, 0)?, &values)))
         };
-        let records = self.changed.iter().map(record).collect::<io::Result<_>>()?;
-        Ok(Revision {
-            records,
-            metadata: IndexMetadata::new(self.header, self.ids, self.tags, self.norms, self.links)?,
-        })
+        slots.par_iter().map(record).collect()
+    }
+
+    pub fn finish(self) -> anyhow::Result<IndexMetadata> {
+        Ok(IndexMetadata::new(self.header, self.ids, self.tags, self.norms, self.links)?)
     }
 }
 

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use super::key;
 use crate::ledger::export;
+use crate::store::TooNew;
 
 pub const BRANCHES: &str = "branches";
 /// No part is longer.
@@ -109,6 +111,17 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// `None` if it is not valid.
+    pub fn parse(line: &[u8]) -> Result<Option<Self>, TooNew> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u64,
+        }
+        let format = serde_json::from_slice::<Versioned>(line).map_or(0, |found| found.format);
+        key::require_known(&format.into(), "the replica")?;
+        Ok(serde_json::from_slice(line).ok().filter(Self::is_valid))
+    }
+
     pub fn len(&self) -> u64 {
         self.files.iter().map(LedgerFile::len).sum()
     }
@@ -120,7 +133,7 @@ impl Manifest {
     }
 
     /// Whether its names are those of a ledger's files, and its sizes within the limits.
-    pub fn is_valid(&self) -> bool {
+    fn is_valid(&self) -> bool {
         let is_valid = |part: &Part| part.len <= PART_LEN && is_hash(&part.hash) && part.number <= self.number;
         self.files.iter().all(|file| export::collection_of(&file.name).is_some() && file.parts.iter().all(is_valid))
             && BTreeSet::from_iter(self.files.iter().map(|file| &file.name)).len() == self.files.len()

@@ -4,7 +4,7 @@ use age::secrecy::SecretString;
 use anyhow::{Context, bail, ensure};
 
 use super::address::{Address, Variables};
-use super::key::{self, Key, Label};
+use super::key::{Key, Label};
 use super::manifest::{BRANCHES, BranchId, Manifest, OBJECT_LEN, Part};
 use super::objects::Objects;
 
@@ -59,6 +59,7 @@ fn has_remains(objects: &Objects) -> anyhow::Result<bool> {
     }
 }
 
+const NO_MANIFEST: &str = "is no manifest that palacefs has written";
 const NO_LABEL: &str = "its replica.json and replica-copy.json are both missing or damaged, and have its key; `palacefs replica add` on a machine that has written to it puts them back";
 
 /// What is at an address.
@@ -162,18 +163,10 @@ impl Remote {
     }
 
     pub(super) fn manifest(&self, name: &str) -> anyhow::Result<Reading<Manifest>> {
-        let line = match self.read(name)? {
-            Ok((line, _)) => line,
-            Err(damage) => return Ok(Err(damage)),
-        };
-        #[derive(serde::Deserialize)]
-        struct Versioned {
-            format: u64,
+        match self.read(name)? {
+            Ok((line, _)) => Ok(Manifest::parse(&line)?.ok_or_else(|| Damage::new(name, NO_MANIFEST))),
+            Err(damage) => Ok(Err(damage)),
         }
-        let format = serde_json::from_slice::<Versioned>(&line).map_or(0, |found| found.format);
-        key::require_known(&format.into(), "the replica")?;
-        let manifest = serde_json::from_slice(&line).ok().filter(Manifest::is_valid);
-        Ok(manifest.ok_or_else(|| Damage::new(name, "is no manifest that palacefs has written")))
     }
 
     pub(super) fn part(&self, branch: &BranchId, part: &Part) -> anyhow::Result<Reading<Vec<u8>>> {
