@@ -229,8 +229,7 @@ impl Ledger {
     ) -> anyhow::Result<Stamp> {
         let path = self.path();
         let file = self.lock(&path, known)?;
-        let earliest = Clock::consult(&self.home, now()).believed;
-        let records = records.map(|record| record.map(|record| record.not_before(earliest)));
+        Clock::consult(&self.home, now());
         let outcome = file.set_len(end).and_then(|()| self.write(&file, end, records)).and_then(|()| {
             crash::point("ledger-written");
             file.sync_data()

@@ -116,3 +116,29 @@ def test_rows_that_a_transaction_purges_itself_are_in_the_ledger_when_it_returns
     rig.run("restore", rig.palace)
     rig.audit(stack="legacy")
     assert [text for _, text in story(rig, 5)] == [f"memory 5 version {version}" for version in range(3)]
+
+
+def test_a_commit_that_is_rolled_back_leaves_no_history_and_no_vector(rig):
+    writer = start(rig).client("legacy").put(0, 300, batch=100)
+    writer.inject(rig.palace / "chroma.sqlite3-journal", "signal=KILL:when=1", "unlink,unlinkat")
+    with pytest.raises(Refused):
+        writer.call("revector", ns=list(range(300)), version=1)
+    rig.client("legacy").call("revector", ns=list(range(300)), version=2)
+    reader = rig.client("legacy")
+    assert [reader.call("search", n=n, version=2, k=1) for n in range(0, 300, 10)] == [[n] for n in range(0, 300, 10)]
+    assert [action for action, _ in story(rig, 5)] == ["added", "changed"]
+
+
+def test_a_number_that_was_taken_back_and_given_again_does_not_bring_its_first_vector(rig):
+    start(rig).client("legacy").put(0, 300, batch=100).close()
+    rig.unmount()
+    shutil.copytree(rig.palace, rig.home / "before")
+    for version in (1, 2):
+        shutil.rmtree(rig.palace)
+        shutil.copytree(rig.home / "before", rig.palace)
+        rig.run("heal", rig.palace)
+        rig.client("legacy").call("revector", ns=list(range(300)), version=version)
+        rig.close_clients()
+        rig.run("heal", rig.palace)
+    reader = rig.client("legacy")
+    assert [reader.call("search", n=n, version=2, k=1) for n in range(0, 300, 10)] == [[n] for n in range(0, 300, 10)]

@@ -20,32 +20,47 @@ def is_remembered(rig, n):
     return ("deleted", f"memory {n} version 0") in story(rig, n)
 
 
+def weeks(first, last):
+    return [week * 7 * DAY for week in range(first, last + 1)]
+
+
 @GUARDS
-def test_history_outlasts_a_jump_ahead_and_expires_once_the_time_has_lasted(rig, guard):
+def test_history_outlasts_jumps_ahead_and_expires_once_the_time_has_passed(rig, guard):
     clock = Clock(rig.seed())
+    visit(rig, clock, guard, *weeks(-5, 0))
     getattr(rig, guard)().client().delete(0, 3).close()
     rig.unmount()
-    visit(rig, clock, guard, 400 * DAY, 400 * DAY + HOUR, 0)
+    visit(rig, clock, guard, 400 * DAY, 401 * DAY + HOUR, 800 * DAY, HOUR)
     assert is_remembered(rig, 0)
-    rig.run("restore", "--at", "0s", "--dry-run", rig.palace)
-    visit(rig, clock, guard, 40 * DAY)
+    rig.run("restore", "--at", "1d", "--dry-run", rig.palace)
+    visit(rig, clock, guard, *weeks(1, 3))
     assert is_remembered(rig, 0)
-    visit(rig, clock, guard, 41 * DAY + HOUR)
+    visit(rig, clock, guard, *weeks(4, 6))
     assert changes(rig, "--id", "drawer_0", exit=1) == []
 
 
 @GUARDS
-def test_what_is_deleted_under_a_clock_that_is_years_behind_does_not_expire_at_once(rig, guard):
+def test_what_is_deleted_under_a_clock_that_is_years_behind_has_its_whole_grace(rig, guard):
     clock = Clock(rig.seed())
     rig.client(name="other", live={}).put(900, 903).close()
-    visit(rig, clock, guard, 0, 2 * DAY)
+    visit(rig, clock, guard, *weeks(-5, 0), -4002 * DAY)
     clock.set(-4000 * DAY)
     getattr(rig, guard)().client().delete(0, 3)
     rig.client(name="other", live={}).call("drop")
     rig.close_clients()
     rig.unmount()
-    visit(rig, clock, guard, 3 * DAY, 5 * DAY, 7 * DAY)
+    visit(rig, clock, guard, *weeks(1, 5))
     assert is_remembered(rig, 0) and is_remembered(rig, 900)
+
+
+def test_a_loss_can_be_acknowledged_after_a_snapshot_from_the_future(rig):
+    clock = Clock(rig.seed())
+    clock.set(400 * DAY)
+    rig.run("snapshot", "create", rig.palace)
+    clock.set(0)
+    rig.mount().client().delete(0, 200).close()
+    rig.run("acknowledge", rig.palace)
+    assert rig.json("status", rig.root)["alarms"] == []
 
 
 def test_snapshots_go_on_by_their_schedule_and_stay_after_a_jump_ahead(rig):

@@ -113,19 +113,22 @@ def test_the_least_memory_that_is_accepted_is_enough(rig, limit):
 
 
 @pytest.mark.parametrize("name", ["palace/chroma.sqlite3", "knowledge_graph.sqlite3"])
-def test_commits_that_follow_one_which_a_full_disk_refused_reach_the_disk(rig, name):
+@pytest.mark.parametrize("synchronous", ["FULL", "NORMAL"])
+def test_a_commit_that_the_disk_has_no_room_for_fails_and_costs_no_other(rig, name, synchronous):
     disk = SmallDisk(rig, 32)
     rig.seed(wal=True).mount()
 
     def commit_and_die(sql):
-        script = "import os, sqlite3, sys; (db := sqlite3.connect(sys.argv[1])).executescript(sys.argv[2]); os._exit(0)"
-        script = f"import os, sys; sys.excepthook = lambda *_: os._exit(1); {script}"
-        return subprocess.run([sys.executable, "-c", script, rig.root / name, sql]).returncode == 0
+        script = "import os, sqlite3, sys; sys.excepthook = lambda *_: os._exit(1)\n"
+        script += "(db := sqlite3.connect(sys.argv[1])).executescript(sys.argv[2]); os._exit(0)"
+        command = [sys.executable, "-c", script, rig.root / name, f"PRAGMA synchronous = {synchronous}; {sql}"]
+        return subprocess.run(command).returncode == 0
 
     assert commit_and_die("PRAGMA journal_mode = WAL; CREATE TABLE facts (fact)")
-    disk.fill()
-    assert not commit_and_die("INSERT INTO facts VALUES (randomblob(100000))")
+    disk.fill(leave=1 << 20)
+    assert not commit_and_die("INSERT INTO facts VALUES (randomblob(1500000))")
+    assert commit_and_die("INSERT INTO facts VALUES ('small')")
     disk.free()
-    assert commit_and_die("INSERT INTO facts VALUES ('acknowledged')")
+    assert commit_and_die("INSERT INTO facts VALUES ('later')")
     rig.crash()
-    assert "acknowledged" in graph(rig.root / name)
+    assert graph(rig.root / name) == ["small", "later"]

@@ -9,8 +9,10 @@ FAULTS, SEED = int(os.environ.get("TORTURE_FAULTS", 32)), int(os.environ.get("TO
 
 @pytest.mark.timeout(240 + 10 * FAULTS)
 @pytest.mark.parametrize("guard", ["mount", "watcher"])
-@pytest.mark.parametrize("stacks", [["new", "old"], ["legacy"]], ids=["1.5", "0.6"])
-def test_torture_loses_nothing_and_leaks_nothing(rig, store, wal, guard, stacks):
+@pytest.mark.parametrize("chroma", ["1.5", "0.6"])
+def test_torture_loses_nothing_and_leaks_nothing(rig, store, wal, guard, chroma):
+    # 0.6 cannot open what 1.5 has. Without a mount, several of it hang each other with the database locked.
+    stacks = ["new", "old"] * 2 if chroma == "1.5" else ["legacy"] * (4 if guard == "mount" else 1)
     counts = Torture(rig, store, SEED, wal, guard == "watcher", stacks).run(FAULTS)
     print(counts)
     assert (

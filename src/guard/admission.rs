@@ -255,7 +255,7 @@ impl PalaceGuard {
         })
     }
 
-    /// After [`Palace::see_commit`]: the work that gets into the ledger what that could not see, if there is any.
+    /// Once a commit is final: the work that gets into the ledger what [`Palace::see_commit`] could not see, if any.
     pub fn missed_rows(self: &Arc<Self>) -> Option<impl FnOnce() + Send + use<>> {
         let (palace, missed) = (self.clone(), self.recent_rows.lock().take_missed());
         (!missed.is_empty()).then_some(move || {

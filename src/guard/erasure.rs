@@ -10,7 +10,7 @@ use crate::chroma::catalogue::Collection;
 use crate::chroma::{CollectionId, names};
 use crate::heal::apply;
 use crate::heal::inventory::Inventory;
-use crate::ledger::clock::{Clock, PROBATION};
+use crate::ledger::clock::{Clock, DAY, LONG_GRACE};
 use crate::ledger::{Ledger, Retention, catalogues, files, retirement};
 use crate::os::disk;
 use crate::os::removal::Requested;
@@ -19,8 +19,6 @@ use crate::store::{Overtaken, StateDir};
 
 /// Replaced indexes of one segment that are kept within the grace period.
 const REPLACED_KEPT: usize = 3;
-/// A shorter grace period leaves no time to doubt the clock.
-const LONG_GRACE: u64 = 4 * PROBATION;
 
 #[derive(Default)]
 pub struct Eraser {
@@ -37,9 +35,11 @@ impl Eraser {
         let (live, collections) = (checker.retire_dropped(turn)?, checker.collections().to_vec());
         let store = root.store()?;
         let (time, grace) = (root.host.time(), root.options.grace.as_secs());
-        let clock = Some(Clock::consult(&turn.context.home, time)).filter(|_| grace >= LONG_GRACE);
-        let cutoff = clock.map_or(time, |clock| clock.believed.min(time)).saturating_sub(grace);
-        let next_try = |since| palace.erasure_time(since).max(clock.map_or(0, Clock::next_review));
+        let clock = Clock::consult(&turn.context.home, time);
+        let cutoff =
+            if grace < LONG_GRACE { time.saturating_sub(grace) } else { clock.before(grace).saturating_sub(1) };
+        let pause = if grace < LONG_GRACE { 0 } else { time + DAY };
+        let next_try = |since| palace.erasure_time(since).max(pause);
         if !alarm::review(&store, name, Some(turn.context.db), ReviewMode::Count)?.standing.is_empty() {
             palace.schedule.erase_at(Some(next_try(cutoff)));
             return Ok(());

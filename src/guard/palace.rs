@@ -24,6 +24,7 @@ use crate::chroma::{CollectionId, SegmentId};
 use crate::heal::intent;
 use crate::heal::redo::Setback;
 use crate::index::draft::WriterLock;
+use crate::ledger::clock::{DAY, LONG_GRACE, LONGEST_STEP};
 use crate::ledger::{Home, files};
 use crate::mempalace;
 use crate::mempalace::files::Places;
@@ -265,19 +266,16 @@ impl Palace {
     }
 
     /// Takes note of what a commit has done to the queue. Its writer is waiting for the sync of the log, or of the database.
-    /// Returns whether it has looked.
-    pub fn see_commit(&self, process: Pid, in_log: bool) -> bool {
+    pub fn see_commit(&self, process: Pid, in_log: bool) {
         let database = self.dir().join(DATABASE);
         // In WAL mode a sync of the database is no commit, and keeps no writer waiting.
-        let is_commit = self.is_in_use() && (in_log || !disk::with_suffix(&database, "-wal").exists());
-        if is_commit {
+        if self.is_in_use() && (in_log || !disk::with_suffix(&database, "-wal").exists()) {
             // Any other program means what it does.
             let is_chroma = self.activity().clients.uses_queue(process);
             let note = |setback: Setback| if is_chroma { Ok(setback.note(&State::of(self.dir())?)?) } else { Ok(()) };
             let seen = self.recent_rows.lock().look(&database, &|| self.home(), &note);
             seen.unwrap_or_else(|error| tracing::debug!("a commit was not seen: {error:#}"));
         }
-        is_commit
     }
 
     /// Gives the ledger the rows that it lacks, of one collection or of all, without SQLite.
@@ -320,7 +318,10 @@ impl Palace {
     /// When to erase what was superseded at `since`. Waiting a quarter longer lets one rewrite serve many vectors.
     pub(super) fn erasure_time(&self, since: u64) -> u64 {
         let grace = self.root.options.grace.as_secs();
-        since.saturating_add(grace).saturating_add((grace / 4).max(2))
+        let due = since.saturating_add(grace).saturating_add((grace / 4).max(2));
+        // Meanwhile the clock must be read often enough for the time to count.
+        let next_reading = self.root.host.time() + (grace / 4).min(LONGEST_STEP - DAY);
+        if grace < LONG_GRACE { due } else { due.min(next_reading) }
     }
 
     /// Runs a change that another program makes to a segment's files.

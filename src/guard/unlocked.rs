@@ -26,6 +26,8 @@ pub fn with_context<T>(
 pub fn record(palace: &Palace, collection: &Collection) -> anyhow::Result<()> {
     let outcome = with_context(palace, |context| {
         anyhow::ensure!(context.home.is_linked(), "the ledger has yet to be moved");
+        // Or a power cut could bring the journal back.
+        disk::sync(context.dir)?;
         heal::heal_collection(context, collection, RepairMode::Record, &Default::default())
     });
     if outcome.as_ref().is_err_and(|error| !disk::is_full(error)) {

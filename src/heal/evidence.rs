@@ -180,10 +180,17 @@ impl Evidence {
         let inherited = || self.ledger.current(&drawer.id).filter(|last| self.unbroken && last.seq < drawer.seq);
         let recorded =
             exact.or_else(inherited).and_then(|version| Some((place_for(drawer, version)?, version.doubtful)));
-        if let Some((place, false)) = recorded {
+        // The numbering has gone back since. If that was a rollback, the number may now be another change's.
+        let mut later = versions.iter().rev().take_while(|version| version.seq != drawer.seq);
+        let is_withdrawn = exact.is_some() && later.any(|version| version.seq < drawer.seq);
+        if let Some((place, false)) = recorded.filter(|_| !is_withdrawn) {
             return sure(Source::Ledger(place));
         }
         let indexed = self.live.stored(&drawer.id)?.and_then(|stored| self.space.restore(&stored));
+        if let Some((place, false)) = recorded {
+            let is_new = indexed.map(|vector| self.knows(versions.iter(), &vector)).transpose()? == Some(false);
+            return sure(if is_new { Source::Index } else { Source::Ledger(place) });
+        }
         if let Some((place, _)) = recorded {
             // Any other vector that the index has got since is better evidence than a doubtful one.
             let guess = self.ledger.vector(place)?;
@@ -210,8 +217,15 @@ impl Evidence {
 
     /// Whether the ledger knows this vector as that of another text.
     fn is_outdated(&self, drawer: &ExpectedDrawer, vector: &[f32]) -> io::Result<bool> {
-        for version in self.ledger.versions(&drawer.id).iter().filter(|version| !texts_agree(version.text, drawer.text))
-        {
+        self.knows(
+            self.ledger.versions(&drawer.id).iter().filter(|version| !texts_agree(version.text, drawer.text)),
+            vector,
+        )
+    }
+
+    /// Whether one of these versions has this vector.
+    fn knows<'a>(&self, versions: impl Iterator<Item = &'a Version>, vector: &[f32]) -> io::Result<bool> {
+        for version in versions {
             if let Content::Vector(place) = version.content
                 && vector::same(&self.ledger.vector(place)?, vector)
             {

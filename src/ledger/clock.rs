@@ -1,46 +1,44 @@
-//! What a ledger takes the time to be. A clock can be wrong by years, after a flat battery or a slip of the hand, and
-//! then neither a jump ahead nor a change that is dated long ago may make history expire.
+//! The readings of the clock, by which a ledger tells how old its records really are.
 //!
-//! So a reading is believed only once the clock has gone on from it for a day.
-
-use serde::{Deserialize, Serialize};
+//! A clock can be wrong by years, ahead or behind, after a flat battery or a slip of the hand. So a record has expired
+//! only if its date is before every reading of the last grace period, and that period is added up from small steps.
 
 use super::Home;
 
 const FILE: &str = "clock.json";
-pub const PROBATION: u64 = 24 * 3600;
+pub const DAY: u64 = 24 * 3600;
+/// A longer step may be a jump, and counts as one day.
+pub const LONGEST_STEP: u64 = 8 * DAY;
+/// A shorter grace period goes by the clock alone.
+pub const LONG_GRACE: u64 = 4 * DAY;
+const MOST_READINGS: usize = 4096;
 
-/// Two readings, in seconds since 1970.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Clock {
-    /// This time has come. No new change is dated before it.
-    pub believed: u64,
-    pending: u64,
-}
+/// Oldest first, in seconds since 1970: at most one a day, and one for each time that the clock went back.
+pub struct Clock(Vec<u64>);
 
 impl Clock {
-    /// Takes in another reading.
+    /// Takes in another reading. Whoever dates a record must have done so.
     pub fn consult(home: &Home, now: u64) -> Self {
-        let before = home.recall::<Self>(FILE).unwrap_or_default();
-        let after = before.at(now);
-        if after != before {
-            home.remember(FILE, &after).unwrap_or_else(|error| tracing::debug!("cannot note the time: {error}"));
+        let mut readings: Vec<u64> = home.recall(FILE).unwrap_or_default();
+        if readings.last().is_none_or(|last| !(*last..last.saturating_add(DAY)).contains(&now)) {
+            readings.push(now);
+            readings.drain(..readings.len().saturating_sub(MOST_READINGS));
+            home.remember(FILE, &readings).unwrap_or_else(|error| tracing::debug!("cannot note the time: {error}"));
         }
-        after
+        Self(readings)
     }
 
-    fn at(self, now: u64) -> Self {
-        if now < self.next_review() {
-            return Self { pending: self.pending.min(now), ..self };
+    /// What is dated before this was recorded at least `age` seconds ago.
+    pub fn before(&self, age: u64) -> u64 {
+        let (mut lowest, mut passed) = (u64::MAX, 0);
+        for &[earlier, later] in self.0.array_windows().rev() {
+            let step = later.saturating_sub(earlier);
+            (lowest, passed) = (lowest.min(earlier).min(later), passed + if step > LONGEST_STEP { DAY } else { step });
+            if passed >= age {
+                return lowest;
+            }
         }
-        // A clock that was behind, and is no longer, has been put right.
-        let believed = if now < self.believed { self.pending } else { self.pending.max(self.believed) };
-        Self { believed, pending: now }
-    }
-
-    /// When a later time may come to be believed.
-    pub fn next_review(self) -> u64 {
-        self.pending.saturating_add(PROBATION)
+        0
     }
 }
 
@@ -48,18 +46,17 @@ impl Clock {
 mod tests {
     use super::*;
 
-    const DAY: u64 = PROBATION;
-
-    fn believed(days: &[u64]) -> u64 {
-        days.iter().fold(Clock::default(), |clock, day| clock.at(day * DAY)).believed / DAY
+    fn ten_days_before(days: &[u64]) -> u64 {
+        Clock(days.iter().map(|day| day * DAY).collect()).before(10 * DAY) / DAY
     }
 
     #[test]
-    fn a_jump_is_believed_only_when_it_lasts() {
-        assert_eq!(believed(&[500, 501, 502]), 501);
-        assert_eq!(believed(&[500, 501, 900, 900, 501, 502]), 501);
-        assert_eq!(believed(&[500, 501, 1, 1, 501, 1]), 500);
-        assert_eq!(believed(&[500, 501, 900, 901]), 900);
-        assert_eq!(believed(&[900, 901, 500, 501]), 500);
+    fn no_jump_makes_a_record_older() {
+        assert_eq!(ten_days_before(&[500, 505, 510, 515]), 505);
+        assert_eq!(ten_days_before(&[500, 505]), 0);
+        assert_eq!(ten_days_before(&[500, 505, 510, 900, 1300]), 500);
+        assert_eq!(ten_days_before(&[500, 505, 510, 900, 901, 511]), 500);
+        assert_eq!(ten_days_before(&[500, 505, 510, 1, 3, 513, 518]), 1);
+        assert_eq!(ten_days_before(&[500, 505, 510, 1, 3, 513, 518, 523]), 513);
     }
 }

@@ -143,11 +143,6 @@ impl Record {
         self
     }
 
-    pub(super) fn not_before(self, time: u64) -> Self {
-        let time = time.max(self.head.time);
-        self.dated(time)
-    }
-
     pub fn with_origin(mut self, origin: Origin) -> Self {
         self.head.origin = origin;
         self

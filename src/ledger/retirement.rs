@@ -90,7 +90,8 @@ pub fn set_aside(home: &Home, live: &[CollectionId], dropped: &[CollectionId]) -
         let Some(name) = Name::parse(&text).filter(|name| name.is_gone(live)) else { continue };
         if name.rest == ".log" {
             let (id, seen) = (name.collection, if dropped.contains(&name.collection) { SEEN } else { "" });
-            let time = now().max(Clock::consult(home, now()).believed);
+            let time = now();
+            Clock::consult(home, time);
             disk::rename(dir.join(&text), dir.join(format!("{id}{DROPPED}{time}{seen}")))?;
             home.note_written();
         } else if name.since.is_none() {

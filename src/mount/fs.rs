@@ -13,7 +13,6 @@ mod files;
 mod nodes;
 mod opening;
 mod private;
-mod unwritten;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::Metadata;

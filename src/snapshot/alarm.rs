@@ -204,7 +204,8 @@ pub fn review(
             let renamed =
                 |(name, drawers): (&String, &u64)| (present.present_name(name, &snapshot.ids).to_owned(), *drawers);
             snapshot.drawers = snapshot.drawers.iter().map(renamed).collect();
-            if snapshot.time > known.acknowledged {
+            // One that a wrong clock has dated in the future could never be acknowledged.
+            if snapshot.time > known.acknowledged && snapshot.time <= Timestamp::now() {
                 snapshot.drawers.iter().for_each(|(name, drawers)| known.reach(name.clone(), *drawers));
             }
         }

@@ -13,7 +13,7 @@ from rig import Refused, until
 
 from .oracle import Change
 
-WRITERS, DRAWERS_EACH = 4, 400
+DRAWERS_EACH = 400
 HUNG = 15
 
 
@@ -21,14 +21,14 @@ class Writers:
     def __init__(self, rig, oracle, counts, stacks):
         self.rig, self.oracle, self.counts, self.stacks = rig, oracle, counts, stacks
         self.clients, self.over, self.numbers = {}, threading.Event(), itertools.count(1)
-        self.workers, self.seen, self.is_legacy = [], 0, stacks == ["legacy"]
+        self.workers, self.seen, self.is_legacy = [], 0, "legacy" in stacks
         # While it is held, no client opens the palace and none is closed.
         self.starting = threading.Lock()
 
     @contextlib.contextmanager
     def working(self, chance):
-        with ThreadPoolExecutor(WRITERS) as pool:
-            self.workers = [pool.submit(self.work, n, random.Random(chance.random())) for n in range(WRITERS)]
+        with ThreadPoolExecutor(len(self.stacks)) as pool:
+            self.workers = [pool.submit(self.work, n, random.Random(chance.random())) for n in range(len(self.stacks))]
             try:
                 yield
             finally:
@@ -47,7 +47,7 @@ class Writers:
 
     def work(self, worker, chance):
         while not self.over.is_set():
-            client = self.rig.client(self.stacks[worker % len(self.stacks)], opened=False)
+            client = self.rig.client(self.stacks[worker], opened=False)
             with contextlib.suppress(Refused), self.allowing_chroma_to_hang(client):
                 with self.starting:
                     if self.rig.is_watched():
@@ -70,10 +70,11 @@ class Writers:
             yield
         except TimeoutError:
             assert client.socket.gettimeout() == HUNG, "a client hangs under the mount"
-            # 0.6 hangs inside its transaction, so the others wait for it.
-            is_waiting = not self.is_legacy and any(client.is_waiting_for_a_lock() for _ in range(100))
-            assert not is_waiting, "the database stays locked"
+            assert not any(client.is_waiting_for_a_lock() for _ in range(100)), "the database stays locked"
             self.counts["clients that Chroma hung"] += 1
+            # 0.6 hangs inside its transaction, and the watcher needs a moment with the lock.
+            client.signal(signal.SIGKILL)
+            time.sleep(3 * self.is_legacy)
 
     def act(self, client, worker, chance):
         ns = chance.sample(range(worker * DRAWERS_EACH, (worker + 1) * DRAWERS_EACH), chance.randint(1, 15))
@@ -96,7 +97,7 @@ class Writers:
         with self.starting:
             clients = list(self.clients.values())
             if clients:
-                yield clients[chance.randrange(WRITERS) % len(clients)]
+                yield clients[chance.randrange(len(self.stacks)) % len(clients)]
                 return
         with self.one(chance) as client:
             yield client

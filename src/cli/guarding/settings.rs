@@ -35,7 +35,7 @@ pub struct SnapshotFlags {
     /// Take a snapshot this often while the palace changes; 0s takes none [default: 1h]
     #[arg(long, value_name = "DURATION", env = "PALACEFS_SNAPSHOT_EVERY")]
     snapshot_every: Option<humantime::Duration>,
-    /// Keep this many of the latest automatic snapshots, besides one a day for 7 days and one a week for 8 weeks [default: 24]
+    /// Keep this many of the latest automatic snapshots, besides one for each of the last 7 days and 8 weeks that have any [default: 24]
     #[arg(long, value_name = "COUNT", env = "PALACEFS_SNAPSHOT_KEEP")]
     snapshot_keep: Option<usize>,
     /// Delete the oldest automatic snapshots beyond this much disk [default: 3 times the palace, and at least 1 GiB]

@@ -20,7 +20,7 @@ use super::nodes::Link;
 use super::opening::{Open, Opened, Target};
 use super::{BusyPoll, Guarded, Passthrough, errno, link};
 use crate::chroma::names::DATABASE;
-use crate::guard;
+use crate::guard::{self, PalaceGuard};
 use crate::mount::host::{self, Mount};
 use crate::os::disk::path_of;
 
@@ -58,6 +58,15 @@ impl Adapter {
                 palace.await_recording(host::caller(thread))?;
                 palace.tamper(segment, || change(fs))
             }));
+        });
+    }
+
+    /// Answers the call that has made a commit final, once the ledger has the rows that it has purged.
+    fn end_commit(&self, palace: Option<Arc<PalaceGuard>>, reply: ReplyEmpty) {
+        let work = palace.and_then(|palace| palace.missed_rows());
+        self.run(work.is_some(), move |_| {
+            work.into_iter().for_each(|work| work());
+            reply.ok();
         });
     }
 
@@ -194,7 +203,14 @@ impl Filesystem for Adapter {
 
     fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let (link, thread) = (link(parent, name), req.pid());
-        self.alter(req, &[&link.clone()], move |fs| fs.unlink(thread, &link), |outcome| answer!(reply, outcome));
+        if name.as_bytes().strip_prefix(DATABASE.as_bytes()) == Some(b"-journal") {
+            match attempt(|| self.0.unlink(thread, &link)) {
+                Ok(()) => self.end_commit(self.0.palace(parent), reply),
+                Err(errno) => reply.error(errno),
+            }
+        } else {
+            self.alter(req, &[&link.clone()], move |fs| fs.unlink(thread, &link), |outcome| answer!(reply, outcome));
+        }
         self.1.await_next();
     }
 
@@ -292,14 +308,9 @@ impl Filesystem for Adapter {
         reply.ok();
     }
 
-    fn fsync(&self, _: &Request, id: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        match attempt(|| self.0.handle(handle).and_then(|handle| Ok((self.0.begin_sync(id, &handle)?, handle)))) {
-            Ok((work, handle)) => self.run(work.is_some(), move |_| {
-                answer!(reply, attempt(|| {
-                    work.into_iter().for_each(|work| work());
-                    handle.sync(data_only)
-                }));
-            }),
+    fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        match attempt(|| self.0.sync(handle, data_only)) {
+            Ok(committed) => self.end_commit(committed, reply),
             Err(errno) => reply.error(errno),
         }
         self.1.await_next();

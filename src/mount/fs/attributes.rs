@@ -50,7 +50,6 @@ impl Passthrough {
             drop_privileges(&file)?;
         }
         if let Some(size) = changes.size {
-            self.nodes.unwritten(id).inspect(|unwritten| unwritten.lock().truncate(size));
             // SQLite shortens its database through a handle, and never to nothing.
             if let Some(link) = self.nodes.link_of(id).filter(|_| size == 0 || handle.is_none()) {
                 self.note_replacement(&link);

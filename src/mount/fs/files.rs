@@ -51,10 +51,6 @@ impl Handle {
             Self::Drain => None,
         }
     }
-
-    pub fn sync(&self, data_only: bool) -> io::Result<()> {
-        self.file().map_or(Ok(()), if data_only { File::sync_data } else { File::sync_all })
-    }
 }
 
 impl Passthrough {
@@ -90,9 +86,7 @@ impl Passthrough {
                 read => filled += read,
             }
         }
-        let Some(unwritten) = self.nodes.unwritten(id) else { return Ok(filled) };
-        buffer[filled..].fill(0);
-        Ok(filled.max(unwritten.lock().read(offset, buffer)))
+        Ok(filled)
     }
 
     /// True if the write may have completed a persist. `thread` is `None` for pages from the kernel's cache.
@@ -121,12 +115,7 @@ impl Passthrough {
                     // A write to the log stays there although its commit has failed, so Chroma's must fail too.
                     self.mount.attachment.require(palace)?;
                 }
-                self.nodes.unwritten(id).inspect(|unwritten| unwritten.lock().overwrite(offset, bytes));
-                let written = file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset);
-                if written.is_err() && thread.is_none() {
-                    self.nodes.unwritten_log(id).inspect(|unwritten| unwritten.lock().keep(offset, bytes));
-                }
-                written?;
+                file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset)?;
                 match handle {
                     Handle::File { commits: Some(Commits { palace, .. }), .. } => palace.written(),
                     Handle::File { is_other: true, .. } => self.mount.guard.note_other_file(false),
@@ -144,19 +133,20 @@ impl Passthrough {
         }
     }
 
-    /// All of a sync but for the wait for the disk. Returns the guard's work that is left, which takes long.
-    pub(super) fn begin_sync(&self, id: INodeNo, handle: &Handle) -> io::Result<Option<impl FnOnce() + Send + use<>>> {
+    /// Returns the palace, if that has made a commit final.
+    pub(super) fn sync(&self, handle: FileHandle, data_only: bool) -> io::Result<Option<Arc<PalaceGuard>>> {
+        let handle = self.handle(handle)?;
+        let sync = || handle.file().map_or(Ok(()), if data_only { File::sync_data } else { File::sync_all });
         self.mount.guard.root.note_change();
-        let commits = if let Handle::File { commits, .. } = handle { commits.as_ref() } else { None };
-        commits.map(|commits| self.mount.attachment.require(&commits.palace)).transpose()?;
-        if let Some((unwritten, file)) = self.nodes.unwritten(id).zip(handle.file()) {
-            unwritten.lock().write_to(file)?;
-        }
-        let Some(Commits { palace, process, is_log }) = commits else { return Ok(None) };
+        let Handle::File { commits: Some(Commits { palace, process, is_log }), .. } = &*handle else {
+            return sync().map(|()| None);
+        };
+        self.mount.attachment.require(palace)?;
         palace.committed(*process);
         // The guard reads the commit while the disk takes it.
         handle.file().into_iter().for_each(start_writing);
-        Ok(palace.see_commit(*process, *is_log).then(|| palace.missed_rows()).flatten())
+        palace.see_commit(*process, *is_log);
+        sync().map(|()| is_log.then(|| palace.clone()))
     }
 }
 

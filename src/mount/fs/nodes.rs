@@ -13,10 +13,9 @@ use fuser::INodeNo;
 use nix::fcntl::{FcntlArg, OFlag, SealFlag, fcntl, openat};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
-use parking_lot::{Mutex, RwLock, RwLockUpgradableReadGuard};
+use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 use rustc_hash::FxHashMap;
 
-use super::unwritten::Unwritten;
 use crate::chroma::SegmentId;
 use crate::chroma::names::Part;
 use crate::guard::Private;
@@ -54,15 +53,12 @@ struct Node {
     links: Vec<Link>,
     /// For a file that its names may no longer lead to.
     held: Option<Arc<File>>,
-    /// It lasts as long as the kernel's cache of the file can.
-    unwritten: Option<Arc<Mutex<Unwritten>>>,
 }
 
 impl Node {
     /// One that the kernel is about to be told of, and that has no name yet.
     fn new(held: Option<Arc<File>>, meta: &Meta, kind: NodeKind) -> Self {
-        let (key, seen, links) = (meta.id(), seen(meta), Vec::new());
-        Self { key, kind, written: false, handles: 0, seen, lookups: 1, links, held, unwritten: None }
+        Self { key: meta.id(), kind, written: false, handles: 0, seen: seen(meta), lookups: 1, links: Vec::new(), held }
     }
 }
 
@@ -131,18 +127,6 @@ impl Nodes {
 
     pub fn index_place(&self, link: &Link) -> Option<IndexPlace> {
         self.table.read().index_place(link)
-    }
-
-    pub fn unwritten(&self, id: INodeNo) -> Option<Arc<Mutex<Unwritten>>> {
-        self.table.read().nodes.get(&id)?.unwritten.clone()
-    }
-
-    /// The same, made if need be. `None` unless the file is named like a write-ahead log.
-    pub fn unwritten_log(&self, id: INodeNo) -> Option<Arc<Mutex<Unwritten>>> {
-        let mut table = self.table.write();
-        let node = table.nodes.get_mut(&id)?;
-        let is_log = node.links.iter().any(|(_, name)| name.as_encoded_bytes().ends_with(b"-wal"));
-        is_log.then(|| node.unwritten.get_or_insert_default().clone())
     }
 
     pub fn is_retired(&self, id: INodeNo) -> bool {

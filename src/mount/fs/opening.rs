@@ -141,7 +141,6 @@ impl Passthrough {
                 None
             }
             (Target::Existing(id), Some(file)) if open.flags & libc::O_TRUNC != 0 => {
-                self.nodes.unwritten(*id).inspect(|unwritten| unwritten.lock().truncate(0));
                 self.nodes.restamp(*id, &file.stat()?);
                 None
             }
@@ -203,7 +202,9 @@ impl Passthrough {
         let (file, readable) = self.open_real(open, index_link)?;
         let cached = match index_link {
             Some((_, name)) => name != Part::Pickle.name() && self.may_cache_index(open, &file)?,
-            None => readable,
+            // SQLite must hear of a full disk at the write. Its next recovery would take pages that never left the cache
+            // for a commit, and on disk all later ones would follow a hole.
+            None => readable && !link.is_some_and(|(_, name)| name.as_encoded_bytes().ends_with(b"-wal")),
         };
         if needs_fence {
             self.mount.attachment.fences.raise(&path_of(&file))?;
