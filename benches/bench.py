@@ -20,6 +20,7 @@ import numpy as np
 import drawers
 
 BINARY = os.environ["PALACEFS"]
+TOOLS = Path(os.environ["PALACEFS_TEST_TOOLS"])
 CHUNK = 10_000
 
 
@@ -52,7 +53,7 @@ class Bench:
         self.env["OPENBLAS_NUM_THREADS"] = "1"
         model = home / ".cache/chroma/onnx_models/all-MiniLM-L6-v2"
         model.mkdir(parents=True)
-        (model / "onnx").symlink_to(Path(os.environ["PALACEFS_TEST_TOOLS"]) / "model")
+        (model / "onnx").symlink_to(TOOLS / "model")
 
     def chroma(self) -> Chroma:
         chroma = Chroma(self.env)
@@ -78,6 +79,16 @@ class Bench:
     def mount(self, root: Path, *flags: str) -> float:
         self.cleanup.callback(unmount, root)
         return self.measure(BINARY, "mount", *flags, root)[0]
+
+    def add_replica(self, palace: Path) -> None:
+        """In a directory on the same disk. Returns once it has its first copy."""
+        self.env["PALACEFS_PASSPHRASE"] = "a benchmark"
+        self.measure(BINARY, "replica", "add", Path(tempfile.mkdtemp(dir=self.home)).as_uri(), palace)
+        self.await_sent(palace)
+
+    def await_sent(self, palace: Path) -> None:
+        while not self.ask("replica", "list", palace)["replicas"][0]["up_to_date"]:
+            time.sleep(0.5)
 
     def bindfs(self, source: Path, point: Path) -> None:
         point.mkdir()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import sqlite3
 import statistics
 import subprocess
 import time
@@ -17,7 +18,7 @@ PLACES = ["bare", "before" if BEFORE else "bindfs", "palacefs"]
 
 
 def copies(bench: Bench, template: Path, name: str) -> dict[str, Path]:
-    """The same palace in each of the three places. palacefs has every protection on."""
+    """The same palace in each of the three places. palacefs has every protection on, and a replica."""
     base = bench.home / name
     for place in ("bare", "before" if BEFORE else "source", "palacefs"):
         shutil.copytree(template, base / place / "palace", ignore=shutil.ignore_patterns(".palacefs"))
@@ -31,6 +32,7 @@ def copies(bench: Bench, template: Path, name: str) -> dict[str, Path]:
     # The first automatic snapshot is taken once, and would be charged to whoever ran beside it.
     while not bench.ask("snapshot", "list", base / "palacefs")["snapshots"]:
         time.sleep(0.5)
+    bench.add_replica(base / "palacefs/palace")
     subprocess.run(["sync", "-f", base], check=True)
     return {place: base / place / "palace" for place in PLACES}
 
@@ -90,6 +92,17 @@ def run(bench: Bench, count: int, rounds: int) -> None:
         "single adds, 99th percentile",
         f"{p99['bare'] * 1000:.1f} ms",
         *(f"{p99[place] / p99['bare']:.2f}" for place in PLACES[1:]),
+    )
+    for place in PLACES:
+        chromas[place].close()
+        with contextlib.closing(sqlite3.connect(palaces[place] / "chroma.sqlite3", timeout=60)) as db:
+            db.execute("PRAGMA journal_mode = WAL")
+        chromas[place] = bench.chroma()
+        chromas[place].do("open", palace=str(palaces[place]))
+    compare(
+        "single adds in WAL mode",
+        rounds,
+        lambda place, n: chromas[place].do("add", start=2 * 10**8 + n * 100, calls=100, size=1),
     )
     if bench.ask("status", palaces["palacefs"])["interventions"]["absorbed"]:
         print("note: some persists were absorbed")

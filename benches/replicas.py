@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import sqlite3
 import subprocess
 import threading
@@ -11,12 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import s3
-from bench import BINARY, Bench, megabytes, row, size_of
+from bench import BINARY, TOOLS, Bench, megabytes, row, size_of
 
 WRITES, EACH = 100, 10
 # Ten drawers take about this long to embed.
 PAUSE = 1.0
-TOOLS = Path(os.environ["PALACEFS_TEST_TOOLS"])
 
 
 def settle(relay: s3.Relay) -> None:
@@ -66,19 +64,12 @@ def run(bench: Bench, count: int) -> None:
     # So that its compactions, which send the first copy again, are not counted against it.
     config.write_text(json.dumps({"dbs": [watched], "levels": [{"interval": "24h"}]}))
 
-    def is_sent() -> bool:
-        return bool(bench.ask("replica", "list", palace)["replicas"][0]["up_to_date"])
-
-    def await_sent() -> None:
-        while not is_sent():
-            time.sleep(0.5)
-
     bench.measure(BINARY, "replica", "add", url, palace)
     whole, first = size_of(palace), {"palacefs": relays["palacefs"].uploaded}
     # The same again by the guard, for its memory.
     next(bench.ledgers.glob("*/replica-*.sent")).unlink()
     bench.mount(root, "--snapshot-every=0s")
-    peak = sender_peak(bench.ask("status", root)["pid"], await_sent)
+    peak = sender_peak(bench.ask("status", root)["pid"], lambda: bench.await_sent(palace))
     branch = bench.ask("replica", "list", palace)["replicas"][0]["branch"]
     bench.measure(*restic, "init")
     bench.measure(*restic, "backup", palace)
@@ -96,7 +87,7 @@ def run(bench: Bench, count: int) -> None:
             chroma.do("open", palace=str(palace))
             for n in range(WRITES):
                 time.sleep(max(0, PAUSE - chroma.do("add", start=10**7 + n * EACH, calls=1, size=EACH)[0]))
-        await_sent()
+        bench.await_sent(palace)
         settle(relays["litestream"])
         streaming.terminate()
     bench.measure(BINARY, "unmount", root)

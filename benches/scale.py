@@ -8,16 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import usage
-from bench import BINARY, CHUNK, Bench, megabytes, row, size_of
+from bench import BINARY, CHUNK, TOOLS, Bench, megabytes, row, size_of
 
 SAMPLE = 200
 REST = 35
+WITH_FULL_TEXT = 100_000
+# Before 3.44 it does not check a full-text index.
+SQLITE = TOOLS / "sqlite/bin/sqlite3"
 
 
 def run(bench: Bench, count: int) -> None:
     root = bench.home / "root"
     palace = root / "palace"
-    segment = bench.generate(palace, count, searchable_text=count <= 100_000)
+    segment = bench.generate(palace, count, searchable_text=count <= WITH_FULL_TEXT)
     row(f"{count:,} drawers", "measured", "compared with")
     row(*["---"] * 3)
     heal(bench, palace, segment, count)
@@ -26,6 +29,10 @@ def run(bench: Bench, count: int) -> None:
     cat = min(bench.measure("cat", *files)[0] for _ in range(3))
     check, peak = min(bench.measure(BINARY, "check", "--quick", palace) for _ in range(3))
     row("check --quick", f"{check:.2f} s, {megabytes(peak)}", f"{check / cat:.1f} x `cat`")
+    if count <= WITH_FULL_TEXT:
+        own = min(bench.measure(SQLITE, files[0], "PRAGMA integrity_check")[0] for _ in range(3))
+        check = min(bench.measure(BINARY, "check", palace)[0] for _ in range(3))
+        row("check", f"{check:.1f} s", f"{check / own:.2f} x `sqlite3`'s integrity_check")
 
     shutil.rmtree(palace / ".palacefs")
     shutil.rmtree(bench.ledgers)

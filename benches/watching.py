@@ -36,6 +36,7 @@ def run(bench: Bench, count: int, rounds: int) -> None:
     bench.measure(BINARY, "watch", watched)
     while not bench.ask("snapshot", "list", watched)["snapshots"]:
         time.sleep(0.5)
+    bench.add_replica(watched)
     subprocess.run(["sync", "-f", bench.home], check=True)
     pid = bench.ask("status", watched)["pid"]
 
