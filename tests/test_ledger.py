@@ -208,3 +208,14 @@ def test_a_newer_copy_beats_the_ledgers_vector_for_the_same_text(rig):
     rig.segment().rename(f"{rig.segment()}.drift-20260101-000000")
     rig.run("heal")
     assert rig.client().call("search", n=3, version=1)[0] == 3
+
+
+def test_checkpoints_set_off_no_comparison(rig):
+    rig.env["PALACEFS_LOG"] = "palacefs=debug"
+    writer = rig.seed(wal=True, sync=5000).mount().client().put(250, 251)
+    rig.run("history", rig.palace)
+    log = rig.home / "daemon.log"
+    before = log.read_text().count("make: close")
+    writer.put(251, 551, batch=1)
+    until(lambda: rig.report()["in_ledger"] == 551, "the ledger")
+    assert before > 0 and "run{task=Capture}:make: close" not in log.read_text().split("make: close", before)[-1]

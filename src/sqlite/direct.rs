@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use bstr::ByteSlice;
 use rusqlite::functions::FunctionFlags;
 use rusqlite::types::{Assign, ValueRef};
 use rusqlite::{Connection, ErrorCode, OpenFlags, ToSql, ffi};
@@ -207,7 +208,7 @@ fn hash_columns<'a>(key: &[u8], in_list: bool, columns: impl Iterator<Item = Val
     let Some((column, value)) = (0..).zip(columns).find(|(_, value)| *value != ValueRef::Null) else { return 0 };
     let seed = xxh3_64_with_seed(key, 2 * column + u64::from(in_list));
     let hash = match value {
-        ValueRef::Text(text) => xxh3_64_with_seed(String::from_utf8_lossy(text).as_bytes(), seed),
+        ValueRef::Text(text) => xxh3_64_with_seed(text.to_str_lossy().as_bytes(), seed),
         ValueRef::Integer(number) => xxh3_64_with_seed(&number.to_le_bytes(), seed),
         ValueRef::Real(number) => {
             xxh3_64_with_seed(&((number + 0.0).to_bits().wrapping_add(0x555) >> 12).to_le_bytes(), seed)
@@ -246,7 +247,7 @@ impl From<ValueRef<'_>> for Value {
             ValueRef::Null => Self::Null,
             ValueRef::Integer(number) => Self::Integer(number),
             ValueRef::Real(number) => Self::Real(number.to_bits()),
-            ValueRef::Text(text) => Self::Text(String::from_utf8_lossy(text).into_owned()),
+            ValueRef::Text(text) => Self::Text(text.to_str_lossy().into_owned()),
             ValueRef::Blob(bytes) => Self::Blob(bytes.to_vec()),
         }
     }

@@ -165,7 +165,9 @@ impl Filesystem for Adapter {
         let changes = Changes { mode, uid, gid, size, atime, mtime, drop_privileges };
         // Truncation of an index file through a handle passed the guard when the handle was opened.
         let truncated = size.filter(|_| !self.0.nodes.is_scratch(id)).and_then(|_| self.0.nodes.link_of(id));
-        let truncated = truncated.filter(|link| handle.is_none() || link.1 == DATABASE);
+        // Each checkpoint sets the database to the length that it has.
+        let shortens = || !self.0.stat(id).is_ok_and(|attr| Some(attr.size) <= size);
+        let truncated = truncated.filter(|link| handle.is_none() || (link.1 == DATABASE && shortens()));
         self.alter(req, truncated.as_ref().as_slice(), move |fs| fs.change(id, handle, changes), |outcome| {
             answer!(reply, outcome, attr => reply.attr(&attribute_lifetime(&attr), &attr));
         });
