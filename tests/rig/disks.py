@@ -25,6 +25,7 @@ class Disk:
         self.dir.mkdir()
 
     def fill(self, leave=0):
+        assert self.dir.is_mount(), "it would fill the machine's own disk"
         self.free()
         with (self.dir / "ballast").open("wb") as ballast:
             # Others take and free space meanwhile, so it is topped up until it stays full.
@@ -66,6 +67,7 @@ class FragileDisk(Disk):
 
     def cut_power(self):
         """Whatever has not been synced is lost."""
+        assert self.dir.is_mount(), "it would shut down the machine's own disk"
         descriptor = os.open(self.dir, os.O_RDONLY)
         fcntl.ioctl(descriptor, EXT4_IOC_SHUTDOWN, struct.pack("I", NO_LOG_FLUSH))
         os.close(descriptor)
