@@ -1,5 +1,6 @@
 """Otherwise it is an ordinary filesystem."""
 
+import contextlib
 import errno
 import fcntl
 import mmap
@@ -228,3 +229,15 @@ def test_the_daemon_keeps_no_descriptor_for_files_that_are_closed(rig):
         (rig.root / f"d{n}/f").write_text("x")
     until(lambda: descriptors() <= before, "the descriptors to be closed")
     assert len(files(rig.root)) == 500
+
+
+@pytest.mark.parametrize("name", ["palace/chroma.sqlite3", "knowledge_graph.sqlite3"])
+def test_each_commit_moves_the_time_of_a_write_ahead_log(rig, name):
+    rig.seed(wal=True).mount()
+    log = rig.root / f"{name}-wal"
+    with contextlib.closing(sqlite3.connect(rig.root / name, timeout=60, isolation_level=None)) as db:
+        db.executescript("PRAGMA journal_mode = WAL; CREATE TABLE facts (fact)")
+        for n in range(3):
+            os.utime(log, (0, 0))
+            db.execute("INSERT INTO facts VALUES (?)", (n,))
+            until(lambda: log.stat().st_mtime > 0, "the log's time to move")

@@ -10,6 +10,7 @@ mod attributes;
 mod busy_poll;
 mod entries;
 mod files;
+mod log_times;
 mod nodes;
 mod opening;
 mod private;
@@ -26,6 +27,7 @@ use dashmap::DashMap;
 use fuser::{FileAttr, FileHandle, INodeNo};
 
 use self::files::Handle;
+use self::log_times::LogTimes;
 use self::nodes::{Link, Nodes};
 use self::private::LookupRetry;
 use crate::chroma::SegmentId;
@@ -48,6 +50,7 @@ struct Passthrough {
     no_entry: FileAttr,
     /// By thread.
     lookup_retries: DashMap<u32, LookupRetry>,
+    log_times: Arc<LogTimes>,
 }
 
 /// An index file in a palace.
@@ -62,7 +65,8 @@ impl Passthrough {
         let nodes = Nodes::new(mount.covered.clone())?;
         let no_entry = file_attr(INodeNo(0), &mount.covered.metadata()?)?;
         let (handles, lookup_retries) = Default::default();
-        Ok(Self { mount, nodes, handles, next_handle: AtomicU64::new(1), no_entry, lookup_retries })
+        let log_times = LogTimes::new(mount.clone());
+        Ok(Self { mount, nodes, handles, next_handle: AtomicU64::new(1), no_entry, lookup_retries, log_times })
     }
 
     fn handle(&self, number: FileHandle) -> io::Result<Arc<Handle>> {

@@ -136,6 +136,12 @@ impl SqlWorker {
         Self { process: Cell::new(None), dir: dir.to_owned(), attachment }
     }
 
+    /// Sets the times of a file to the present.
+    pub fn touch(&self, path: &Path) -> Result<(), Error> {
+        self.require_attached()?;
+        self.ask(Duration::ZERO, |_| Ok(Request::Touch(path.into()))).map(drop)
+    }
+
     /// After a lazy unmount the palace's path leads to the covered database, on which no client's lock shows.
     fn require_attached(&self) -> Result<(), Error> {
         if self.attachment.is_detached() { Err(Error::Failed(DETACHED.into())) } else { Ok(()) }

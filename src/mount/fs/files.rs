@@ -22,6 +22,8 @@ pub enum Handle {
         commits: Option<Commits>,
         /// It may be one of MemPalace's other files.
         is_other: bool,
+        /// It is a write-ahead log that is opened as SQLite does.
+        is_log: bool,
         _open_handle: Option<OpenHandle>,
     },
     Index(IndexFile),
@@ -116,6 +118,9 @@ impl Passthrough {
                     self.mount.attachment.require(palace)?;
                 }
                 file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset)?;
+                if let Handle::File { file, is_log: true, .. } = handle {
+                    self.log_times.note_write(file);
+                }
                 match handle {
                     Handle::File { commits: Some(Commits { palace, .. }), .. } => palace.written(),
                     Handle::File { is_other: true, .. } => self.mount.guard.note_other_file(false),

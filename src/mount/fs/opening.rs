@@ -200,11 +200,12 @@ impl Passthrough {
             self.save_before_loss(open.thread, link);
         }
         let (file, readable) = self.open_real(open, index_link)?;
+        let is_log = link.is_some_and(|(_, name)| name.as_encoded_bytes().ends_with(b"-wal"));
         let cached = match index_link {
             Some((_, name)) => name != Part::Pickle.name() && self.may_cache_index(open, &file)?,
             // SQLite must hear of a full disk at the write. Its next recovery would take pages that never left the cache
             // for a commit, and on disk all later ones would follow a hole.
-            None => readable && !link.is_some_and(|(_, name)| name.as_encoded_bytes().ends_with(b"-wal")),
+            None => readable && !is_log,
         };
         if needs_fence {
             self.mount.attachment.fences.raise(&path_of(&file))?;
@@ -220,7 +221,9 @@ impl Passthrough {
             commits = is_client.then_some(Commits { palace, process, is_log });
         }
         let is_other = link.is_some_and(|link| bears_on_data(&link.1));
-        Ok((Handle::File { file, commits, is_other, _open_handle: open_handle }, cached))
+        // A program that copies a log in sets the time itself.
+        let is_log = is_log && open.flags & libc::O_ACCMODE == libc::O_RDWR;
+        Ok((Handle::File { file, commits, is_other, is_log, _open_handle: open_handle }, cached))
     }
 
     /// The file, and whether it can be read. `by_name` is for a file that may have been swapped since its lookup.
@@ -273,7 +276,7 @@ impl Passthrough {
         // The kernel takes the one link away itself.
         Ok((
             FileAttr { nlink: 1, ..file_attr(id, &meta)? },
-            self.register(Handle::File { file, commits: None, is_other: false, _open_handle: None }),
+            self.register(Handle::File { file, commits: None, is_other: false, is_log: false, _open_handle: None }),
         ))
     }
 }

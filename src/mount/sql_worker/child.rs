@@ -11,7 +11,9 @@ use std::path::Path;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use nix::fcntl::{AT_FDCWD, PosixFadviseAdvice, posix_fadvise};
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
 use procfs_core::FromRead;
 use serde::{Deserialize, Serialize};
 
@@ -52,6 +54,8 @@ pub enum Request {
     Drain(Vec<OsString>),
     /// Brings a part of a file into the kernel's cache.
     Preload(OsString, Range<u64>),
+    /// Sets a file's times to the present.
+    Touch(OsString),
 }
 
 impl Request {
@@ -74,6 +78,10 @@ impl Request {
             },
             Self::Drain(paths) => paths.iter().try_for_each(|path| drain(path.as_ref())),
             Self::Preload(path, part) => preload(path.as_ref(), part),
+            Self::Touch(path) => {
+                let now = &TimeSpec::UTIME_NOW;
+                utimensat(AT_FDCWD, path.as_os_str(), now, now, UtimensatFlags::NoFollowSymlink).map_err(Into::into)
+            }
         };
         outcome.map(|()| Vec::new()).map_err(|error| Error::Failed(error.to_string()))
     }
