@@ -323,3 +323,22 @@ def test_lost_lengths_are_noticed_and_healed_without_a_ledger(rig, deleted):
     rig.run("heal", "--quick")
     assert sorted(rig.client().call("directions")) == list(range(deleted, 250))
     rig.run("check", "--quick")
+
+
+def test_rot_in_a_copy_that_was_taken_back_and_put_in_again_is_named_as_doubtful(rig):
+    def put_back(name):
+        shutil.rmtree(rig.palace)
+        shutil.copytree(rig.home / name, rig.palace)
+
+    rig.seed(space="l2").run("heal", rig.palace)
+    shutil.copytree(rig.palace, rig.home / "old")
+    rig.mount().client().put(0, 250, 1).close()
+    rig.unmount()
+    shutil.copytree(rig.palace, rig.home / "new")
+    put_back("old")
+    rig.run("heal", rig.palace)
+    put_back("new")
+    damage.each_slot(140, bytes(40), range(30, 60))(rig, rig.segment())
+    for command in ("check", "heal", "check"):
+        (collection,) = rig.json(command, rig.palace)["palaces"][0]["collections"]
+        assert len(collection["doubtful"]) == 30

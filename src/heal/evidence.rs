@@ -189,7 +189,11 @@ impl Evidence {
         let indexed = self.live.stored(&drawer.id)?.and_then(|stored| self.space.restore(&stored));
         if let Some((place, false)) = recorded {
             let is_new = indexed.map(|vector| self.knows(versions.iter(), &vector)).transpose()? == Some(false);
-            return sure(if is_new { Source::Index } else { Source::Ledger(place) });
+            // It can also be rot.
+            return Ok(Some(Finding {
+                source: if is_new { Source::Index } else { Source::Ledger(place) },
+                doubtful: is_new,
+            }));
         }
         if let Some((place, _)) = recorded {
             // Any other vector that the index has got since is better evidence than a doubtful one.
