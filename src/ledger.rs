@@ -229,8 +229,7 @@ impl Ledger {
     ) -> anyhow::Result<Stamp> {
         let path = self.path();
         let file = self.lock(&path, known)?;
-        Clock::consult(&self.home, now());
-        let outcome = file.set_len(end).and_then(|()| self.write(&file, end, records)).and_then(|()| {
+        let outcome = file.set_len(end).and_then(|()| self.write(&file, end, self.clocked(records))).and_then(|()| {
             crash::point("ledger-written");
             file.sync_data()
         });
@@ -268,7 +267,8 @@ impl Ledger {
         } else {
             disk::rename(&path, &kept).map(|()| None)?
         };
-        let stamp = self.replace(&path, None, history.records(Retention::KEEP_ALL, |_| true).chain(records));
+        let stamp =
+            self.replace(&path, None, history.records(Retention::KEEP_ALL, |_| true).chain(self.clocked(records)));
         drop(lock);
         stamp
     }
@@ -287,6 +287,23 @@ impl Ledger {
             self.append(history.stamp, history.end, Record::of_rows(&rows[start..]))?;
         }
         Ok(true)
+    }
+
+    /// The same records. After the last, the clock is told how early their dates are.
+    fn clocked(
+        &self,
+        mut records: impl Iterator<Item = io::Result<Record>>,
+    ) -> impl Iterator<Item = io::Result<Record>> {
+        let mut earliest = now();
+        std::iter::from_fn(move || {
+            let next = records.next();
+            match &next {
+                Some(record) => earliest = record.as_ref().map_or(earliest, |record| record.head.time.min(earliest)),
+                None => drop(Clock::consult(&self.home, now(), earliest)),
+            }
+            next
+        })
+        .fuse()
     }
 
     fn write(&self, mut file: &File, at: u64, records: impl Iterator<Item = io::Result<Record>>) -> io::Result<()> {

@@ -1,6 +1,7 @@
 """A clock that is wrong for a while costs no history and no snapshot."""
 
 import json
+import shutil
 
 import pytest
 
@@ -51,6 +52,32 @@ def test_what_is_deleted_under_a_clock_that_is_years_behind_has_its_whole_grace(
     rig.unmount()
     visit(rig, clock, guard, *weeks(1, 5))
     assert is_remembered(rig, 0) and is_remembered(rig, 900)
+
+
+def test_what_chroma_dated_years_back_with_no_guard_running_has_its_whole_grace(rig):
+    clock = Clock(rig.seed())
+    visit(rig, clock, "mount", *weeks(-5, 0))
+    rig.client().delete(0, 3).close()
+    rig.sql("UPDATE embeddings_queue SET created_at = datetime('now', '-4000 days') WHERE operation = 3")
+    visit(rig, clock, "mount", *weeks(0, 3))
+    assert is_remembered(rig, 0)
+    visit(rig, clock, "mount", *weeks(4, 6))
+    assert changes(rig, "--id", "drawer_0", exit=1) == []
+
+
+def test_an_acknowledgement_from_the_future_accepts_no_later_loss(rig):
+    clock = Clock(rig.seed())
+    rig.run("heal", rig.palace)
+    shutil.copytree(rig.palace, rig.home / "old")
+    clock.set(40 * DAY)
+    rig.run("acknowledge", rig.palace)
+    clock.set(0)
+    rig.client(name="other", live={}).put(900, 950).close()
+    rig.run("heal", rig.palace)
+    shutil.rmtree(rig.palace)
+    shutil.copytree(rig.home / "old", rig.palace)
+    visit(rig, clock, "mount", *weeks(0, 6))
+    assert story(rig, 900)
 
 
 def test_a_loss_can_be_acknowledged_after_a_snapshot_from_the_future(rig):

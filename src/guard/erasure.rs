@@ -10,7 +10,7 @@ use crate::chroma::catalogue::Collection;
 use crate::chroma::{CollectionId, names};
 use crate::heal::apply;
 use crate::heal::inventory::Inventory;
-use crate::ledger::clock::{Clock, DAY, LONG_GRACE};
+use crate::ledger::clock::{Clock, LONG_GRACE};
 use crate::ledger::{Ledger, Retention, catalogues, files, retirement};
 use crate::os::disk;
 use crate::os::removal::Requested;
@@ -35,13 +35,11 @@ impl Eraser {
         let (live, collections) = (checker.retire_dropped(turn)?, checker.collections().to_vec());
         let store = root.store()?;
         let (time, grace) = (root.host.time(), root.options.grace.as_secs());
-        let clock = Clock::consult(&turn.context.home, time);
+        let clock = Clock::consult(&turn.context.home, time, time);
         let cutoff =
             if grace < LONG_GRACE { time.saturating_sub(grace) } else { clock.before(grace).saturating_sub(1) };
-        let pause = if grace < LONG_GRACE { 0 } else { time + DAY };
-        let next_try = |since| palace.erasure_time(since).max(pause);
         if !alarm::review(&store, name, Some(turn.context.db), ReviewMode::Count)?.standing.is_empty() {
-            palace.schedule.erase_at(Some(next_try(cutoff)));
+            palace.schedule.erase_at(Some(palace.erasure_time(cutoff)));
             return Ok(());
         }
         let retention = Retention { cutoff, acknowledged: alarm::acknowledged(&store, name)? };
@@ -64,7 +62,7 @@ impl Eraser {
             catalogues::erase(home, retention, &retirement::collections(home)?)?,
             files::erase(home, retention)?,
         ]);
-        palace.schedule.erase_at(waiting.into_iter().flatten().min().map(next_try));
+        palace.schedule.erase_at(waiting.into_iter().flatten().min().map(|since| palace.erasure_time(since)));
         Ok(())
     }
 

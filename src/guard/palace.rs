@@ -319,9 +319,9 @@ impl Palace {
     pub(super) fn erasure_time(&self, since: u64) -> u64 {
         let grace = self.root.options.grace.as_secs();
         let due = since.saturating_add(grace).saturating_add((grace / 4).max(2));
-        // Meanwhile the clock must be read often enough for the time to count.
-        let next_reading = self.root.host.time() + (grace / 4).min(LONGEST_STEP - DAY);
-        if grace < LONG_GRACE { due } else { due.min(next_reading) }
+        // The clock must be read often enough for the time to count, and counts a day at least.
+        let now = self.root.host.time();
+        if grace < LONG_GRACE { due } else { due.clamp(now + DAY, now + (grace / 4).min(LONGEST_STEP - DAY)) }
     }
 
     /// Runs a change that another program makes to a segment's files.

@@ -1,7 +1,9 @@
 //! The readings of the clock, by which a ledger tells how old its records really are.
 //!
 //! A clock can be wrong by years, ahead or behind, after a flat battery or a slip of the hand. So a record has expired
-//! only if its date is before every reading of the last grace period, and that period is added up from small steps.
+//! only if its date is before every reading and every date of the last grace period, and that period is added up from small steps.
+
+use serde::{Deserialize, Serialize};
 
 use super::Home;
 
@@ -13,18 +15,28 @@ pub const LONGEST_STEP: u64 = 8 * DAY;
 pub const LONG_GRACE: u64 = 4 * DAY;
 const MOST_READINGS: usize = 4096;
 
-/// Oldest first, in seconds since 1970: at most one a day, and one for each time that the clock went back.
-pub struct Clock(Vec<u64>);
+/// In seconds since 1970.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Reading {
+    time: u64,
+    /// The earliest date that a record has been given since. Chroma dates its rows, perhaps while no guard runs.
+    earliest: u64,
+}
+
+/// Oldest first: at most one a day, and one for each time that the clock went back.
+pub struct Clock(Vec<Reading>);
 
 impl Clock {
-    /// Takes in another reading. Whoever dates a record must have done so.
-    pub fn consult(home: &Home, now: u64) -> Self {
-        let mut readings: Vec<u64> = home.recall(FILE).unwrap_or_default();
-        if readings.last().is_none_or(|last| !(*last..last.saturating_add(DAY)).contains(&now)) {
-            readings.push(now);
-            readings.drain(..readings.len().saturating_sub(MOST_READINGS));
-            home.remember(FILE, &readings).unwrap_or_else(|error| tracing::debug!("cannot note the time: {error}"));
+    /// Takes in another reading. Whoever writes records must do so, with the `earliest` of their dates.
+    pub fn consult(home: &Home, now: u64, earliest: u64) -> Self {
+        let mut readings: Vec<Reading> = home.recall(FILE).unwrap_or_default();
+        match readings.last_mut().filter(|last| (last.time..last.time.saturating_add(DAY)).contains(&now)) {
+            Some(last) if last.earliest <= earliest => return Self(readings),
+            Some(last) => last.earliest = earliest,
+            None => readings.push(Reading { time: now, earliest: earliest.min(now) }),
         }
+        readings.drain(..readings.len().saturating_sub(MOST_READINGS));
+        home.remember(FILE, &readings).unwrap_or_else(|error| tracing::debug!("cannot note the time: {error}"));
         Self(readings)
     }
 
@@ -32,8 +44,9 @@ impl Clock {
     pub fn before(&self, age: u64) -> u64 {
         let (mut lowest, mut passed) = (u64::MAX, 0);
         for &[earlier, later] in self.0.array_windows().rev() {
-            let step = later.saturating_sub(earlier);
-            (lowest, passed) = (lowest.min(earlier).min(later), passed + if step > LONGEST_STEP { DAY } else { step });
+            let step = later.time.saturating_sub(earlier.time);
+            lowest = lowest.min(earlier.earliest).min(later.earliest);
+            passed += if step > LONGEST_STEP { DAY } else { step };
             if passed >= age {
                 return lowest;
             }
@@ -47,7 +60,7 @@ mod tests {
     use super::*;
 
     fn ten_days_before(days: &[u64]) -> u64 {
-        Clock(days.iter().map(|day| day * DAY).collect()).before(10 * DAY) / DAY
+        Clock(days.iter().map(|day| Reading { time: day * DAY, earliest: day * DAY }).collect()).before(10 * DAY) / DAY
     }
 
     #[test]

@@ -91,7 +91,7 @@ pub fn set_aside(home: &Home, live: &[CollectionId], dropped: &[CollectionId]) -
         if name.rest == ".log" {
             let (id, seen) = (name.collection, if dropped.contains(&name.collection) { SEEN } else { "" });
             let time = now();
-            Clock::consult(home, time);
+            Clock::consult(home, time, time);
             disk::rename(dir.join(&text), dir.join(format!("{id}{DROPPED}{time}{seen}")))?;
             home.note_written();
         } else if name.since.is_none() {

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::SnapshotStore;
@@ -159,7 +159,13 @@ pub fn palaces(store: &SnapshotStore) -> anyhow::Result<Vec<PathBuf>> {
 
 /// When the palace was last taken for what it should be, in seconds since 1970.
 pub fn acknowledged(store: &SnapshotStore, palace: &Path) -> anyhow::Result<u64> {
-    update_alarms(store, palace, false, |known| Ok(known.acknowledged.as_second().try_into()?))
+    let withdraw = read_json(&alarm_path(store, &store.key(palace)))?.as_ref().is_some_and(is_void);
+    update_alarms(store, palace, withdraw, |known| Ok(known.acknowledged.as_second().try_into()?))
+}
+
+/// An acknowledgement that a wrong clock has dated in the future would accept losses in advance.
+fn is_void(known: &AlarmState) -> bool {
+    known.acknowledged > Timestamp::now() + SignedDuration::from_mins(1)
 }
 
 fn update_alarms<T>(
@@ -175,6 +181,9 @@ fn update_alarms<T>(
     let before = read_json(&alarm_path(store, &key))?
         .unwrap_or_else(|| AlarmState { palace: key.clone(), ..AlarmState::default() });
     let mut known = before.clone();
+    if is_void(&known) {
+        known.acknowledged = Timestamp::UNIX_EPOCH;
+    }
     let outcome = update(&mut known)?;
     if remember && known != before {
         store.state.files().replace(&alarm_path(store, &key), &serde_json::to_vec(&known)?, Durability::Synced)?;

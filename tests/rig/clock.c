@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <sys/time.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -20,5 +21,12 @@ __attribute__((constructor)) static void map_offset(void) {
 int clock_gettime(clockid_t clock, struct timespec *time) {
   int outcome = syscall(SYS_clock_gettime, clock, time);
   if (clock == CLOCK_REALTIME && offset) time->tv_sec += *offset;
+  return outcome;
+}
+
+/* SQLite dates Chroma's rows by this one. */
+int gettimeofday(struct timeval *time, void *zone) {
+  int outcome = syscall(SYS_gettimeofday, time, zone);
+  if (offset) time->tv_sec += *offset;
   return outcome;
 }
