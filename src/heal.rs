@@ -114,7 +114,13 @@ fn diagnose_and_apply(
             recording::follow(context, collection)
         };
         let followed = if repair.records() { catch_up().map(drop) } else { Ok(()) };
-        let diagnosis = match followed.and_then(|()| Diagnosis::make(context, collection, repair.reading(), supplied)) {
+        let diagnosis = match followed.and_then(|()| Diagnosis::make(context, collection, repair, supplied)) {
+            Err(error) if error.is::<Overtaken>() => continue,
+            outcome => outcome?,
+        };
+        // What a slow Chroma has undone meanwhile must not pass for a change.
+        match repair.records().then(|| redo::run(context, collection)).transpose() {
+            Ok(Some(true)) => continue,
             Err(error) if error.is::<Overtaken>() => continue,
             outcome => outcome?,
         };

@@ -4,12 +4,14 @@ import contextlib
 import shutil
 import signal
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from rig import Refused, until
+from rig import BINARY, Refused, until
+from rig.history import changes
 
 # Each leaves the database as Chroma has it between the two transactions of a write.
 DELETING = (
@@ -86,6 +88,56 @@ def test_so_is_one_whose_rows_are_still_in_the_queue_and_are_skipped(rig, change
         writer.put(300, 305)
     skip_past_the_setback(rig)
     rig.verdict()
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_so_is_one_that_is_undone_as_a_diagnosis_begins(rig, change):
+    earlier, later = CHANGES[change]
+    rig.env["PALACEFS_PAUSE_IN"] = str(rig.home)
+    writer = rig.seed().mount().client().put(7, 8, version=1)
+    with contextlib.ExitStack() as stack:
+        pool, pause = stack.enter_context(ThreadPoolExecutor()), stack.enter_context(contextlib.ExitStack())
+        with reader_held_up(rig, earlier, wal=False):
+            later(writer)
+            applied = writer.put(300, 500) and rig.watermark("METADATA")
+            await_pause = pause.enter_context(rig.pausing_at("before-diagnosis"))
+            heal = rig.spawn(BINARY, "heal", rig.palace)
+            await_pause()
+            pool.submit(lambda: (until(lambda: rig.watermark("METADATA") < applied, "the setback"), pause.close()))
+    heal.wait()
+    rig.verdict()
+
+
+def test_so_is_one_whose_commit_is_slow_to_end(rig):
+    earlier, later = CHANGES["written, then rewritten"]
+    rig.env["PALACEFS_PAUSE_IN"] = str(rig.home)
+    writer = rig.seed(wal=True).mount().client().put(7, 8, version=1)
+
+    def hold_up():
+        with rig.pausing_at("setback-noted") as await_pause:
+            await_pause()
+            # The guard looks into each commit within a second.
+            time.sleep(1.5)
+
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(hold_up)
+        with reader_held_up(rig, earlier, wal=True):
+            later(writer)
+            writer.put(300, 500)
+            rig.run("history", rig.palace)
+        held.result()
+    rig.verdict()
+
+
+def test_changes_that_come_as_a_diagnosis_begins_each_get_their_version(rig):
+    rig.env["PALACEFS_PAUSE_IN"] = str(rig.home)
+    writer = rig.seed().mount().client().put(7, 8, version=1)
+    with rig.pausing_at("before-diagnosis") as await_pause:
+        heal = rig.spawn(BINARY, "heal", rig.palace)
+        await_pause()
+        writer.put(7, 8, version=2).put(7, 8, version=3)
+    heal.wait()
+    assert [change["metadata"]["version"] for change in changes(rig, "--id=drawer_7")] == [0, 1, 2, 3]
 
 
 def test_an_older_database_put_back_is_not_taken_for_undone_changes(rig):

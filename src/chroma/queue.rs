@@ -248,10 +248,9 @@ pub fn page(
 }
 
 /// The number of the collection's first row in the queue, and that of the last which the tables have taken in.
-pub fn reach(db: &mut dyn Database, collection: &Collection) -> Result<(SeqId, SeqId), Error> {
+pub fn reach(db: &mut dyn Database, mode: Mode, collection: &Collection) -> Result<(SeqId, SeqId), Error> {
     let first = "SELECT seq_id FROM embeddings_queue WHERE substr(topic, -36) = ? ORDER BY seq_id LIMIT 1";
-    let [first, marks] =
-        query(db, Mode::Read, [Statement::new(first, [collection.id.into()]), select_marks(collection)])?;
+    let [first, marks] = query(db, mode, [Statement::new(first, [collection.id.into()]), select_marks(collection)])?;
     Ok((SeqId(number(&first)), decode_marks(&marks).metadata.usable().unwrap_or_default()))
 }
 

@@ -17,7 +17,7 @@ use crate::chroma::index::Health;
 use crate::chroma::names::Directory;
 use crate::chroma::{Flaw, SegmentId};
 use crate::heal::diagnosis::{Diagnosis, Served};
-use crate::heal::{PalaceContext, quarantine};
+use crate::heal::{PalaceContext, RepairMode, quarantine};
 use crate::os::Errno;
 use crate::os::disk::with_suffix;
 use crate::sqlite::Mode;
@@ -203,8 +203,9 @@ fn condition(palace: &Palace, segment: SegmentId, collection: Option<&Collection
 
 /// An index that merely lacks vectors is not counted: it loads, and a quarantine would lose the rest of them.
 fn contradicts_database(palace: &Palace, collection: &Collection) -> bool {
-    let diagnose =
-        |context: &mut PalaceContext<'_>| Diagnosis::make(context, collection, Mode::Inspect, &Default::default());
+    let diagnose = |context: &mut PalaceContext<'_>| {
+        Diagnosis::make(context, collection, RepairMode::Inspect, &Default::default())
+    };
     // The index may be ahead of a transaction that has only just ended.
     palace.activity().unreviewed.is_empty()
         && unlocked::with_context(palace, diagnose).is_ok_and(|diagnosis| {

@@ -1,4 +1,4 @@
-//! What Chroma would make of a collection, compared with what it should. Making one changes nothing.
+//! What Chroma would make of a collection, compared with what it should. Making one changes nothing in the palace.
 
 use std::cell::LazyCell;
 use std::thread;
@@ -9,13 +9,14 @@ use rustc_hash::FxHashSet;
 use super::evidence::{Evidence, Finding, Live, Source, Supplied};
 use super::expected::ExpectedDrawer;
 use super::numbering::{self, Numbering};
-use super::{PalaceContext, Sharing};
+use super::{PalaceContext, RepairMode, Sharing};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Files, Fingerprint, Health, Index};
 use crate::chroma::queue::{self, Contents, Marks, Operation};
 use crate::chroma::salvage::Salvage;
 use crate::chroma::{DrawerId, Flaw, SeqId, texts_agree, vector};
 use crate::ledger::{Anchor, Content, History, Ledger, Reader};
+use crate::os::crash;
 use crate::os::window::Window;
 use crate::snapshot::alarm::has_shrunk;
 use crate::sqlite::Mode;
@@ -79,30 +80,38 @@ impl Diagnosis {
     pub fn make(
         context: &mut PalaceContext<'_>,
         collection: &Collection,
-        mode: Mode,
+        repair: RepairMode,
         supplied: &Supplied,
     ) -> anyhow::Result<Self> {
-        let dir = context.segment_dir(collection.segment);
+        crash::point("before-diagnosis");
+        let (dir, mode) = (context.segment_dir(collection.segment), repair.reading());
         let files = Files::open_readable(&dir)?;
         let fingerprint = files.fingerprint()?;
         let judged = collection.dimension.filter(|_| collection.unknown.is_none());
         let ledger = judged.map(|_| Ledger::of(&context.home, collection));
-        let (contents, health, ledger) = thread::scope(|scope| {
+        let (contents, health, mut history) = thread::scope(|scope| {
             let unreadable = |error: std::io::Error| Health::Flawed(Flaw::Damaged(error.to_string()));
             let validate =
                 move |files: &Files| judged.map(|known| files.validate(Some(known)).unwrap_or_else(unreadable));
-            let read = || ledger.map_or_else(|| Ok(History::default()), |ledger| ledger.read());
+            let read = || ledger.as_ref().map_or_else(|| Ok(History::default()), |ledger| ledger.read());
             let health = thread::Builder::new().spawn_scoped(scope, {
                 let files = &files;
                 move || validate(files)
             })?;
-            let ledger = thread::Builder::new().spawn_scoped(scope, read)?;
+            let history = thread::Builder::new().spawn_scoped(scope, read)?;
             anyhow::Ok((
                 queue::contents(context.db, mode, collection, mode != Mode::Inspect)?,
                 joined(health),
-                joined(ledger)?,
+                joined(history)?,
             ))
         })?;
+        if let Some(ledger) = ledger.filter(|_| repair.records())
+            && add_latest(&ledger, &history, &contents.changes)?
+        {
+            drop(history);
+            history = ledger.read()?;
+        }
+        let ledger = history;
         let header = files.header().ok().and_then(Result::ok).filter(|header| header.count > 0);
         let on_disk = [header.map(|header| header.geometry.dimension), ledger.stated_dimension];
         let contradiction = judged.and_then(|stated| contradiction(stated, on_disk, &contents.changes));
@@ -322,6 +331,14 @@ impl Diagnosis {
         let unfit = self.lost().filter(|case| !case.stays).map(|case| &case.drawer.id);
         self.surplus.iter().chain(unfit.filter(|id| self.index().is_some_and(|index| index.has(id))))
     }
+}
+
+/// Gives the ledger the rows that have come since it was brought up to date, and returns whether there were any. A
+/// comparison would find only their outcome.
+fn add_latest(ledger: &Ledger, history: &History, rows: &[queue::Change]) -> anyhow::Result<bool> {
+    let known = rows.iter().position(|row| Some(Anchor::of(row)) == history.anchor);
+    let latest = known.map(|at| &rows[at + 1..]).unwrap_or_default();
+    Ok(!latest.is_empty() && latest.iter().all(queue::Change::is_whole) && ledger.follow(history.anchor, latest)?)
 }
 
 /// Why the catalogue's dimension cannot be believed: it has no more of the index, the ledger and the queue on its side

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::diagnosis::Diagnosis;
 use super::inventory::{Duplicated, Inventory};
 use super::report::{self, CollectionReport, DirectoryReport, Leftover, Status};
-use super::{PalaceContext, plan};
+use super::{PalaceContext, RepairMode, plan};
 use crate::chroma::catalogue::{self};
 use crate::chroma::names;
 use crate::ledger::retirement;
@@ -38,7 +38,7 @@ pub fn collect(
         leftovers
             .retain(|dir| is_meant(&dir.name) && collections.iter().all(|live| live.segment.to_string() != dir.name));
         for collection in &collections {
-            let diagnosis = Diagnosis::make(context, collection, Mode::Inspect, &Default::default())?;
+            let diagnosis = Diagnosis::make(context, collection, RepairMode::Inspect, &Default::default())?;
             inventory.add(&diagnosis)?;
             reports.push(CollectionReport::of(&diagnosis, &plan::plan(&diagnosis)));
         }
@@ -95,7 +95,7 @@ pub fn last_copies(context: &mut PalaceContext<'_>, acknowledged: u64) -> anyhow
     replaced.retain(|name| super::apply::replaced_at(name).is_none_or(|since| since > acknowledged));
     let mut inventory = Inventory::default();
     for collection in &collections {
-        let diagnosis = Diagnosis::make(context, collection, Mode::Inspect, &Default::default())?;
+        let diagnosis = Diagnosis::make(context, collection, RepairMode::Inspect, &Default::default())?;
         let vanished = diagnosis.evidence.ledger.vanished_since(acknowledged);
         if vanished > 0 || (diagnosis.has_mass_departure() && diagnosis.evidence.ledger.changed() > acknowledged) {
             return Ok(Some(format!("its ledger has many drawers that {} has lost", collection.name)));

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::PalaceContext;
 use super::diagnosis::{Diagnosis, Served};
 use super::vector_set::VectorSet;
+use super::{PalaceContext, RepairMode};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::header::{Geometry, Label, MAX_SLOTS};
 use crate::chroma::index::Files;
@@ -16,7 +16,6 @@ use crate::chroma::salvage::Salvage;
 use crate::chroma::{DrawerId, SegmentId};
 use crate::ledger::Content;
 use crate::os::removal::Proof;
-use crate::sqlite::Mode;
 
 /// Each vector in a directory has another copy, or is that of a drawer which has since got a new one or was deleted.
 pub struct Duplicated(());
@@ -39,7 +38,7 @@ impl Inventory {
     pub fn take(context: &mut PalaceContext<'_>, collections: &[Collection]) -> anyhow::Result<Self> {
         let mut inventory = Self::default();
         for collection in collections {
-            inventory.add(&Diagnosis::make(context, collection, Mode::Inspect, &Default::default())?)?;
+            inventory.add(&Diagnosis::make(context, collection, RepairMode::Inspect, &Default::default())?)?;
         }
         Ok(inventory)
     }

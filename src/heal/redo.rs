@@ -50,7 +50,7 @@ impl Setback {
     pub fn note(&self, state: &State) -> io::Result<()> {
         let dir = state.enter(StateDir::Setbacks)?;
         state.files().create(&dir.join(self.name()))?;
-        disk::sync(&dir)
+        disk::sync(&dir).inspect(|()| crash::point("setback-noted"))
     }
 
     /// The rows whose effect it may have undone.
@@ -59,25 +59,34 @@ impl Setback {
     }
 }
 
-/// Sees to a collection's setbacks, and removes the notes of those that can do no more harm.
-pub fn run(context: &mut PalaceContext<'_>, collection: &Collection) -> anyhow::Result<()> {
+/// Sees to a collection's setbacks, and removes the notes of those that can do no more harm. Returns whether some
+/// drawer was not as it should be.
+pub fn run(context: &mut PalaceContext<'_>, collection: &Collection) -> anyhow::Result<bool> {
     let names = disk::names(&context.state.path(StateDir::Setbacks))?;
     let setbacks: Vec<_> =
         names.iter().filter_map(|name| Setback::parse(name)).filter(|one| one.collection == collection.id).collect();
     if setbacks.is_empty() {
-        return Ok(());
+        return Ok(false);
     }
     crash::point("before-redo");
-    let (first, applied) = queue::reach(context.db, collection)?;
+    // The write lock waits for the commits that were noted. In WAL mode a reader would still see the state before them.
+    let (first, applied) = queue::reach(context.db, Mode::Write, collection)?;
     // Whatever comes before the queue's first row is never applied again.
     let settled = applied.max(SeqId(first.0.saturating_sub(1)));
     let due: Vec<_> = setbacks.iter().copied().filter(|one| settled > one.to).collect();
-    let is_done =
-        due.is_empty() || !recording::follow(context, collection)? || mend(context, collection, &due, settled)?;
-    for over in setbacks.iter().filter(|one| is_done && (settled >= one.from || one.from > one.top)) {
-        context.state.remove(StateDir::Setbacks, &over.name(), &Scratch)?;
+    let can_mend = !due.is_empty() && recording::follow(context, collection)?;
+    let found = if can_mend { mend(context, collection, &due, settled)? } else { Found::Right };
+    for setback in setbacks.iter().filter(|_| found != Found::Changing) {
+        let is_over = settled >= setback.from || setback.from > setback.top;
+        let is_partly_over = !is_over && can_mend && settled > setback.to;
+        if is_partly_over {
+            Setback { to: settled, ..*setback }.note(&context.state)?;
+        }
+        if is_over || is_partly_over {
+            context.state.remove(StateDir::Setbacks, &setback.name(), &Scratch)?;
+        }
     }
-    Ok(())
+    Ok(found != Found::Right)
 }
 
 /// Sees to the setbacks that nobody has noted.
@@ -85,29 +94,38 @@ pub fn unnoted(context: &mut PalaceContext<'_>, collection: &Collection) -> anyh
     let setback = |row: SeqId| Setback { collection: collection.id, from: row, to: SeqId(row.0 - 1), top: row };
     let setbacks: Vec<_> = undone::find(context, collection)?.into_iter().map(setback).collect();
     if !setbacks.is_empty() && recording::follow(context, collection)? {
-        let (_, applied) = queue::reach(context.db, collection)?;
+        let (_, applied) = queue::reach(context.db, Mode::Read, collection)?;
         mend(context, collection, &setbacks, applied)?;
     }
     Ok(())
 }
 
-/// False if some drawer has to be looked at again.
+/// How the drawers of some setbacks were.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Found {
+    Right,
+    /// And their rows are back in the queue.
+    Undone,
+    /// Some drawer has to be looked at again.
+    Changing,
+}
+
 fn mend(
     context: &mut PalaceContext<'_>,
     collection: &Collection,
     setbacks: &[Setback],
     settled: SeqId,
-) -> anyhow::Result<bool> {
+) -> anyhow::Result<Found> {
     let ledger = Ledger::of(&context.home, collection);
     let earliest = setbacks.iter().map(|one| one.to).min().unwrap_or_default();
     let heads = ledger.read_some(Scope::Heads)?;
     let history =
         ledger.read_some(Scope::Only(&|id| heads.versions(id).last().is_some_and(|last| last.seq > earliest)))?;
-    let Some(anchor) = history.anchor.filter(|_| history.damaged.is_empty()) else { return Ok(true) };
+    let Some(anchor) = history.anchor.filter(|_| history.damaged.is_empty()) else { return Ok(Found::Right) };
+    // A deletion that was found by comparison does not have the number of its own row.
+    let is_from_row = |version: &&Version| version.origin == Origin::Queue || version.exists();
     let setback_of = |versions: &[Version]| {
-        setbacks.iter().find(|one| {
-            versions.iter().any(|version| version.origin == Origin::Queue && one.rows().contains(&version.seq))
-        })
+        setbacks.iter().find(|one| versions.iter().filter(is_from_row).any(|version| one.rows().contains(&version.seq)))
     };
     let suspects: Vec<_> =
         history.all().filter_map(|(id, versions)| Some((id, versions, setback_of(versions)?))).collect();
@@ -138,7 +156,10 @@ fn mend(
         resent.push((batch.len(), id.clone(), filter.clone()));
         batch.extend(resend::resend(collection, id, anchor.seq, state.filter(|_| filter.is_none()), present));
     }
-    let answers = if resent.is_empty() { Vec::new() } else { context.db.run(Mode::Write, &batch)? };
+    if resent.is_empty() {
+        return Ok(Found::Right);
+    }
+    let answers = context.db.run(Mode::Write, &batch)?;
     let (done, left): (Vec<_>, Vec<_>) = resent.into_iter().partition(|(at, ..)| !answers[*at].is_empty());
     let tell = |verdict, reason| {
         (context.events)(Event::Notice { action: format!("heal {}", collection.name), verdict, reason })
@@ -153,7 +174,7 @@ fn mend(
         );
         tell(Verdict::Reported, reason);
     }
-    Ok(left.is_empty())
+    Ok(if left.is_empty() { Found::Undone } else { Found::Changing })
 }
 
 /// A value that a drawer shares with ones that were deleted after `top`, and with none that outlived them. A deletion

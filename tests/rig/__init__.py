@@ -126,10 +126,27 @@ class Rig:
         return self
 
     def sql_worker(self):
-        tasks = Path(f"/proc/{self.daemon.pid}/task").glob("*/children")
-        children = [pid for task in tasks for pid in task.read_text().split()]
-        (worker,) = (pid for pid in children if Path(f"/proc/{pid}/cmdline").read_bytes() == b"palacefs\0helper\0")
-        return int(worker)
+        """The palace's. One that touches write-ahead logs ends soon after the last write."""
+
+        def only():
+            with contextlib.suppress(OSError, ValueError):
+                tasks = Path(f"/proc/{self.daemon.pid}/task").glob("*/children")
+                children = [Path("/proc", pid) for task in tasks for pid in task.read_text().split()]
+                (worker,) = (one for one in children if (one / "cmdline").read_bytes() == b"palacefs\0helper\0")
+                return int(worker.name)
+
+        return until(only, "the daemon to have one SQL worker")
+
+    @contextlib.contextmanager
+    def pausing_at(self, step):
+        """Holds up the first thread of the daemon to reach that step, if it was started with PALACEFS_PAUSE_IN as the
+        home. Yields a function that waits for that."""
+        (self.home / step).touch()
+        try:
+            yield lambda: until((self.home / "paused").exists, f"the daemon to reach {step}")
+        finally:
+            for name in (step, "paused"):
+                (self.home / name).unlink(missing_ok=True)
 
     def is_watched(self):
         return bool(self.daemon) and "watch" in self.daemon.args
