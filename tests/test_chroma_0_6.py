@@ -65,6 +65,29 @@ def test_a_check_in_the_middle_of_its_transaction_takes_no_vector_for_a_ghost(ri
     verdict(rig)
 
 
+def test_a_starting_process_does_not_persist_the_queue_over_an_open_transaction(rig, wal):
+    start(rig, wal, sync=100).client("legacy").put(0, 100, batch=100).close()
+    writer, other, starter = (rig.client("legacy") for _ in range(3))
+    writer.put(0, 1, version=1)
+    other.put(100, 160, batch=60)
+    writer.put(0, 60, version=1, batch=60)
+    pickle = rig.segment() / PICKLE
+    before = pickle.read_bytes()
+    with ThreadPoolExecutor() as pool:
+        # Its second open is to write.
+        search = pool.submit(starter.inject(pickle, "delay_enter=60s:when=2", "openat").call, "search", n=1)
+        until(starter.is_held_up, "the persist of the queue")
+        writer.inject(pickle, "delay_enter=60s", "close")
+        batch = pool.submit(writer.put, 0, 60, version=2, batch=60)
+        until(lambda: pickle.read_bytes() != before, "the writer's persist")
+        starter.tracers[0].kill()
+        search.result()
+        writer.tracers[0].kill()
+        batch.result()
+    assert rig.entries("failed") == []
+    verdict(rig)
+
+
 def test_a_transaction_that_never_commits_leaves_nothing_of_itself(rig):
     writer = start(rig).client("legacy").put(0, 100)
     writer.inject(rig.segment() / PICKLE, "signal=KILL:when=2", "openat")

@@ -142,12 +142,16 @@ impl Coordinator {
 
     pub(super) fn commit(&self, session: &Session, persist: Persist) -> anyhow::Result<()> {
         let outcome = self.take_turn(PERSIST, &|_| {}, |turn, parts| persist.commit(turn, &mut parts.checker));
-        let failure = outcome.as_ref().err().map(|error| format!("the index could not be saved: {error:#}"));
-        self.palace.activity().problems.report(Problem::Persist(session.segment), failure);
+        let is_early = outcome.as_ref().is_err_and(anyhow::Error::is::<uncommitted::Early>);
+        if !is_early {
+            let failure = outcome.as_ref().err().map(|error| format!("the index could not be saved: {error:#}"));
+            self.palace.activity().problems.report(Problem::Persist(session.segment), failure);
+        }
+        let failed = if is_early { Verdict::Refused } else { Verdict::Failed };
         let (verdict, reason) = match &outcome {
             Ok(None) => return Ok(()),
             Ok(Some(reason)) => (Verdict::Absorbed, reason.clone()),
-            Err(error) => (Verdict::Failed, format!("{error:#}; its records stay in the queue")),
+            Err(error) => (failed, format!("{error:#}; its records stay in the queue")),
         };
         self.palace.discard(session, verdict, &reason);
         outcome.map(drop)

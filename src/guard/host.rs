@@ -30,8 +30,8 @@ pub trait Worker: Send {
     fn run(&self, timeout: Duration, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error>;
     /// As [`crate::sqlite::Database::overwrite`].
     fn overwrite(&self, timeout: Duration, kept: &str, new: &str) -> Result<(), Error>;
-    /// Whether another client is in a write transaction. It is asked only after a persist that a mount has staged.
-    fn is_being_written(&self, _timeout: Duration) -> Result<bool, Error> {
+    /// The client that is in a write transaction. It is asked only after a persist that a mount has staged.
+    fn writer(&self, _timeout: Duration) -> Result<Option<Pid>, Error> {
         Err(Error::Failed("only a mount can tell".into()))
     }
     /// Returns once everything that was written to these scratch files has reached the guard. Only a mount has any.

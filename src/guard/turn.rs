@@ -46,7 +46,7 @@ impl WorkerDb<'_> {
     /// meanwhile would take its newest vectors for those of drawers that do not exist.
     pub fn require_committed(&self) -> Result<(), Error> {
         let persists = self.palace.activity().unreviewed.uncommitted();
-        let has_ended = persists == 0 || !self.worker.is_being_written(self.timeout)?;
+        let has_ended = persists == 0 || self.worker.writer(self.timeout)?.is_none();
         if has_ended && self.palace.activity().unreviewed.commit(persists) { Ok(()) } else { Err(Error::Locked) }
     }
 }

@@ -38,6 +38,12 @@ impl Database for Committed<'_> {
     }
 }
 
+/// A process also persists while it replays the queue at its start, with no write lock. Its rows are older than those
+/// that another's open transaction has put into the index. Chroma fails such a persist itself, at its watermark.
+#[derive(Debug, thiserror::Error)]
+#[error("early: another process has saved the index, and has yet to commit")]
+pub struct Early;
+
 /// Returns why the process's own files were not published, if they were not.
 pub fn commit(
     turn: &Turn<'_>,
@@ -48,6 +54,9 @@ pub fn commit(
     ids: IdMap,
 ) -> anyhow::Result<Option<String>> {
     let (segment, held) = (session.segment, session.base());
+    if turn.palace.activity().unreviewed.uncommitted() > 0 {
+        ensure!(turn.db.worker.writer(turn.db.timeout)?.is_none_or(|writer| writer == session.process), Early);
+    }
     let is_behind = turn.palace.activity().note_unreviewed(segment, true);
     let others_commits = turn.palace.activity().clients.commits_by_others(session.process);
     let live = checker.publisher.live(turn, segment, None, turn.palace.fingerprint(segment)?)?;

@@ -166,13 +166,14 @@ impl SqlWorker {
 }
 
 impl Worker for SqlWorker {
-    fn is_being_written(&self, timeout: Duration) -> Result<bool, Error> {
+    fn writer(&self, timeout: Duration) -> Result<Option<Pid>, Error> {
         if self.attachment.has_ended() {
-            return Ok(false);
+            return Ok(None);
         }
         self.require_attached()?;
         let found = self.ask(timeout, |palace| Ok(Request::FindWriter(palace.join(DATABASE).into())))?;
-        Ok(found.iter().any(|rows| !rows.is_empty()))
+        let pid = |row: &Row| row.first()?.integer()?.try_into().ok().map(Pid);
+        Ok(found.iter().flatten().next().map(|row| pid(row).unwrap_or(Pid::UNKNOWN)))
     }
 
     fn drain(&self, timeout: Duration, aliases: &[OsString]) -> Result<(), Error> {

@@ -9,6 +9,7 @@ import select
 import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 TOOLS = Path(os.environ["PALACEFS_TEST_TOOLS"])
@@ -91,6 +92,11 @@ class Client:
         with open(ctypes.CDLL(None).syscall(PIDFD_GETFD, self.handle, number, 0), "rb") as file:
             os.fsync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def is_held_up(self):
+        """By an injected delay. A tracer stops it at every call, but not for long."""
+        stat = Path(f"/proc/{self.pid}/stat")
+        return all(time.sleep(0.01) or ") t " in stat.read_text() for _ in range(30))
 
     def is_waiting_for_a_lock(self):
         """SQLite sleeps between attempts, and none of Chroma's other threads does."""

@@ -76,7 +76,7 @@ impl Worker for TestWorker {
         Direct::new(self.path.clone(), Duration::ZERO).overwrite(kept, new)
     }
 
-    fn is_being_written(&self, _: Duration) -> Result<bool, Error> {
-        Ok(self.locked.load(Ordering::Relaxed))
+    fn writer(&self, _: Duration) -> Result<Option<Pid>, Error> {
+        Ok(self.locked.load(Ordering::Relaxed).then_some(Pid::UNKNOWN))
     }
 }

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::daemon::wire::{receive, send};
 use crate::os::{disk, locks};
-use crate::sqlite::{Database, Direct, Error, Mode, Row, Statement, raw};
+use crate::sqlite::{Database, Direct, Error, Mode, Row, Statement, Value, raw};
 
 /// The mount shows each file's real inode number unless that is taken, and then one from here on.
 pub const INVENTED_INODES: u64 = 1 << 62;
@@ -48,7 +48,7 @@ pub enum Request {
     },
     /// The arguments of [`raw::overwrite`].
     Overwrite([OsString; 3], Duration),
-    /// Answers with a row if some process is in a write transaction on this database.
+    /// Answers with the process that is in a write transaction on this database, if one is.
     FindWriter(OsString),
     /// Has the kernel hand over what was written to these scratch files, and then forget it.
     Drain(Vec<OsString>),
@@ -72,8 +72,8 @@ impl Request {
             Self::Overwrite([database, kept, new], timeout) => {
                 return raw::overwrite(database.as_ref(), kept.as_ref(), new.as_ref(), *timeout).map(|()| Vec::new());
             }
-            Self::FindWriter(path) => match locks::is_being_written(path.as_ref()) {
-                Ok(found) => return Ok(vec![Vec::from_iter(found.then(Row::new))]),
+            Self::FindWriter(path) => match locks::writer(path.as_ref()) {
+                Ok(found) => return Ok(vec![Vec::from_iter(found.map(|pid| vec![Value::Integer(pid.into())]))]),
                 Err(error) => Err(error),
             },
             Self::Drain(paths) => paths.iter().try_for_each(|path| drain(path.as_ref())),

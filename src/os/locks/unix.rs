@@ -62,18 +62,19 @@ pub fn lock_database(path: &Path) -> io::Result<Option<File>> {
     }
 }
 
-/// Whether some process is in a write transaction. Looking takes no lock, so it cannot make a writer fail.
+/// The process that is in a write transaction, by a number below 1 if it has none here. Looking takes no lock, so it
+/// cannot make a writer fail.
 #[cfg(target_os = "linux")]
-pub fn is_being_written(database: &Path) -> io::Result<bool> {
+pub fn writer(database: &Path) -> io::Result<Option<libc::pid_t>> {
     for (suffix, bytes) in &WRITER {
         let Some(file) = if_found(File::open(with_suffix(database, suffix)))? else { continue };
         let mut found = lock(libc::F_RDLCK, bytes);
         fcntl(&file, FcntlArg::F_OFD_GETLK(&mut found))?;
         if i32::from(found.l_type) != libc::F_UNLCK {
-            return Ok(true);
+            return Ok(Some(found.l_pid));
         }
     }
-    Ok(false)
+    Ok(None)
 }
 
 /// Nothing is needed, since an open file is removed like any other.
