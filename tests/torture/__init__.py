@@ -69,8 +69,8 @@ class Torture:
         # Standard streams, /dev/fuse twice, the control socket, the mount table, the root, the palace, its locked
         # database, its helper and its index, and three to watch the files outside the mount.
         until(lambda: len(self.descriptors() or range(99)) <= 15, f"descriptors to be closed: {self.descriptors()}")
-        interventions = rig.json("status", rig.root, exit=None)["interventions"]
-        self.counts.update({"absorbed persists": interventions["absorbed"], "heals": interventions["healed"]})
+        log = (rig.home / "daemon.log").read_text(errors="replace")
+        self.counts.update({"absorbed persists": log.count("verdict=Absorbed"), "heals": log.count("verdict=Healed")})
         self.store.await_sent()
         machine = self.store.restore()
         rig.verdict()

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import time
 
-from rig import damage
+from rig import damage, until
 from rig.clients import PATIENCE
 from rig.clock import DAY, HOUR, Clock
 
@@ -93,7 +93,10 @@ class Faults:
                 self.rig.run("history", self.rig.palace, "--since", "1s", exit=None)
             name = self.chance.choice(list(damage.OF_THE_DATABASE))
             damage.OF_THE_DATABASE[name](self.rig)
-            self.rig.run("heal", self.rig.palace)
+            healed = self.rig.run("heal", self.rig.palace, exit=None)
+            # 0.6 may have been killed between its persist and its commit. Without the database nothing tells which.
+            is_in_doubt = self.writers.is_legacy and "had changes that the ledger lacks" in healed.stdout
+            assert healed.returncode == 0 or (is_in_doubt and healed.returncode == 1), healed
             # They are the user's to remove, and would fill the disk.
             for kept in self.rig.palace.glob("chroma.sqlite3.damaged-*"):
                 kept.unlink()
@@ -129,7 +132,10 @@ class Faults:
             if self.chance.random() < 0.5:
                 self.kill_guard_and_clients()
             elif not self.rig.is_watched():
-                self.rig.unmount()
+                # The snapshot that a killed watcher had begun keeps the mount busy until it is done.
+                until(lambda: self.rig.run("unmount", self.rig.root, exit=None).returncode == 0, "the unmount")
+                assert self.rig.daemon.wait(PATIENCE) == 0
+                self.rig.daemon = None
             # A mount takes over from a watcher by itself.
             start()
 

@@ -52,8 +52,8 @@ class Writers:
                 with self.starting:
                     if self.rig.is_watched():
                         client.socket.settimeout(HUNG)
-                    client.call("open", palace=str(self.rig.palace), **self.rig.options)
                     self.clients[worker] = client
+                    client.call("open", palace=str(self.rig.palace), **self.rig.options)
                 while not self.over.is_set():
                     self.act(client, worker, chance)
             # A fault that holds the lock may be waiting for the palace to be closed.
