@@ -96,6 +96,19 @@ def test_a_transaction_that_never_commits_leaves_nothing_of_itself(rig):
     verdict(rig)
 
 
+@pytest.mark.parametrize("cause", ["emptied database", "no watermark"])
+def test_its_own_index_gets_the_watermark_without_which_it_cannot_be_loaded(rig, cause):
+    rig.client("legacy").put(0, 100, batch=100).close()
+    rig.run("heal", rig.palace)
+    if cause == "emptied database":
+        os.truncate(rig.palace / "chroma.sqlite3", 0)
+    else:
+        rig.sql("DELETE FROM max_seq_id WHERE segment_id = ?", rig.segment().name)
+        assert "the vector watermark is absent" in rig.run("check", rig.palace, exit=1).stdout
+    rig.run("heal", rig.palace)
+    rig.audit(stack="legacy")
+
+
 def test_index_writes_that_fail_unnoticed_leave_the_rows_in_the_queue(rig):
     writer = start(rig).client("legacy").put(0, 100)
     writer.inject(rig.segment() / "data_level0.bin", "error=ENOSPC:when=20+").put(50, 300, version=1, batch=250)

@@ -27,6 +27,8 @@ pub struct IdMap {
     pub labels: FxHashMap<DrawerId, Label>,
     /// The number of each drawer's last change. Only Chroma 0.6 and earlier write these.
     pub seqs: Option<FxHashMap<DrawerId, SeqId>>,
+    /// Chroma 0.6 wrote it with no `max_seq_id`, and cannot load it unless the database has a watermark.
+    pub needs_watermark: bool,
 }
 
 /// The two shapes of the file. Chroma 1.x reads both; 0.6 reads only its own.
@@ -58,7 +60,7 @@ impl IdMap {
         let [
             dimensionality,
             Some(Item::Int(last_label @ 0..)),
-            _,
+            watermark,
             Some(Item::Dict(forward)),
             Some(Item::Dict(backward)),
             Some(Item::Dict(seqs)),
@@ -88,7 +90,8 @@ impl IdMap {
         );
         let seqs = std::mem::take(&mut machine.dicts[seqs]).into_iter().filter_map(|(id, seq)| pair(id, seq));
         let seqs = is_instance.then(|| seqs.map(|(id, seq)| (id, SeqId(seq))).collect());
-        Ok(Self { dimensionality, last_label: last_label as u64, labels, seqs })
+        let needs_watermark = is_instance && watermark.is_none();
+        Ok(Self { dimensionality, last_label: last_label as u64, labels, seqs, needs_watermark })
     }
 
     /// For an index that holds the changes up to `covered`, in the form that this Chroma reads.
@@ -277,7 +280,7 @@ mod tests {
         (prop::collection::btree_set(".{1,12}", 0..30), prop::option::of(1..4096u64)).prop_map(
             |(ids, dimensionality)| {
                 let labels: FxHashMap<_, _> = ids.into_iter().map(DrawerId::from).zip(1..).collect();
-                IdMap { dimensionality, last_label: labels.len() as u64 + 3, labels, seqs: None }
+                IdMap { dimensionality, last_label: labels.len() as u64 + 3, labels, ..IdMap::default() }
             },
         )
     }
@@ -288,10 +291,9 @@ mod tests {
 
     fn numbered(count: u64) -> IdMap {
         IdMap {
-            dimensionality: None,
             last_label: count,
-            seqs: None,
             labels: (1..=count).map(|n| (format!("d{n}").into(), n)).collect(),
+            ..IdMap::default()
         }
     }
 

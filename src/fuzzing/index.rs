@@ -24,8 +24,12 @@ const BORDER: &[u8] = b"<->";
 pub const PICKLE: Target = Target {
     name: "pickle",
     seeds: |_| {
-        let ids =
-            IdMap { dimensionality: Some(2), last_label: 9, labels: ids(5).into_iter().zip(1..).collect(), seqs: None };
+        let ids = IdMap {
+            dimensionality: Some(2),
+            last_label: 9,
+            labels: ids(5).into_iter().zip(1..).collect(),
+            ..IdMap::default()
+        };
         Ok(FORMS.map(|form| ids.encode(form)).into())
     },
     run: |_, input| {

@@ -14,7 +14,8 @@ use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Files, Fingerprint, Health, Index};
 use crate::chroma::queue::{self, Contents, Marks, Operation};
 use crate::chroma::salvage::Salvage;
-use crate::chroma::{DrawerId, Flaw, SeqId, texts_agree, vector};
+use crate::chroma::watermark::Watermark;
+use crate::chroma::{Dialect, DrawerId, Flaw, SeqId, texts_agree, vector};
 use crate::ledger::{Anchor, Content, History, Ledger, Reader};
 use crate::os::crash;
 use crate::os::window::Window;
@@ -280,7 +281,10 @@ impl Diagnosis {
 
     /// The vector segment's watermark, if Chroma can use it and it does not lie beyond the last change.
     pub fn watermark(&self) -> Option<SeqId> {
-        self.marks.vector.usable().filter(|seq| *seq <= self.numbering.head && !self.numbering.restarted)
+        let is_needed = self.collection.dialect == Dialect::Python
+            && self.index().is_some_and(|index| index.metadata.ids.needs_watermark);
+        let usable = self.marks.vector.usable().filter(|_| !is_needed || self.marks.vector != Watermark::Absent);
+        usable.filter(|seq| *seq <= self.numbering.head && !self.numbering.restarted)
     }
 
     /// Whether it has ever been written to, and is in a format that palacefs knows.

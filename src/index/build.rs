@@ -126,8 +126,12 @@ fn core(
 
     header.set_count(ids.len() as u32);
     let labels = ids.iter().cloned().zip(1..).collect();
-    let ids =
-        IdMap { dimensionality: Some(geometry.dimension as u64), last_label: ids.len() as u64, labels, seqs: None };
+    let ids = IdMap {
+        dimensionality: Some(geometry.dimension as u64),
+        last_label: ids.len() as u64,
+        labels,
+        ..IdMap::default()
+    };
     let index = Index { metadata: IndexMetadata::new(header, ids, tags, norms, links)?, data: Arc::new(data) };
     Ok((index, stranded(&ground, header.entry.map_or(0, |(slot, _)| slot))))
 }

@@ -80,7 +80,12 @@ impl<'a> Graft<'a> {
             fetch,
             given: FxHashMap::default(),
             header: *header,
-            ids: IdMap { dimensionality: Some(header.geometry.dimension as u64), seqs: None, ..ids.clone() },
+            ids: IdMap {
+                dimensionality: Some(header.geometry.dimension as u64),
+                seqs: None,
+                needs_watermark: false,
+                ..ids.clone()
+            },
             tags: tags.clone(),
             norms: norms.clone(),
             links: links.clone(),
