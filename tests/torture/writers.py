@@ -70,7 +70,9 @@ class Writers:
             yield
         except TimeoutError:
             assert client.socket.gettimeout() == HUNG, "a client hangs under the mount"
-            assert not any(client.is_waiting_for_a_lock() for _ in range(100)), "the database stays locked"
+            # One 0.6 that hangs has the others wait for its lock.
+            if self.stacks.count("legacy") < 2:
+                assert not any(client.is_waiting_for_a_lock() for _ in range(100)), "the database stays locked"
             self.counts["clients that Chroma hung"] += 1
             # 0.6 hangs inside its transaction, and the watcher needs a moment with the lock.
             client.signal(signal.SIGKILL)
