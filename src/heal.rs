@@ -105,22 +105,7 @@ fn diagnose_and_apply(
 ) -> anyhow::Result<Outcome> {
     let mut first_report = None;
     for _ in 0..ATTEMPTS {
-        let mut catch_up = || {
-            redo::run(context, collection)?;
-            // A watcher that has died may have left setbacks that it never saw.
-            let is_watched =
-                context.sharing == Sharing::Shared || purge::read(context.db, Mode::Read)? == Purger::Watcher;
-            is_watched.then(|| redo::unnoted(context, collection)).transpose()?;
-            recording::follow(context, collection)
-        };
-        let followed = if repair.records() { catch_up().map(drop) } else { Ok(()) };
-        let diagnosis = match followed.and_then(|()| Diagnosis::make(context, collection, repair, supplied)) {
-            Err(error) if error.is::<Overtaken>() => continue,
-            outcome => outcome?,
-        };
-        // What a slow Chroma has undone meanwhile must not pass for a change.
-        match repair.records().then(|| redo::run(context, collection)).transpose() {
-            Ok(Some(true)) => continue,
+        let diagnosis = match diagnose(context, collection, repair, supplied) {
             Err(error) if error.is::<Overtaken>() => continue,
             outcome => outcome?,
         };
@@ -152,6 +137,28 @@ fn diagnose_and_apply(
         first_report = Some(report);
     }
     anyhow::bail!("the collection keeps changing; stop the programs that write to it and try again")
+}
+
+/// A diagnosis, after the ledger has been given the queue's rows if the repair mode allows that.
+fn diagnose(
+    context: &mut PalaceContext<'_>,
+    collection: &Collection,
+    repair: RepairMode,
+    supplied: &Supplied,
+) -> anyhow::Result<Diagnosis> {
+    if !repair.records() {
+        return Diagnosis::make(context, collection, repair, supplied);
+    }
+    redo::run(context, collection)?;
+    // A watcher that has died may have left setbacks that it never saw.
+    if context.sharing == Sharing::Shared || purge::read(context.db, Mode::Read)? == Purger::Watcher {
+        redo::unnoted(context, collection)?;
+    }
+    recording::follow(context, collection)?;
+    let diagnosis = Diagnosis::make(context, collection, repair, supplied)?;
+    // What a slow Chroma has undone meanwhile must not pass for a change.
+    anyhow::ensure!(!redo::run(context, collection)?, Overtaken);
+    Ok(diagnosis)
 }
 
 /// Gets all that an unguarded palace holds into its ledger, unless its database is corrupt.

@@ -142,19 +142,21 @@ impl Coordinator {
 
     pub(super) fn commit(&self, session: &Session, persist: Persist) -> anyhow::Result<()> {
         let outcome = self.take_turn(PERSIST, &|_| {}, |turn, parts| persist.commit(turn, &mut parts.checker));
-        let is_early = outcome.as_ref().is_err_and(anyhow::Error::is::<uncommitted::Early>);
-        if !is_early {
-            let failure = outcome.as_ref().err().map(|error| format!("the index could not be saved: {error:#}"));
-            self.palace.activity().problems.report(Problem::Persist(session.segment), failure);
-        }
-        let failed = if is_early { Verdict::Refused } else { Verdict::Failed };
-        let (verdict, reason) = match &outcome {
-            Ok(None) => return Ok(()),
-            Ok(Some(reason)) => (Verdict::Absorbed, reason.clone()),
-            Err(error) => (failed, format!("{error:#}; its records stay in the queue")),
+        let report = |failure| self.palace.activity().problems.report(Problem::Persist(session.segment), failure);
+        let (verdict, error) = match outcome {
+            Ok(absorbed) => {
+                report(None);
+                absorbed.inspect(|reason| self.palace.discard(session, Verdict::Absorbed, reason));
+                return Ok(());
+            }
+            Err(error) if error.is::<uncommitted::Early>() => (Verdict::Refused, error),
+            Err(error) => {
+                report(Some(format!("the index could not be saved: {error:#}")));
+                (Verdict::Failed, error)
+            }
         };
-        self.palace.discard(session, verdict, &reason);
-        outcome.map(drop)
+        self.palace.discard(session, verdict, &format!("{error:#}; its records stay in the queue"));
+        Err(error)
     }
 
     /// Gets the queue's rows into the ledger before a persist that is not staged. An error must fail that persist.
