@@ -44,6 +44,8 @@ use crate::store::{Overtaken, TooNew, now};
 pub const REPLICA_FILES: &str = "replica-";
 const DROPPED: &str = ".dropped-";
 const DAMAGED: &str = ".damaged-";
+/// The milliseconds between the attempts of a reading that outwaits a failing disk.
+const PATIENCE: &[u64] = &[0, 100, 400, 1000, 1500];
 
 /// Which drawers of a ledger to read.
 #[derive(Clone, Copy)]
@@ -130,27 +132,38 @@ impl Ledger {
         self.read_some(Scope::All)
     }
 
-    /// A file that fails to be read twice counts as damaged from there on.
+    /// For a reading from which the file may be written anew. A disk that fails for a moment must not cost the history.
+    pub fn read_patiently(&self) -> anyhow::Result<History> {
+        self.read_until_whole(Scope::All, PATIENCE)
+    }
+
     pub fn read_some(&self, scope: Scope<'_>) -> anyhow::Result<History> {
-        self.read_file(&self.locate().or_else(|_| self.locate())?, scope)
+        self.read_until_whole(scope, &[0])
+    }
+
+    /// A file that fails to be read after each of these pauses too counts as damaged from there on.
+    fn read_until_whole(&self, scope: Scope<'_>, pauses: &[u64]) -> anyhow::Result<History> {
+        let (path, mut reading) = (self.locate().or_else(|_| self.locate())?, Ok(History::default()));
+        retry(pauses, || {
+            reading = self.read_file(&path, scope);
+            !reading.as_ref().is_ok_and(|history| history.failure.is_some())
+        });
+        reading
     }
 
     #[tracing::instrument(level = "debug", skip_all)]
     fn read_file(&self, path: &Path, scope: Scope<'_>) -> anyhow::Result<History> {
-        let attempt = || {
-            let mut history = History::default();
-            match self.read_into(path, &mut history, scope) {
-                Err(error) if error.is::<TooNew>() => return Err(error),
-                Err(error) => {
-                    history.failure = Some(format!("the ledger cannot be read: {error}"));
-                    history.damaged.push(0..history.stamp.map_or(0, |stamp| stamp.len));
-                    history.anchor = None;
-                }
-                Ok(()) => {}
+        let mut history = History::default();
+        match self.read_into(path, &mut history, scope) {
+            Err(error) if error.is::<TooNew>() => return Err(error),
+            Err(error) => {
+                history.failure = Some(format!("the ledger cannot be read: {error}"));
+                history.damaged.push(0..history.stamp.map_or(0, |stamp| stamp.len));
+                history.anchor = None;
             }
-            Ok(history)
-        };
-        attempt().and_then(|history| if history.failure.is_some() { attempt() } else { Ok(history) })
+            Ok(()) => {}
+        }
+        Ok(history)
     }
 
     fn read_into(&self, path: &Path, history: &mut History, scope: Scope<'_>) -> anyhow::Result<()> {
@@ -276,7 +289,7 @@ impl Ledger {
     /// Appends those of `rows` that it lacks. They are a collection's rows, with none left out, from `after` on.
     /// False if they do not follow on from what it has.
     pub fn follow(&self, after: Option<Anchor>, rows: &[Change]) -> anyhow::Result<bool> {
-        let history = self.read_some(Scope::Only(&|_| false))?;
+        let history = self.read_until_whole(Scope::Only(&|_| false), PATIENCE)?;
         let start = match rows.iter().position(|row| Some(Anchor::of(row)) == history.anchor) {
             _ if !history.damaged.is_empty() || (history.end > 0 && !history.has_base) => return Ok(false),
             Some(at) => at + 1,

@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::evidence::{Evidence, Finding, Live, Source, Supplied};
 use super::expected::ExpectedDrawer;
 use super::numbering::{self, Numbering};
-use super::{PalaceContext, RepairMode, Sharing};
+use super::{PalaceContext, RepairMode, Sharing, recording};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Files, Fingerprint, Health, Index};
 use crate::chroma::queue::{self, Contents, Marks, Operation};
@@ -90,7 +90,7 @@ impl Diagnosis {
         let fingerprint = files.fingerprint()?;
         let judged = collection.dimension.filter(|_| collection.unknown.is_none());
         let ledger = judged.map(|_| Ledger::of(&context.home, collection));
-        let (contents, health, mut history) = thread::scope(|scope| {
+        let (contents, health, history) = thread::scope(|scope| {
             let unreadable = |error: std::io::Error| Health::Flawed(Flaw::Damaged(error.to_string()));
             let validate =
                 move |files: &Files| judged.map(|known| files.validate(Some(known)).unwrap_or_else(unreadable));
@@ -106,13 +106,10 @@ impl Diagnosis {
                 joined(history)?,
             ))
         })?;
-        if let Some(ledger) = ledger.filter(|_| repair.records())
-            && add_latest(&ledger, &history, &contents.changes)?
-        {
-            drop(history);
-            history = ledger.read()?;
-        }
-        let ledger = history;
+        let ledger = match ledger.filter(|_| repair.records()) {
+            Some(ledger) => recording::with_latest(&ledger, history, &contents.changes)?,
+            None => history,
+        };
         let header = files.header().ok().and_then(Result::ok).filter(|header| header.count > 0);
         let on_disk = [header.map(|header| header.geometry.dimension), ledger.stated_dimension];
         let contradiction = judged.and_then(|stated| contradiction(stated, on_disk, &contents.changes));
@@ -335,14 +332,6 @@ impl Diagnosis {
         let unfit = self.lost().filter(|case| !case.stays).map(|case| &case.drawer.id);
         self.surplus.iter().chain(unfit.filter(|id| self.index().is_some_and(|index| index.has(id))))
     }
-}
-
-/// Gives the ledger the rows that have come since it was brought up to date, and returns whether there were any. A
-/// comparison would find only their outcome.
-fn add_latest(ledger: &Ledger, history: &History, rows: &[queue::Change]) -> anyhow::Result<bool> {
-    let known = rows.iter().position(|row| Some(Anchor::of(row)) == history.anchor);
-    let latest = known.map(|at| &rows[at + 1..]).unwrap_or_default();
-    Ok(!latest.is_empty() && latest.iter().all(queue::Change::is_whole) && ledger.follow(history.anchor, latest)?)
 }
 
 /// Why the catalogue's dimension cannot be believed: it has no more of the index, the ledger and the queue on its side

@@ -16,7 +16,7 @@ use crate::chroma::names::DATABASE;
 use crate::chroma::queue::{self, Change};
 use crate::chroma::{SeqId, tables};
 use crate::ledger::catalogues::Catalogues;
-use crate::ledger::{Anchor, Content, Home, Ledger, Origin, Record, Scope, catalogues, migration};
+use crate::ledger::{Anchor, Content, History, Home, Ledger, Origin, Record, Scope, catalogues, migration};
 use crate::os::disk::{Stamp, if_found, with_suffix};
 use crate::os::file::{Identity, Stat};
 use crate::sqlite::{Database, Mode};
@@ -124,8 +124,25 @@ pub fn follow(context: &mut PalaceContext<'_>, collection: &Collection) -> anyho
     ledger.revive()?;
     let Some(anchor) = ledger.read_some(Scope::Only(&|_| false))?.anchor else { return Ok(false) };
     let rows = queue::tail(context.db, collection, anchor.seq, Default::default())?.changes;
-    let is_anchored = rows.first().map(Anchor::of) == Some(anchor);
-    Ok(is_anchored && rows[1..].iter().all(Change::is_whole) && ledger.follow(Some(anchor), &rows)?)
+    rows_after(Some(anchor), &rows).map_or(Ok(false), |rows| ledger.follow(Some(anchor), rows))
+}
+
+/// A reading that is fit to record by, with the `rows` that have come since the ledger was brought up to date. A
+/// comparison would find only their outcome.
+pub(super) fn with_latest(ledger: &Ledger, history: History, rows: &[Change]) -> anyhow::Result<History> {
+    let history = if history.failure.is_some() { ledger.read_patiently()? } else { history };
+    let latest = rows_after(history.anchor, rows).unwrap_or_default();
+    if latest.is_empty() || !ledger.follow(history.anchor, latest)? {
+        return Ok(history);
+    }
+    drop(history);
+    ledger.read_patiently()
+}
+
+/// `None` unless the anchor is among the rows, and all that follow it are whole.
+fn rows_after(anchor: Option<Anchor>, rows: &[Change]) -> Option<&[Change]> {
+    let at = rows.iter().position(|row| Some(Anchor::of(row)) == anchor)?;
+    Some(&rows[at + 1..]).filter(|rest| rest.iter().all(Change::is_whole))
 }
 
 /// Runs `write`, which changes an unguarded palace through the queue alone, and records its rows without a comparison.

@@ -24,7 +24,9 @@ impl Window {
             bytes.resize(if follows { (2 * held).min(MOST).max(len) } else { len }, 0);
             let mut filled = 0;
             while filled < len {
-                match file.read_at(&mut bytes[filled..], at + filled as u64)? {
+                let (rest, from) = (&mut bytes[filled..], at + filled as u64);
+                // A disk that fails now and then would otherwise never let a long file be read to its end.
+                match file.read_at(rest, from).or_else(|_| file.read_at(rest, from))? {
                     0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                     read => filled += read,
                 }

@@ -36,10 +36,10 @@ def files(directory):
     return {str(path.relative_to(directory)): path.read_bytes() for path in found}
 
 
-def failing(calls, error, paths):
-    """A command prefix under which these calls on these files fail."""
-    only = [word for path in paths for word in ("-P", str(path))]
-    return ["strace", "-f", "-o", os.devnull, *only, "-e", f"trace={calls}", "-e", f"inject={calls}:error={error}"]
+def failing(calls, error, paths, when="1+"):
+    """A command prefix under which these calls on these files fail. strace counts them for each thread."""
+    only, fault = [word for path in paths for word in ("-P", str(path))], f"inject={calls}:error={error}:when={when}"
+    return ["strace", "-f", "-o", os.devnull, *only, "-e", f"trace={calls}", "-e", fault]
 
 
 def mounts_below(directory):
