@@ -95,6 +95,11 @@ pub trait Database {
     /// The rows of each statement, in order.
     fn run(&mut self, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error>;
 
+    /// Whether it keeps the write lock from one call to the next. A call that writes gives that up.
+    fn is_holding(&self) -> bool {
+        false
+    }
+
     /// [`raw::overwrite`], with the names of two files beside the database.
     fn overwrite(&mut self, _kept: &str, _new: &str) -> Result<(), Error> {
         Err(Error::Failed("it cannot be written this way".into()))

@@ -152,6 +152,21 @@ def test_an_older_database_put_back_is_not_taken_for_undone_changes(rig):
     rig.verdict()
 
 
+def test_a_watcher_keeps_writers_out_of_a_cure_though_a_setback_is_noted(rig):
+    rig.env["PALACEFS_PAUSE_IN"] = str(rig.home)
+    rig.seed().run("heal")
+    applied, notes = rig.watermark("METADATA"), rig.palace / ".palacefs/setbacks"
+    notes.mkdir(exist_ok=True)
+    (notes / f"{rig.ledger().stem}.{applied + 5}.{applied}.{applied + 5}").touch()
+    (rig.segment() / "header.bin").write_bytes(b"rot")
+    with rig.pausing_at("draft-synced") as wait:
+        rig.daemon = rig.spawn(BINARY, "watch", "-f", rig.root, stdout=rig.log, stderr=rig.log)
+        wait()
+        db = sqlite3.connect(rig.palace / "chroma.sqlite3", timeout=0, isolation_level=None)
+        with contextlib.closing(db), pytest.raises(sqlite3.OperationalError, match="locked"):
+            db.execute("BEGIN IMMEDIATE")
+
+
 def test_it_is_made_again_after_the_guard_was_killed(rig):
     earlier, later = CHANGES["written, then rewritten"]
     writer = rig.seed().mount(crash_at="before-redo").client().put(7, 8, version=1)

@@ -70,7 +70,8 @@ pub fn run(context: &mut PalaceContext<'_>, collection: &Collection) -> anyhow::
     }
     crash::point("before-redo");
     // The write lock waits for the commits that were noted. In WAL mode a reader would still see the state before them.
-    let (first, applied) = queue::reach(context.db, Mode::Write, collection)?;
+    let locking = if context.db.is_holding() { Mode::Read } else { Mode::Write };
+    let (first, applied) = queue::reach(context.db, locking, collection)?;
     // Whatever comes before the queue's first row is never applied again.
     let settled = applied.max(SeqId(first.0.saturating_sub(1)));
     let due: Vec<_> = setbacks.iter().copied().filter(|one| settled > one.to).collect();

@@ -33,4 +33,8 @@ impl Database for Held {
         }
         Ok(run_each(db, batch)?)
     }
+
+    fn is_holding(&self) -> bool {
+        true
+    }
 }
