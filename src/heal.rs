@@ -41,7 +41,7 @@ use crate::chroma::catalogue::{self, Collection};
 use crate::chroma::integrity::Damage;
 use crate::chroma::names::DATABASE;
 use crate::chroma::purge::{self, Purger};
-use crate::ledger::{Home, Ledger, files};
+use crate::ledger::{Home, Ledger, Unreadable, files};
 use crate::mempalace::files::{Installation, Places};
 use crate::sqlite::{Direct, Held, Mode};
 use crate::store::Overtaken;
@@ -104,9 +104,9 @@ fn diagnose_and_apply(
     supplied: &Supplied,
 ) -> anyhow::Result<Outcome> {
     let mut first_report = None;
-    for _ in 0..ATTEMPTS {
+    for attempt in 1..=ATTEMPTS {
         let diagnosis = match diagnose(context, collection, repair, supplied) {
-            Err(error) if error.is::<Overtaken>() => continue,
+            Err(error) if error.is::<Overtaken>() || (error.is::<Unreadable>() && attempt < ATTEMPTS) => continue,
             outcome => outcome?,
         };
         let steps = plan::plan(&diagnosis);
@@ -149,16 +149,29 @@ fn diagnose(
     if !repair.records() {
         return Diagnosis::make(context, collection, repair, supplied);
     }
+    let caught_up = match catch_up(context, collection) {
+        Err(error) if !error.is::<Unreadable>() => return Err(error),
+        outcome => outcome,
+    };
+    let diagnosis = Diagnosis::make(context, collection, repair, supplied)?;
+    if let Err(unreadable) = diagnosis.evidence.ledger.require_read_through() {
+        // The cure writes it anew without what was not read. A disk that fails for a moment must not cost that.
+        anyhow::ensure!(!Ledger::of(&context.home, collection).recovers(), unreadable);
+        return Ok(diagnosis);
+    }
+    caught_up?;
+    // What a slow Chroma has undone meanwhile must not pass for a change.
+    anyhow::ensure!(!redo::run(context, collection)?, Overtaken);
+    Ok(diagnosis)
+}
+
+fn catch_up(context: &mut PalaceContext<'_>, collection: &Collection) -> anyhow::Result<()> {
     redo::run(context, collection)?;
     // A watcher that has died may have left setbacks that it never saw.
     if context.sharing == Sharing::Shared || purge::read(context.db, Mode::Read)? == Purger::Watcher {
         redo::unnoted(context, collection)?;
     }
-    recording::follow(context, collection)?;
-    let diagnosis = Diagnosis::make(context, collection, repair, supplied)?;
-    // What a slow Chroma has undone meanwhile must not pass for a change.
-    anyhow::ensure!(!redo::run(context, collection)?, Overtaken);
-    Ok(diagnosis)
+    recording::follow(context, collection).map(drop)
 }
 
 /// Gets all that an unguarded palace holds into its ledger, unless its database is corrupt.

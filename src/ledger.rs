@@ -44,8 +44,13 @@ use crate::store::{Overtaken, TooNew, now};
 pub const REPLICA_FILES: &str = "replica-";
 const DROPPED: &str = ".dropped-";
 const DAMAGED: &str = ".damaged-";
-/// The milliseconds between the attempts of a reading that outwaits a failing disk.
-const PATIENCE: &[u64] = &[0, 100, 400, 1000, 1500];
+/// The milliseconds between the looks at a file that the disk has failed to read.
+const PATIENCE: &[u64] = &[100, 400, 1000, 1500];
+
+/// The disk has failed to read a file, which may well be whole.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unreadable(pub String);
 
 /// Which drawers of a ledger to read.
 #[derive(Clone, Copy)]
@@ -132,38 +137,38 @@ impl Ledger {
         self.read_some(Scope::All)
     }
 
-    /// For a reading from which the file may be written anew. A disk that fails for a moment must not cost the history.
-    pub fn read_patiently(&self) -> anyhow::Result<History> {
-        self.read_until_whole(Scope::All, PATIENCE)
-    }
-
     pub fn read_some(&self, scope: Scope<'_>) -> anyhow::Result<History> {
-        self.read_until_whole(scope, &[0])
+        let history = self.read_file(&self.locate().or_else(|_| self.locate())?, scope)?;
+        history.require_read_through()?;
+        Ok(history)
     }
 
-    /// A file that fails to be read after each of these pauses too counts as damaged from there on.
-    fn read_until_whole(&self, scope: Scope<'_>, pauses: &[u64]) -> anyhow::Result<History> {
-        let (path, mut reading) = (self.locate().or_else(|_| self.locate())?, Ok(History::default()));
-        retry(pauses, || {
-            reading = self.read_file(&path, scope);
-            !reading.as_ref().is_ok_and(|history| history.failure.is_some())
-        });
-        reading
+    /// As much as the disk gives, with the rest as damage. What such a reading lacks may still be in the file.
+    pub fn read_remains(&self) -> anyhow::Result<History> {
+        self.read_file(&self.locate().or_else(|_| self.locate())?, Scope::All)
+    }
+
+    /// Whether the file can be read to its end within a few seconds.
+    pub fn recovers(&self) -> bool {
+        retry(PATIENCE, || self.read().is_ok())
     }
 
     #[tracing::instrument(level = "debug", skip_all)]
     fn read_file(&self, path: &Path, scope: Scope<'_>) -> anyhow::Result<History> {
-        let mut history = History::default();
-        match self.read_into(path, &mut history, scope) {
-            Err(error) if error.is::<TooNew>() => return Err(error),
-            Err(error) => {
-                history.failure = Some(format!("the ledger cannot be read: {error}"));
-                history.damaged.push(0..history.stamp.map_or(0, |stamp| stamp.len));
-                history.anchor = None;
+        let attempt = || {
+            let mut history = History::default();
+            match self.read_into(path, &mut history, scope) {
+                Err(error) if error.is::<TooNew>() => return Err(error),
+                Err(error) => {
+                    history.failure = Some(format!("the ledger cannot be read: {error}"));
+                    history.damaged.push(0..history.stamp.map_or(0, |stamp| stamp.len));
+                    history.anchor = None;
+                }
+                Ok(()) => {}
             }
-            Ok(()) => {}
-        }
-        Ok(history)
+            Ok(history)
+        };
+        attempt().and_then(|history| if history.failure.is_some() { attempt() } else { Ok(history) })
     }
 
     fn read_into(&self, path: &Path, history: &mut History, scope: Scope<'_>) -> anyhow::Result<()> {
@@ -208,7 +213,7 @@ impl Ledger {
     }
 
     pub fn damage_now(&self) -> anyhow::Result<Vec<String>> {
-        Ok(self.damage(&self.read()?))
+        Ok(self.damage(&self.read_remains()?))
     }
 
     /// Opens and locks the file at `path`, if it is still the one that had this stamp. `None` stands for no file.
@@ -289,7 +294,7 @@ impl Ledger {
     /// Appends those of `rows` that it lacks. They are a collection's rows, with none left out, from `after` on.
     /// False if they do not follow on from what it has.
     pub fn follow(&self, after: Option<Anchor>, rows: &[Change]) -> anyhow::Result<bool> {
-        let history = self.read_until_whole(Scope::Only(&|_| false), PATIENCE)?;
+        let history = self.read_some(Scope::Only(&|_| false))?;
         let start = match rows.iter().position(|row| Some(Anchor::of(row)) == history.anchor) {
             _ if !history.damaged.is_empty() || (history.end > 0 && !history.has_base) => return Ok(false),
             Some(at) => at + 1,
@@ -336,7 +341,7 @@ impl Ledger {
         retention: Retention,
         kept: impl Fn(&str) -> bool,
     ) -> anyhow::Result<Stamp> {
-        anyhow::ensure!(history.failure.is_none(), "{}", history.failure.as_deref().unwrap_or_default());
+        history.require_read_through()?;
         let path = self.own_file()?;
         let old = self.lock(&path, history.stamp)?;
         self.home.advance_horizon(retention.cutoff)?;

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from rig import damage, failing, files, until
+from rig import damage, files, until
 from rig.history import changes, dump, moment, story
 
 
@@ -235,27 +235,6 @@ def test_damage_to_the_ledger_costs_only_what_it_held_and_check_names_it(rig):
     done = rig.json("restore", rig.palace, exit=1)
     assert sorted(done["unreadable"]) == sorted(f"drawer_{n}" for n in range(128)) and not done["without_vector"]
     rig.audit(dict.fromkeys(range(128, 245), 0))
-
-
-@pytest.mark.parametrize("when", ["1..9", "2+2"], ids=["for a while", "now and then"])
-@pytest.mark.parametrize("spoil", [lambda _: None, lambda file: os.truncate(file, 50_000)], ids=["whole", "cut short"])
-def test_reads_of_the_ledger_that_fail_for_a_moment_cost_no_past_version(rig, when, spoil):
-    rig.seed().mount().client().put(0, 1, version=1).put(0, 1, version=2).delete(1, 2).close()
-    rig.unmount()
-    before = changes(rig, "--id", "drawer_0", "--id", "drawer_1")
-    spoil(rig.palace / "chroma.sqlite3")
-    rig.run("heal", under=failing("pread64", "EIO", [rig.ledger()], when), exit=None)
-    rig.run("heal")
-    assert len(before) == 5 and changes(rig, "--id", "drawer_0", "--id", "drawer_1") == before
-    assert not rig.ledgers("damaged-*")
-
-
-def test_a_ledger_that_stays_unreadable_is_written_anew_and_kept(rig):
-    rig.seed().run("heal")
-    old = rig.ledger().read_bytes()
-    rig.run("heal", under=failing("pread64", "EIO", [rig.ledger()]))
-    assert [kept.read_bytes() for kept in rig.ledgers("damaged-*")] == [old]
-    assert rig.report()["in_ledger"] == len(rig.live)
 
 
 @pytest.mark.parametrize("name", ["c", "f"], ids=["catalogue", "other files"])

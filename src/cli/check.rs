@@ -12,6 +12,7 @@ use crate::chroma::integrity::Damage;
 use crate::guard::upkeep::Daemon;
 use crate::heal::report::{CollectionReport, PalaceReport, Status};
 use crate::heal::{RepairMode, database, rebuild};
+use crate::ledger::Unreadable;
 use crate::sqlite;
 
 /// Tell whether every drawer has its vector. Changes nothing.
@@ -75,7 +76,9 @@ pub fn corruption(
     is_past_mending: bool,
 ) -> Option<String> {
     let need = |home| rebuild::need(&home, &mut client.database(), &client.palace, found, is_past_mending);
-    Daemons.home(&client.palace).and_then(need).ok()?
+    let need = Daemons.home(&client.palace).and_then(need);
+    need.as_ref().err().filter(|error| error.is::<Unreadable>()).into_iter().for_each(output::complain);
+    need.ok()?
 }
 
 pub fn exit(status: Status) -> Exit {

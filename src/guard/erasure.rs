@@ -116,7 +116,7 @@ fn compact(
     if seal.superseded_since.is_none_or(|since| since > retention.cutoff) {
         return Ok(seal.superseded_since);
     }
-    let history = ledger.read()?;
+    let history = ledger.read_remains()?;
     if !history.damaged.is_empty() {
         // Rot changes no stamp. The next admission rebuilds the ledger.
         (seal.ledger, seal.superseded_since) = (None, None);

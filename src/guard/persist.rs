@@ -173,7 +173,8 @@ impl Persist {
             }
         }
         if !sole.is_empty() {
-            let (history, space) = (Ledger::of(&turn.context.home, collection).read()?, collection.parameters.space);
+            let (history, space) =
+                (Ledger::of(&turn.context.home, collection).read_remains()?, collection.parameters.space);
             sole.retain(|(id, stored)| {
                 let mut places = history.versions(id).iter().filter_map(|version| version.content.place());
                 !places.any(|place| history.vector(place).is_ok_and(|vector| space.holds(stored, &vector)))

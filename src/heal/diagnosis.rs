@@ -94,7 +94,7 @@ impl Diagnosis {
             let unreadable = |error: std::io::Error| Health::Flawed(Flaw::Damaged(error.to_string()));
             let validate =
                 move |files: &Files| judged.map(|known| files.validate(Some(known)).unwrap_or_else(unreadable));
-            let read = || ledger.as_ref().map_or_else(|| Ok(History::default()), |ledger| ledger.read());
+            let read = || ledger.as_ref().map_or_else(|| Ok(History::default()), Ledger::read_remains);
             let health = thread::Builder::new().spawn_scoped(scope, {
                 let files = &files;
                 move || validate(files)

@@ -96,6 +96,7 @@ pub fn last_copies(context: &mut PalaceContext<'_>, acknowledged: u64) -> anyhow
     let mut inventory = Inventory::default();
     for collection in &collections {
         let diagnosis = Diagnosis::make(context, collection, RepairMode::Inspect, &Default::default())?;
+        diagnosis.evidence.ledger.require_read_through()?;
         let vanished = diagnosis.evidence.ledger.vanished_since(acknowledged);
         if vanished > 0 || (diagnosis.has_mass_departure() && diagnosis.evidence.ledger.changed() > acknowledged) {
             return Ok(Some(format!("its ledger has many drawers that {} has lost", collection.name)));

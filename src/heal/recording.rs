@@ -108,7 +108,7 @@ pub(super) fn review_rest(home: &Home, live: &[Collection], mend: bool) -> anyho
         ledgers.extend(dimension.map(|dimension| Ledger::new(home, known.listed.id, dimension)));
     }
     for ledger in ledgers {
-        let history = ledger.read()?;
+        let history = ledger.read_remains()?;
         damage.extend(ledger.damage(&history));
         if mend && !history.damaged.is_empty() && history.failure.is_none() && home.is_linked() {
             ledger.extend(&history, history.has_base.then(|| Ok(Record::anchor(None))).into_iter())?;
@@ -127,16 +127,15 @@ pub fn follow(context: &mut PalaceContext<'_>, collection: &Collection) -> anyho
     rows_after(Some(anchor), &rows).map_or(Ok(false), |rows| ledger.follow(Some(anchor), rows))
 }
 
-/// A reading that is fit to record by, with the `rows` that have come since the ledger was brought up to date. A
-/// comparison would find only their outcome.
+/// Gives the ledger the `rows` that have come since it was brought up to date, and returns it as it then is. A comparison
+/// would find only their outcome.
 pub(super) fn with_latest(ledger: &Ledger, history: History, rows: &[Change]) -> anyhow::Result<History> {
-    let history = if history.failure.is_some() { ledger.read_patiently()? } else { history };
     let latest = rows_after(history.anchor, rows).unwrap_or_default();
     if latest.is_empty() || !ledger.follow(history.anchor, latest)? {
         return Ok(history);
     }
     drop(history);
-    ledger.read_patiently()
+    ledger.read()
 }
 
 /// `None` unless the anchor is among the rows, and all that follow it are whole.

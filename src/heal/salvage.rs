@@ -53,7 +53,7 @@ fn scan<T>(mut after: i64, mut read: impl FnMut(i64, i64) -> Result<Vec<(i64, T)
 pub fn salvage(home: &Home, db: &mut dyn Database, palace: &Path, collection: &Collection) -> anyhow::Result<Salvaged> {
     let ledger = Ledger::of(home, collection);
     ledger.revive()?;
-    let history = ledger.read_patiently()?;
+    let history = ledger.read()?;
     let known = history.all().filter_map(|(_, versions)| versions.last()).map(|last| last.seq).max();
     let known = history.anchor.map(|anchor| anchor.seq).or(known).unwrap_or_default();
     let (mut rows, has_all_rows) =

@@ -36,7 +36,6 @@ pub fn record(home: &Home, db: &mut dyn Database, mode: Mode, file: &Path) -> an
     if last == Some(&body) {
         return Ok(());
     }
-    anyhow::ensure!(history.failure.is_none(), "{}", history.failure.as_deref().unwrap_or_default());
     match ledger.extend(&history, [Ok(Record::version(NAME, SeqId(0), body))].into_iter()) {
         Err(error) if !error.is::<Overtaken>() => Err(error),
         _ => Ok(()),
@@ -73,7 +72,6 @@ pub struct Known<'a> {
 impl Catalogues {
     pub fn read(home: &Home) -> anyhow::Result<Self> {
         let history = ledger(home).read()?;
-        anyhow::ensure!(history.failure.is_none(), "{}", history.failure.as_deref().unwrap_or_default());
         Self::of(&history)
     }
 

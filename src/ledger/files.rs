@@ -137,9 +137,7 @@ fn record_seeing(home: &Home, places: &Places) -> anyhow::Result<(Vec<String>, S
     let history = if history.damaged.is_empty() {
         history
     } else {
-        let whole = ledger.read()?;
-        ensure!(whole.failure.is_none(), "{}", whole.failure.as_deref().unwrap_or_default());
-        ledger.extend(&whole, std::iter::empty()).and_then(|_| ledger.read())?
+        ledger.extend(&ledger.read()?, std::iter::empty()).and_then(|_| ledger.read())?
     };
     let seen = seen.filter(|seen| seen.ledger == history.stamp).unwrap_or_default();
     let mut appender = Appender::new(ledger, &history)?;

@@ -2,8 +2,6 @@
 
 use std::io;
 
-use anyhow::ensure;
-
 use super::catalogues::Catalogues;
 use super::{History, Home, Ledger, Origin, Place, Reader, Scope, Version};
 use crate::chroma::fields::{Fields, TEXT};
@@ -68,7 +66,6 @@ impl Moment {
         for Listed { id, name, dimension, .. } in &image.collections {
             let ledger = dimension.map(|dimension| Ledger::new(home, *id, dimension));
             let history = ledger.as_ref().map(Ledger::read).transpose()?.unwrap_or_default();
-            ensure!(history.failure.is_none(), "{name}: {}", history.failure.as_deref().unwrap_or_default());
             let is_recorded = history.has_base || !history.damaged.is_empty();
             if ledger.is_some() && !is_recorded {
                 damage.push(unrecorded(format!("the ledger has never had the drawers of {name}"))?);

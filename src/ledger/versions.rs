@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::Unreadable;
 use super::frames::{BodyPlace, Entry, Place};
 use super::record::{Anchor, Head, Kind, Origin, Record, VANISHED};
 use crate::chroma::fields::{Fields, TEXT};
@@ -110,7 +111,7 @@ pub struct History {
     pub end: u64,
     /// The stretches that failed their checksum. A frame cut short by a crash, at the very end, is not one.
     pub damaged: Vec<Range<u64>>,
-    /// Why the file could not be read to its end.
+    /// Why the file could not be read to its end. Only [`super::Ledger::read_remains`] gives such a reading.
     pub failure: Option<String>,
     /// The dimension in the file's heading, if that is whole.
     pub stated_dimension: Option<usize>,
@@ -119,6 +120,10 @@ pub struct History {
 }
 
 impl History {
+    pub fn require_read_through(&self) -> Result<(), Unreadable> {
+        self.failure.clone().map(Unreadable).map_or(Ok(()), Err)
+    }
+
     fn era(&self) -> u32 {
         self.damaged.len() as u32
     }

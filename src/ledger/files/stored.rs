@@ -3,8 +3,6 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::ensure;
-
 use super::{CHUNK, COLLECTIONS, FILE, FileVersion, PLACES, key, ledger, version_in};
 use crate::chroma::image::Image;
 use crate::chroma::{CollectionId, SeqId};
@@ -21,7 +19,6 @@ pub struct Files {
 impl Files {
     pub fn read(home: &Home) -> anyhow::Result<Self> {
         let history = ledger(home).read()?;
-        ensure!(history.failure.is_none(), "{}", history.failure.as_deref().unwrap_or_default());
         Ok(Self { damage: ledger(home).damage(&history), history })
     }
 

@@ -1,0 +1,118 @@
+"""A ledger that the disk fails to read is not taken for an empty or a damaged one."""
+
+import contextlib
+import os
+import subprocess
+
+import pytest
+
+from rig import BINARY, Refused, failing, until
+from rig.history import changes
+from test_slow_processes import CHANGES, reader_held_up
+
+
+def saved(rig):
+    """Returns a function that puts the files of the palace and the ledger back as they are now."""
+
+    def paths():
+        return [path for top in (rig.root, rig.ledger_dir()) for path in top.rglob("*") if path.is_file()]
+
+    def put_back():
+        for path in paths() - known.keys():
+            path.unlink()
+        for path, (data, stat) in known.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+            os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+    known = {path: (path.read_bytes(), path.stat()) for path in paths()}
+    return put_back
+
+
+@pytest.mark.parametrize("when", ["1..9", "2+2"], ids=["for a while", "now and then"])
+@pytest.mark.parametrize("spoil", [lambda _: None, lambda file: os.truncate(file, 50_000)], ids=["whole", "cut short"])
+def test_reads_of_the_ledger_that_fail_for_a_moment_cost_no_past_version(rig, when, spoil):
+    rig.seed().mount().client().put(0, 1, version=1).put(0, 1, version=2).delete(1, 2).close()
+    rig.unmount()
+    before = changes(rig, "--id", "drawer_0", "--id", "drawer_1")
+    spoil(rig.palace / "chroma.sqlite3")
+    rig.run("heal", under=failing("pread64", "EIO", [rig.ledger()], when), exit=None)
+    rig.run("heal")
+    assert len(before) == 5 and changes(rig, "--id", "drawer_0", "--id", "drawer_1") == before
+    assert not rig.ledgers("damaged-*")
+
+
+def test_a_ledger_that_stays_unreadable_is_written_anew_and_kept(rig):
+    rig.seed().run("heal")
+    old = rig.ledger().read_bytes()
+    rig.run("heal", under=failing("pread64", "EIO", [rig.ledger()]))
+    assert [kept.read_bytes() for kept in rig.ledgers("damaged-*")] == [old]
+    assert rig.report()["in_ledger"] == len(rig.live)
+
+
+def test_not_if_the_database_is_gone_too(rig):
+    rig.seed().run("heal")
+    os.truncate(rig.palace / "chroma.sqlite3", 0)
+    failed = rig.run("heal", exit=1, under=failing("pread64", "EIO", [rig.ledger()]))
+    assert "the ledger cannot be read" in failed.stderr
+    rig.run("heal")
+    rig.audit()
+
+
+def test_an_undone_change_is_made_again_whichever_reading_fails(rig):
+    earlier, later = CHANGES["written, then rewritten"]
+    writer = rig.seed().mount(crash_at="before-redo").client().put(7, 8, version=1)
+    with contextlib.suppress(Refused), reader_held_up(rig, earlier, False):
+        later(writer)
+        writer.put(300, 500)
+    assert rig.daemon.wait(60) == -9
+    rig.crash()
+    put_back = saved(rig)
+    for first in range(1, 7):
+        put_back()
+        rig.run("heal", exit=None, under=failing("openat", "EIO", [rig.ledger()], f"{first}..{first + 1}"))
+        rig.run("heal")
+        assert changes(rig, "--id=drawer_7")[-1]["text"] == "memory 7 version 2", first
+
+
+def test_the_history_of_other_files_is_kept_whichever_readings_fail(rig):
+    rig.seed()
+    for n in range(2):
+        (rig.root / "identity.txt").write_text(f"me {n}")
+        rig.run("heal")
+    (rig.root / "identity.txt").write_text("me again")
+    (path,), log = rig.ledger_dir().glob("*000f.log"), rig.home / "trace"
+    old, put_back = path.read_bytes(), saved(rig)
+
+    def heal(*faults):
+        """Returns how many reads came before the file was opened for writing."""
+        put_back()
+        injected = [word for fault in faults for word in ("-e", f"inject={fault}:error=EIO")]
+        rig.run("heal", exit=None, under=["strace", "-f", "-o", log, "-P", path, *injected])
+        assert path.read_bytes().startswith(old), faults
+        return log.read_text().partition("O_RDWR")[0].count("pread64(")
+
+    heal()
+    for first in range(1, log.read_text().count("openat(")):
+        opens = f"openat:when={first}..{first + 1}"
+        reads = heal(opens)
+        heal(opens, f"pread64:when={reads + 1}..{reads + 4}")
+
+
+def test_uninstall_keeps_a_ledger_that_it_cannot_read(rig):
+    rig.seed().run("heal")
+    rig.client().delete(0, 200).put(300, 500).delete(300, 500).put(600, 800).delete(600, 800).close()
+    rig.run("heal", exit=None)
+    rig.run("uninstall", "--delete-history", exit=1)
+    ledger, step, paused = rig.ledger(), rig.home / "before-diagnosis", rig.home / "paused"
+    rig.env["PALACEFS_PAUSE_IN"] = str(rig.home)
+    step.touch()
+    uninstall = rig.spawn(BINARY, "uninstall", "--delete-history")
+    until(paused.exists, "the check of its health")
+    step.touch()
+    paused.unlink()
+    until(paused.exists, "the look for last copies")
+    tracer = rig.spawn(*failing("pread64", "EIO", [ledger], "1..4"), "-p", str(uninstall.pid), stderr=subprocess.PIPE)
+    assert b"attached" in tracer.stderr.readline()
+    paused.unlink()
+    assert uninstall.wait(60) != 0 and ledger.exists()
