@@ -154,9 +154,11 @@ fn diagnose(
         outcome => outcome,
     };
     let diagnosis = Diagnosis::make(context, collection, repair, supplied)?;
-    if let Err(unreadable) = diagnosis.evidence.ledger.require_read_through() {
-        // The cure writes it anew without what was not read. A disk that fails for a moment must not cost that.
-        anyhow::ensure!(!Ledger::of(&context.home, collection).recovers(), unreadable);
+    if diagnosis.evidence.ledger.failure.is_some() {
+        // Where no cure follows, a watcher must not keep Chroma waiting too.
+        if !context.db.is_holding() || (diagnosis.is_healable() && diagnosis.obstacle().is_none()) {
+            Ledger::of(&context.home, collection).require_all_it_gives(&diagnosis.evidence.ledger)?;
+        }
         return Ok(diagnosis);
     }
     caught_up?;

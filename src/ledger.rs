@@ -139,7 +139,7 @@ impl Ledger {
 
     pub fn read_some(&self, scope: Scope<'_>) -> anyhow::Result<History> {
         let history = self.read_file(&self.locate().or_else(|_| self.locate())?, scope)?;
-        history.require_read_through()?;
+        anyhow::ensure!(history.failure.is_none(), self.unreadable(&history));
         Ok(history)
     }
 
@@ -148,9 +148,17 @@ impl Ledger {
         self.read_file(&self.locate().or_else(|_| self.locate())?, Scope::All)
     }
 
-    /// Whether the file can be read to its end within a few seconds.
-    pub fn recovers(&self) -> bool {
-        retry(PATIENCE, || self.read().is_ok())
+    /// Fails if within a few seconds the disk gives more than it did for `history`. Writing the file anew drops what was
+    /// not read, and a disk that fails for a moment must not cost that.
+    pub fn require_all_it_gives(&self, history: &History) -> Result<(), Unreadable> {
+        let versions = |history: &History| history.all().map(|(_, versions)| versions.len()).sum::<usize>();
+        let is_more = |later: History| later.failure.is_none() || versions(&later) > versions(history);
+        let recovers = history.failure.is_some() && retry(PATIENCE, || self.read_remains().is_ok_and(is_more));
+        if recovers { Err(self.unreadable(history)) } else { Ok(()) }
+    }
+
+    fn unreadable(&self, history: &History) -> Unreadable {
+        Unreadable(self.damage(history).pop().unwrap_or_default())
     }
 
     #[tracing::instrument(level = "debug", skip_all)]
@@ -289,6 +297,17 @@ impl Ledger {
             self.replace(&path, None, history.records(Retention::KEEP_ALL, |_| true).chain(self.clocked(records)));
         drop(lock);
         stamp
+    }
+
+    /// Appends the `rows` that have come since `history` was read, and returns the ledger as it then is. A comparison would
+    /// find only their outcome.
+    pub fn with_latest(&self, history: History, rows: &[Change]) -> anyhow::Result<History> {
+        let latest = history.anchor.and_then(|anchor| anchor.rows_after(rows)).unwrap_or_default();
+        if latest.is_empty() || !self.follow(history.anchor, latest)? {
+            return Ok(history);
+        }
+        drop(history);
+        self.read()
     }
 
     /// Appends those of `rows` that it lacks. They are a collection's rows, with none left out, from `after` on.

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 
 import pytest
 
 from rig import BINARY, Refused, failing, until
+from rig.bad_stretch import BadStretch
 from rig.history import changes
 from test_slow_processes import CHANGES, reader_held_up
 
@@ -53,9 +55,85 @@ def test_a_ledger_that_stays_unreadable_is_written_anew_and_kept(rig):
 def test_not_if_the_database_is_gone_too(rig):
     rig.seed().run("heal")
     os.truncate(rig.palace / "chroma.sqlite3", 0)
-    failed = rig.run("heal", exit=1, under=failing("pread64", "EIO", [rig.ledger()]))
+    failed = rig.run("heal", exit=2, under=failing("pread64", "EIO", [rig.ledger()]))
     assert "the ledger cannot be read" in failed.stderr
     rig.run("heal")
+    rig.audit()
+
+
+def test_heal_fails_on_an_emptied_palace_while_the_ledger_cannot_be_read(rig):
+    rig.seed().run("heal")
+    shutil.rmtree(rig.segment())
+    os.truncate(rig.palace / "chroma.sqlite3", 0)
+    failed = rig.run("heal", exit=2, under=failing("pread64", "EIO", [rig.ledger()], "1..4"))
+    assert rig.ledger().name in failed.stderr
+    rig.run("heal")
+    rig.audit()
+
+
+def test_what_becomes_readable_during_the_wait_is_kept(rig):
+    stretch, log = BadStretch(rig), rig.home / "trace"
+    rig.seed().mount().client().put(0, 1, version=1).put(0, 1, version=2).delete(1, 2).close()
+    rig.unmount()
+    rig.mount().client().put(300, 305).close()
+    rig.unmount()
+    before = changes(rig, "--id", "drawer_0", "--id", "drawer_1")
+    stretch.set(rig.ledger(), 0)
+    log.touch()
+    heal = rig.spawn("strace", "-o", log, "-e", "clock_nanosleep", BINARY, "heal")
+    until(lambda: "tv_nsec=400000000" in log.read_text(), "the wait for the disk")
+    stretch.set(rig.ledger(), -1)
+    assert heal.wait(60) == 0 and rig.ledgers("damaged-*")
+    assert len(before) == 5 and changes(rig, "--id", "drawer_0", "--id", "drawer_1") == before
+
+
+def dropped_ledger(rig):
+    live = rig.seed().mount().ledger()
+    other = rig.client(name="other", live={}).put(0, 100)
+    other.call("drop")
+    other.close()
+    rig.unmount()
+    (path,) = set(rig.ledgers()) - {live}
+    return path
+
+
+def test_a_dropped_collection_that_cannot_be_read_stops_no_undo_or_restore(rig):
+    stretch, path = BadStretch(rig), dropped_ledger(rig)
+    rig.client(live={}).delete(1, 2).close()
+    stretch.set(path, 0)
+    undone = rig.run("undo", "--id", "drawer_1", "--yes")
+    assert path.name in undone.stdout + undone.stderr
+    shutil.rmtree(rig.palace)
+    rig.run("restore", rig.palace)
+    rig.audit()
+
+
+@pytest.mark.parametrize("name", ["dropped", "*000c.log", "*000f.log"], ids=["dropped", "catalogue", "other files"])
+def test_heal_writes_anew_any_file_of_the_ledger_that_stays_unreadable(rig, name):
+    (rig.root / "identity.txt").write_text("me")
+    stretch, path = BadStretch(rig), dropped_ledger(rig)
+    (path,) = [path] if name == "dropped" else rig.ledger_dir().glob(name)
+    old = path.read_bytes()
+    stretch.set(path, -1)
+    rig.run("check", exit=1)
+    rig.run("heal")
+    rig.run("check")
+    assert [kept.read_bytes() for kept in rig.ledger_dir().glob("*.damaged-*")] == [old]
+    shutil.rmtree(rig.root)
+    rig.run("restore", rig.palace)
+    rig.audit()
+    assert (rig.root / "identity.txt").read_text() == "me"
+
+
+def test_a_mount_makes_the_database_again_once_the_ledger_can_be_read(rig):
+    stretch = BadStretch(rig)
+    rig.seed().run("heal")
+    os.truncate(rig.palace / "chroma.sqlite3", 50_000)
+    middle = rig.ledger().stat().st_size // 2
+    stretch.set(rig.ledger(), middle, middle + 1)
+    rig.mount()
+    until(lambda: "the ledger cannot be read" in rig.run("log").stdout, "the first try")
+    stretch.clear()
     rig.audit()
 
 

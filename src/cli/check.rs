@@ -60,25 +60,27 @@ impl Check {
     fn check(&self, mut palace_client: PalaceClient) -> PalaceReport {
         let mut report = palace_client.heal_palace(RepairMode::Inspect, &Default::default(), &|_| {});
         let damage = if self.quick { Ok(None) } else { database::inspect(&mut palace_client.database()) };
-        if let Some(fault) = corruption(&palace_client, &damage, false) {
+        let fault = corruption(&palace_client, &damage, false);
+        if let Ok(Some(fault)) = fault {
             (report.error, report.reasons, report.unmendable) = (None, vec![fault], Vec::new());
             return report.conclude(None);
         }
         damage.iter().flatten().for_each(|damage| report.note_damage(damage));
-        report.conclude(damage.err().map(Into::into))
+        report.conclude(fault.err().or(damage.err().map(Into::into)))
     }
 }
 
-/// [`rebuild::need`]. Without a ledger that can be read, the damage is reported as it is.
+/// [`rebuild::need`]. With no ledger the damage is reported as it is. With one that the disk fails to read, nothing is known.
 pub fn corruption(
     client: &PalaceClient,
     found: &Result<Option<Damage>, sqlite::Error>,
     is_past_mending: bool,
-) -> Option<String> {
+) -> anyhow::Result<Option<String>> {
     let need = |home| rebuild::need(&home, &mut client.database(), &client.palace, found, is_past_mending);
-    let need = Daemons.home(&client.palace).and_then(need);
-    need.as_ref().err().filter(|error| error.is::<Unreadable>()).into_iter().for_each(output::complain);
-    need.ok()?
+    Daemons
+        .home(&client.palace)
+        .and_then(need)
+        .or_else(|error| if error.is::<Unreadable>() { Err(error) } else { Ok(None) })
 }
 
 pub fn exit(status: Status) -> Exit {

@@ -79,7 +79,10 @@ impl Heal {
             Ok(Some(damage @ Damage::Derived(_))) => self.mend_database(&palace_client, damage),
             _ => Ok(()),
         };
-        let fault = check::corruption(&palace_client, &damage, mended.is_err());
+        let (fault, unreadable) = match check::corruption(&palace_client, &damage, mended.is_err()) {
+            Ok(fault) => (fault, None),
+            Err(error) => (None, Some(error)),
+        };
         let mut gaps = Vec::new();
         if let Some(fault) = &fault {
             (damage, mended) =
@@ -87,6 +90,7 @@ impl Heal {
         }
         // Damaged tables do not say truly which drawers exist, so the index is not made to match them.
         let only_look = self.dry_run
+            || unreadable.is_some()
             || matches!(damage, Ok(Some(Damage::Tables(_) | Damage::Corrupt(_))))
             || (fault.is_some() && mended.is_err());
         let mut report = palace_client.heal_palace(
@@ -106,7 +110,7 @@ impl Heal {
                 output::note(clean(format_args!("MemPalace's other files were not recorded: {error:#}")))
             });
         }
-        let mut report = report.conclude(damage.map_err(Into::into).and(mended).err());
+        let mut report = report.conclude(unreadable.or(damage.map_err(Into::into).and(mended).err()));
         if let Some(command) = self.embed_with.as_ref().filter(|_| !only_look && report.error.is_none()) {
             let supplied = embed_lost(command, &palace_client, &mut report)?;
             if !supplied.is_empty() {

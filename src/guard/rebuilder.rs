@@ -5,6 +5,7 @@ use super::turn::Turn;
 use crate::chroma::names::DATABASE;
 use crate::heal::rebuild;
 use crate::heal::recording::DatabaseFiles;
+use crate::ledger::Unreadable;
 use crate::os::disk::with_suffix;
 use crate::os::holders;
 use crate::sqlite::Error;
@@ -50,7 +51,8 @@ impl Rebuilder {
             Err(error) => (Verdict::Failed, format!("{error:#}")),
         };
         palace.log(None, "heal the database", verdict, format!("{fault}; {reason}"));
-        self.given_up = outcome.is_err().then(|| DatabaseFiles::of(turn.context.dir).ok()).flatten();
+        let is_final = outcome.as_ref().is_err_and(|error| !error.is::<Unreadable>());
+        self.given_up = is_final.then(|| DatabaseFiles::of(turn.context.dir).ok()).flatten();
         let gaps = outcome?.gaps;
         let problem = (!gaps.is_empty()).then(|| format!("the database was made again, but {}", gaps.join("; ")));
         palace.activity().problems.report(Problem::Background("heal the database"), problem);

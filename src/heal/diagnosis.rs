@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::evidence::{Evidence, Finding, Live, Source, Supplied};
 use super::expected::ExpectedDrawer;
 use super::numbering::{self, Numbering};
-use super::{PalaceContext, RepairMode, Sharing, recording};
+use super::{PalaceContext, RepairMode, Sharing};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::index::{Files, Fingerprint, Health, Index};
 use crate::chroma::queue::{self, Contents, Marks, Operation};
@@ -107,7 +107,7 @@ impl Diagnosis {
             ))
         })?;
         let ledger = match ledger.filter(|_| repair.records()) {
-            Some(ledger) => recording::with_latest(&ledger, history, &contents.changes)?,
+            Some(ledger) => ledger.with_latest(history, &contents.changes)?,
             None => history,
         };
         let header = files.header().ok().and_then(Result::ok).filter(|header| header.count > 0);

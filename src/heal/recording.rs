@@ -13,10 +13,10 @@ use super::seal::Seal;
 use crate::chroma::catalogue::{self, Collection};
 use crate::chroma::fields::{Fields, TEXT};
 use crate::chroma::names::DATABASE;
-use crate::chroma::queue::{self, Change};
+use crate::chroma::queue;
 use crate::chroma::{SeqId, tables};
 use crate::ledger::catalogues::Catalogues;
-use crate::ledger::{Anchor, Content, History, Home, Ledger, Origin, Record, Scope, catalogues, migration};
+use crate::ledger::{Content, Home, Ledger, Origin, Record, Scope, catalogues, migration};
 use crate::os::disk::{Stamp, if_found, with_suffix};
 use crate::os::file::{Identity, Stat};
 use crate::sqlite::{Database, Mode};
@@ -110,7 +110,8 @@ pub(super) fn review_rest(home: &Home, live: &[Collection], mend: bool) -> anyho
     for ledger in ledgers {
         let history = ledger.read_remains()?;
         damage.extend(ledger.damage(&history));
-        if mend && !history.damaged.is_empty() && history.failure.is_none() && home.is_linked() {
+        if mend && !history.damaged.is_empty() && home.is_linked() {
+            ledger.require_all_it_gives(&history)?;
             ledger.extend(&history, history.has_base.then(|| Ok(Record::anchor(None))).into_iter())?;
         }
     }
@@ -124,24 +125,7 @@ pub fn follow(context: &mut PalaceContext<'_>, collection: &Collection) -> anyho
     ledger.revive()?;
     let Some(anchor) = ledger.read_some(Scope::Only(&|_| false))?.anchor else { return Ok(false) };
     let rows = queue::tail(context.db, collection, anchor.seq, Default::default())?.changes;
-    rows_after(Some(anchor), &rows).map_or(Ok(false), |rows| ledger.follow(Some(anchor), rows))
-}
-
-/// Gives the ledger the `rows` that have come since it was brought up to date, and returns it as it then is. A comparison
-/// would find only their outcome.
-pub(super) fn with_latest(ledger: &Ledger, history: History, rows: &[Change]) -> anyhow::Result<History> {
-    let latest = rows_after(history.anchor, rows).unwrap_or_default();
-    if latest.is_empty() || !ledger.follow(history.anchor, latest)? {
-        return Ok(history);
-    }
-    drop(history);
-    ledger.read()
-}
-
-/// `None` unless the anchor is among the rows, and all that follow it are whole.
-fn rows_after(anchor: Option<Anchor>, rows: &[Change]) -> Option<&[Change]> {
-    let at = rows.iter().position(|row| Some(Anchor::of(row)) == anchor)?;
-    Some(&rows[at + 1..]).filter(|rest| rest.iter().all(Change::is_whole))
+    anchor.rows_after(&rows).map_or(Ok(false), |rows| ledger.follow(Some(anchor), rows))
 }
 
 /// Runs `write`, which changes an unguarded palace through the queue alone, and records its rows without a comparison.

@@ -136,7 +136,9 @@ impl Plan {
         for Known { listed, dropped, .. } in past.catalogues.known() {
             let is_other = self.moment.image.collection(listed.id).is_none() && !names::is_temporary(&listed.name);
             let Some((dropped, dimension)) = dropped.zip(listed.dimension).filter(|_| is_other) else { continue };
-            let had = Ledger::new(&past.home, listed.id, dimension).read_some(Scope::Heads)?.live().count();
+            let ledger = Ledger::new(&past.home, listed.id, dimension);
+            // This is for a warning, which must not stand in the way of the restore.
+            let had = ledger.read_some(Scope::Heads).or_else(|_| ledger.read_remains())?.live().count();
             let has = present.iter().find(|(name, _)| *name == listed.name).map_or(0, |(_, count)| *count);
             found.extend(has_shrunk(had as u64, has as u64).then_some((&*listed.name, had, dropped)));
         }

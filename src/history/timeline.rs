@@ -11,7 +11,7 @@ use super::{Filter, Past, ROOM, SOURCE, WING, is_named};
 use crate::chroma::fields::Fields;
 use crate::chroma::{DrawerId, names, vector};
 use crate::ledger::catalogues::Known;
-use crate::ledger::{History, Ledger, Origin, Reader, Scope, Version};
+use crate::ledger::{History, Ledger, Origin, Reader, Scope, Unreadable, Version};
 
 /// Changes that are no more seconds apart than this are one event.
 pub const GAP: u64 = 5;
@@ -56,6 +56,15 @@ impl<'a> Timeline<'a> {
         let mut known = past.catalogues.known();
         known.retain(|known| known.listed.dimension.is_some() && !names::is_temporary(&known.listed.name));
         let ledger = |known: &Known<'_>| Ledger::new(&past.home, known.listed.id, known.listed.dimension.unwrap_or(0));
+        let mut damage = Vec::new();
+        // A dropped collection must not stand in the way of the others. A part of it would pass for its last state.
+        let mut read = |known: &Known<'_>, scope: Scope<'_>| match ledger(known).read_some(scope) {
+            Err(error) if error.is::<Unreadable>() && known.dropped.is_some() => {
+                damage.push(error.to_string());
+                Ok(History::default())
+            }
+            history => history,
+        };
         let mut changed = FxHashSet::default();
         for known in known.iter().filter(|_| filter.ids.is_empty()) {
             let is_in_time = |time: u64| filter.has_time(time) && (filter.since.is_some() || time >= past.start);
@@ -65,17 +74,19 @@ impl<'a> Timeline<'a> {
                     && !(filter.only_deletions && one.exists())
             };
             let (heads, was_dropped) =
-                (ledger(known).read_some(Scope::Heads)?, known.dropped.is_some_and(|time| filter.has_time(time)));
+                (read(known, Scope::Heads)?, known.dropped.is_some_and(|time| filter.has_time(time)));
             let drawers = heads.all().filter(|(_, versions)| was_dropped || versions.iter().any(is_change));
             changed.extend(drawers.map(|(id, _)| id.clone()));
         }
         let is_wanted = |id: &str| changed.contains(id) || filter.ids.iter().any(|named| is_named(id, named));
         let mut timeline = Self { collections: Vec::new(), changes: Vec::new(), damage: Vec::new() };
         for known in known {
-            let history = ledger(&known).read_some(Scope::Only(&is_wanted))?;
+            let history = read(&known, Scope::Only(&is_wanted))?;
             timeline.damage.extend(ledger(&known).damage(&history));
             timeline.collections.push((known, history));
         }
+        damage.dedup();
+        timeline.damage.extend(damage);
         let (mut changes, mut labels) = (Vec::new(), Labels::default());
         for (n, (_, history)) in timeline.collections.iter().enumerate() {
             let mut reader = history.reader();

@@ -20,6 +20,12 @@ pub struct Anchor {
 }
 
 impl Anchor {
+    /// `None` unless it is among the rows, and all that follow it are whole.
+    pub fn rows_after(self, rows: &[Change]) -> Option<&[Change]> {
+        let at = rows.iter().position(|row| Self::of(row) == self)?;
+        Some(&rows[at + 1..]).filter(|rest| rest.iter().all(Change::is_whole))
+    }
+
     pub fn of(change: &Change) -> Self {
         Self { seq: change.seq, digest: change.digest }
     }
