@@ -112,6 +112,19 @@ def test_a_network_filesystem_is_refused(rig):
     assert "network filesystem (fuse.sshfs)" in rig.run("mount", rig.home / "share", exit=2).stderr
 
 
+def test_unmount_says_that_it_waits_for_a_copy_of_the_mount(rig):
+    rig.seed().mount()
+    # The copies of other tests' mounts would hold those up.
+    others = "findmnt -nl -t fuse.palacefs -o TARGET | grep -vF $HOME | xargs -r umount -cl"
+    sandbox = rig.spawn("unshare", "-m", "sh", "-c", f"{others}; echo; exec sleep 200", stdout=subprocess.PIPE)
+    sandbox.stdout.readline()
+    unmount = rig.spawn(BINARY, "unmount", rig.root, stderr=subprocess.PIPE)
+    assert b"has a copy of the mount" in unmount.stderr.readline() and unmount.poll() is None
+    sandbox.kill()
+    assert unmount.wait(120) == 0 and rig.daemon.wait(60) == 0
+    rig.audit()
+
+
 def as_nobody(rig, script, device="mknod -m 666 $HOME/dev/fuse c 10 229; mount --bind $HOME/dev/fuse /dev/fuse"):
     """Runs a script as an ordinary user, with a /dev/fuse of its own in a mount namespace of its own."""
     shutil.copy(BINARY, rig.home / "palacefs")

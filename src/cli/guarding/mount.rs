@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::time::Duration;
 
 use super::start::{self, Placement, Start, Wanted};
 use crate::cli::Exit;
@@ -120,6 +121,7 @@ impl Unmount {
                 ));
             }
             Some(running) => {
+                explain_long_wait(root.clone());
                 running.stop()?;
                 say(format_args!("unmounted {shown}"));
                 crate::cli::replicas::warn_of_lags(&root);
@@ -127,4 +129,18 @@ impl Unmount {
         }
         Ok(Exit::Done)
     }
+}
+
+/// The kernel ends a mount only with its last copy, and a private mount namespace has one of each mount that it began with.
+fn explain_long_wait(root: PathBuf) {
+    std::thread::spawn(move || {
+        while control::find(&root).is_some() {
+            std::thread::sleep(Duration::from_millis(500));
+        }
+        std::thread::sleep(Duration::from_secs(10));
+        note(
+            "still waiting for the daemon to end. If a container or sandbox was started while the palace was mounted, \
+             stop it: it has a copy of the mount, and the palace stays locked until then",
+        );
+    });
 }
