@@ -137,6 +137,17 @@ def test_a_mount_makes_the_database_again_once_the_ledger_can_be_read(rig):
     rig.audit()
 
 
+def test_a_watcher_does_not_wait_for_the_disk_with_the_write_lock_where_no_cure_follows(rig):
+    stretch, log = BadStretch(rig), rig.home / "trace"
+    shutil.rmtree(rig.seed().segment())
+    rig.run("heal", exit=1)
+    stretch.set(rig.ledger(), -1)
+    rig.ledger().touch()
+    rig.watch(under=["strace", "-D", "-f", "-o", log, "-e", "clock_nanosleep"])
+    until(lambda: "no other sure copy" in rig.run("status", exit=None).stdout, "the first diagnosis")
+    assert "tv_sec=1, tv_nsec=500000000" not in log.read_text()
+
+
 def test_an_undone_change_is_made_again_whichever_reading_fails(rig):
     earlier, later = CHANGES["written, then rewritten"]
     writer = rig.seed().mount(crash_at="before-redo").client().put(7, 8, version=1)
