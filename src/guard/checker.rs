@@ -24,6 +24,8 @@ use crate::os::processes::Pid;
 use crate::sqlite::{Error, Mode};
 use crate::store::audit::Verdict;
 
+/// Diagnoses in a row before a seal is given up. Each other writer that is slow can overtake one with its setback.
+const ATTEMPTS: usize = 12;
 /// A retired index is first looked at after this long. The calls that began before its retirement have ended by then.
 pub const CLEAR_DELAY: Duration = Duration::from_secs(5);
 
@@ -150,7 +152,7 @@ impl Checker {
             turn.palace.activity().problems.report(Problem::Collection(collection.id), has_drawers.then(problem));
             return Ok(None);
         }
-        for attempt in 0..3 {
+        for attempt in 0..ATTEMPTS {
             if let Some(found) = self.true_seal(turn, collection, repair, rows, attempt == 0)? {
                 return Ok(Some(found));
             }
