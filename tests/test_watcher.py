@@ -226,6 +226,22 @@ def test_a_setback_that_it_never_saw_is_redone_too(rig, change):
     rig.verdict()
 
 
+def test_so_is_one_between_two_updates_of_a_drawer_whose_first_row_is_purged(rig):
+    statement = """INSERT INTO embeddings_queue (topic, id, operation, metadata)
+        SELECT topic, 'drawer_7', 1, '{"room": "earlier"}' FROM embeddings_queue LIMIT 1"""
+    writer = rig.seed().watch().client()
+    assert not rig.sql("SELECT 1 FROM embeddings_queue WHERE id = 'drawer_7'")
+    with contextlib.ExitStack() as stack:
+        stack.callback(rig.daemon.send_signal, signal.SIGCONT)
+        until(lambda: stopped_with_no_lock(rig), "the watcher to stop")
+        with reader_held_up(rig, statement, wal=False):
+            writer.retag(7, 8).put(250, 260)
+        skip_past_the_setback(rig)
+    until(lambda: any("undid the last changes" in entry["reason"] for entry in rig.entries("healed")), "the redo")
+    rig.verdict()
+    assert not rig.sql("SELECT 1 FROM embedding_metadata WHERE string_value = 'earlier'")
+
+
 @pytest.mark.parametrize("successor", ["mount", "heal"])
 def test_so_is_one_that_came_after_its_death(rig, successor):
     statement, work = CHANGES["written, then rewritten"]

@@ -34,12 +34,11 @@ pub fn find(context: &mut PalaceContext<'_>, collection: &Collection) -> Result<
 
 /// `rows` are one drawer's, and `stored` is what the tables have of it.
 fn undone(rows: &[Change], stored: Option<&(SeqId, Fields)>) -> Option<SeqId> {
-    // An add or an update of which the queue does not show whether it applied is passed over.
+    // Where the queue does not show whether the drawer existed, an add is passed over. The ledger has the last word on the rest.
     let (mut exists, mut effective) = (None, Vec::new());
     for row in rows {
         let kind = row.operation.kind();
-        effective.extend((kind == RowKind::Upsert || exists.is_some_and(|exists| kind.applies(exists))).then_some(row));
-        effective.extend((kind == RowKind::Delete && exists.is_none()).then_some(row));
+        effective.extend(kind.applies(exists.unwrap_or(true)).then_some(row));
         exists = if kind == RowKind::Update { exists } else { Some(kind != RowKind::Delete) };
     }
     let last = effective.last().map(|last| last.seq).filter(|last| last.0 > 0)?;
