@@ -290,5 +290,7 @@ class Rig:
             subprocess.run(["umount", "-l", point], check=False)
         self.stop_watchers()
         self.log.close()
-        print((self.home / "daemon.log").read_text(errors="replace")[-4000:])
+        # Colliding writers would crowd out the rest.
+        lines = (self.home / "daemon.log").read_text(errors="replace").splitlines()
+        print("\n".join(line for line in lines if 'reason="stale: ' not in line)[-20_000:])
         shutil.rmtree(self.home, ignore_errors=True)
