@@ -167,7 +167,7 @@ def test_a_watcher_keeps_writers_out_of_a_cure_though_a_setback_is_noted(rig):
             db.execute("BEGIN IMMEDIATE")
 
 
-def test_it_is_made_again_after_the_guard_was_killed(rig):
+def die_before_a_redo(rig):
     earlier, later = CHANGES["written, then rewritten"]
     writer = rig.seed().mount(crash_at="before-redo").client().put(7, 8, version=1)
     with contextlib.suppress(Refused), reader_held_up(rig, earlier, False):
@@ -175,6 +175,10 @@ def test_it_is_made_again_after_the_guard_was_killed(rig):
         writer.put(300, 500)
     assert rig.daemon.wait(60) == -9
     rig.crash()
+
+
+def test_it_is_made_again_after_the_guard_was_killed(rig):
+    die_before_a_redo(rig)
     assert rig.sql("SELECT 1 FROM embedding_metadata WHERE string_value = 'memory 7 version 1'")
     rig.run("heal")
     rig.verdict()

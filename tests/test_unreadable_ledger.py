@@ -1,16 +1,15 @@
 """A ledger that the disk fails to read is not taken for an empty or a damaged one."""
 
-import contextlib
 import os
 import shutil
 import subprocess
 
 import pytest
 
-from rig import BINARY, Refused, failing, until
+from rig import BINARY, failing, until
 from rig.bad_stretch import BadStretch
 from rig.history import changes
-from test_slow_processes import CHANGES, reader_held_up
+from test_slow_processes import die_before_a_redo
 
 
 def saved(rig):
@@ -149,13 +148,7 @@ def test_a_watcher_does_not_wait_for_the_disk_with_the_write_lock_where_no_cure_
 
 
 def test_an_undone_change_is_made_again_whichever_reading_fails(rig):
-    earlier, later = CHANGES["written, then rewritten"]
-    writer = rig.seed().mount(crash_at="before-redo").client().put(7, 8, version=1)
-    with contextlib.suppress(Refused), reader_held_up(rig, earlier, False):
-        later(writer)
-        writer.put(300, 500)
-    assert rig.daemon.wait(60) == -9
-    rig.crash()
+    die_before_a_redo(rig)
     put_back = saved(rig)
     for first in range(1, 7):
         put_back()

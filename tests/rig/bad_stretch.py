@@ -1,17 +1,14 @@
 """A stretch of a file that a rig's guard and commands fail to read, as they would a bad sector."""
 
 import struct
-import subprocess
-from pathlib import Path
+
+from rig.preload import preload
 
 
 class BadStretch:
     def __init__(self, rig):
-        library, self.file = rig.home / "bad-stretch.so", rig.home / "bad-stretch"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_suffix(".c")], check=True)
-        self.file.touch()
+        self.file = preload(rig, "bad_stretch", "BAD_STRETCH")
         self.clear()
-        rig.env |= {"LD_PRELOAD": str(library), "BAD_STRETCH": str(self.file)}
 
     def set(self, path, start, end=None):
         """Up to the file's present end by default. Also for the processes that are running."""
