@@ -138,14 +138,14 @@ impl Ledger {
     }
 
     pub fn read_some(&self, scope: Scope<'_>) -> anyhow::Result<History> {
-        let history = self.read_file(&self.locate().or_else(|_| self.locate())?, scope)?;
-        anyhow::ensure!(history.failure.is_none(), self.unreadable(&history));
+        let history = self.read_remains(scope)?;
+        self.require_read_through(&history)?;
         Ok(history)
     }
 
     /// As much as the disk gives, with the rest as damage. What such a reading lacks may still be in the file.
-    pub fn read_remains(&self) -> anyhow::Result<History> {
-        self.read_file(&self.locate().or_else(|_| self.locate())?, Scope::All)
+    pub fn read_remains(&self, scope: Scope<'_>) -> anyhow::Result<History> {
+        self.read_file(&self.locate().or_else(|_| self.locate())?, scope)
     }
 
     /// Fails if within a few seconds the disk gives more than it did for `history`. Writing the file anew drops what was
@@ -153,12 +153,13 @@ impl Ledger {
     pub fn require_all_it_gives(&self, history: &History) -> Result<(), Unreadable> {
         let versions = |history: &History| history.all().map(|(_, versions)| versions.len()).sum::<usize>();
         let is_more = |later: History| later.failure.is_none() || versions(&later) > versions(history);
-        let recovers = history.failure.is_some() && retry(PATIENCE, || self.read_remains().is_ok_and(is_more));
-        if recovers { Err(self.unreadable(history)) } else { Ok(()) }
+        let recovers =
+            history.failure.is_some() && retry(PATIENCE, || self.read_remains(Scope::All).is_ok_and(is_more));
+        if recovers { self.require_read_through(history) } else { Ok(()) }
     }
 
-    fn unreadable(&self, history: &History) -> Unreadable {
-        Unreadable(self.damage(history).pop().unwrap_or_default())
+    pub fn require_read_through(&self, history: &History) -> Result<(), Unreadable> {
+        history.failure.as_ref().map_or(Ok(()), |_| Err(Unreadable(self.damage(history).pop().unwrap_or_default())))
     }
 
     #[tracing::instrument(level = "debug", skip_all)]
@@ -221,7 +222,7 @@ impl Ledger {
     }
 
     pub fn damage_now(&self) -> anyhow::Result<Vec<String>> {
-        Ok(self.damage(&self.read_remains()?))
+        Ok(self.damage(&self.read_remains(Scope::All)?))
     }
 
     /// Opens and locks the file at `path`, if it is still the one that had this stamp. `None` stands for no file.
@@ -360,7 +361,7 @@ impl Ledger {
         retention: Retention,
         kept: impl Fn(&str) -> bool,
     ) -> anyhow::Result<Stamp> {
-        history.require_read_through()?;
+        self.require_read_through(history)?;
         let path = self.own_file()?;
         let old = self.lock(&path, history.stamp)?;
         self.home.advance_horizon(retention.cutoff)?;

@@ -303,7 +303,7 @@ impl Coordinator {
 
     /// `heal`, for a database that is corrupt.
     pub fn replace_database(&self, events: Events<'_>) -> anyhow::Result<Rebuilt> {
-        self.palace.save_rows(None);
+        self.palace.save_rows_first(None)?;
         let rebuilt = self.take_turn(COMMAND, events, |turn, _| rebuild::replace_database(&mut turn.context));
         self.palace.database_replaced();
         rebuilt

@@ -11,7 +11,7 @@ use crate::chroma::{CollectionId, names};
 use crate::heal::apply;
 use crate::heal::inventory::Inventory;
 use crate::ledger::clock::{Clock, LONG_GRACE};
-use crate::ledger::{Ledger, Retention, catalogues, files, retirement};
+use crate::ledger::{Ledger, Retention, Scope, catalogues, files, retirement};
 use crate::os::disk;
 use crate::os::removal::Requested;
 use crate::snapshot::alarm::{self, ReviewMode};
@@ -116,7 +116,7 @@ fn compact(
     if seal.superseded_since.is_none_or(|since| since > retention.cutoff) {
         return Ok(seal.superseded_since);
     }
-    let history = ledger.read_remains()?;
+    let history = ledger.read_remains(Scope::All)?;
     if !history.damaged.is_empty() {
         // Rot changes no stamp. The next admission rebuilds the ledger.
         (seal.ledger, seal.superseded_since) = (None, None);

@@ -280,8 +280,15 @@ impl Palace {
 
     /// Gives the ledger the rows that it lacks, of one collection or of all, without SQLite.
     pub fn save_rows(&self, only: Option<CollectionId>) {
-        let saved = self.recent_rows.lock().save(only, &|| self.home());
-        saved.unwrap_or_else(|error| self.log(None, "copy the latest changes", Verdict::Failed, format!("{error:#}")));
+        drop(self.save_rows_first(only));
+    }
+
+    /// The same, before work after which the ledger can no longer take them. Fails if they must wait for room. A ledger
+    /// that fails in any other way may need that work.
+    pub(super) fn save_rows_first(&self, only: Option<CollectionId>) -> anyhow::Result<()> {
+        let Err(error) = self.recent_rows.lock().save(only, &|| self.home()) else { return Ok(()) };
+        self.log(None, "copy the latest changes", Verdict::Failed, format!("{error:#}"));
+        if disk::is_full(&error) { Err(error) } else { Ok(()) }
     }
 
     pub fn has_user(&self, caller: Caller) -> bool {

@@ -23,7 +23,7 @@ use crate::chroma::{Flaw, vector};
 use crate::heal::seal::Seal;
 use crate::heal::{RepairMode, apply};
 use crate::index::draft::Draft;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Scope};
 use crate::os::crash;
 use crate::store::Overtaken;
 
@@ -174,7 +174,7 @@ impl Persist {
         }
         if !sole.is_empty() {
             let (history, space) =
-                (Ledger::of(&turn.context.home, collection).read_remains()?, collection.parameters.space);
+                (Ledger::of(&turn.context.home, collection).read_remains(Scope::All)?, collection.parameters.space);
             sole.retain(|(id, stored)| {
                 let mut places = history.versions(id).iter().filter_map(|version| version.content.place());
                 !places.any(|place| history.vector(place).is_ok_and(|vector| space.holds(stored, &vector)))

@@ -26,7 +26,7 @@ impl Rebuilder {
             return Ok(false);
         }
         let Some(fault) = rebuild::fault(&mut turn.context, thorough)? else { return Ok(false) };
-        palace.save_rows(None);
+        palace.save_rows_first(None)?;
         if !rebuild::is_possible(&turn.context.home, turn.context.dir)? {
             return Ok(false);
         }

@@ -53,6 +53,8 @@ pub struct RecentRows {
     /// Each with its metadata watermark at the last look.
     collections: Vec<(Collection, Option<SeqId>)>,
     chains: FxHashMap<CollectionId, Chain>,
+    /// Those that have ended while the ledger could not take them.
+    unsaved: Vec<Chain>,
     /// Those that [`Self::take_missed`] has given out since they last had a chain.
     missed: FxHashSet<CollectionId>,
     follower: Follower,
@@ -62,6 +64,7 @@ impl RecentRows {
     /// The ledger has the collection's rows up to `anchor`.
     pub fn secured(&mut self, collection: &Collection, anchor: Option<Anchor>) {
         self.missed.remove(&collection.id);
+        self.unsaved.retain(|chain| chain.collection.id != collection.id);
         let Some(anchor) = anchor else { return };
         let chain = self.chains.get_mut(&collection.id);
         let mut rows = match chain.map(|chain| (chain.rows.iter().position(|row| Anchor::of(row) == anchor), chain)) {
@@ -116,7 +119,11 @@ impl RecentRows {
             !follows || chain.size() > ROOM
         };
         let broken: Vec<_> = self.chains.extract_if(|_, chain| is_broken(chain)).collect();
-        broken.into_iter().map(|(_, mut chain)| chain.save(home)).fold(outcome, Result::and)
+        for (_, mut chain) in broken {
+            outcome = outcome.and(chain.save(home));
+            self.unsaved.extend((!chain.rows.is_empty() && chain.size() <= ROOM).then_some(chain));
+        }
+        outcome
     }
 
     fn list(&mut self, collections: Vec<Collection>) {
@@ -152,9 +159,16 @@ impl RecentRows {
         self.follower = Follower::default();
     }
 
+    /// About how many bytes the ledger needs for a collection's rows.
+    pub fn size(&self, collection: CollectionId) -> u64 {
+        let chains = self.unsaved.iter().chain(self.chains.values());
+        chains.filter(|chain| chain.collection.id == collection).map(|chain| chain.size() as u64).sum()
+    }
+
     /// Gives the ledger the rows of one collection, or of all.
     pub fn save(&mut self, only: Option<CollectionId>, home: &dyn Fn() -> anyhow::Result<Home>) -> anyhow::Result<()> {
-        let chains = self.chains.values_mut().filter(|chain| only.is_none_or(|id| id == chain.collection.id));
+        let chains = self.unsaved.iter_mut().chain(self.chains.values_mut());
+        let chains = chains.filter(|chain| only.is_none_or(|id| id == chain.collection.id));
         chains.map(|chain| chain.save(home)).fold(Ok(()), Result::and)
     }
 }

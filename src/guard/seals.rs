@@ -143,7 +143,8 @@ impl Seals {
 /// Whether the ledger was left behind for want of room, and there is now plenty.
 pub fn can_record_again(turn: &Turn<'_>, collection: &Collection, seal: &Seal) -> bool {
     let size = || turn.palace.files(collection.segment).map_or(0, |files| files.len(Part::Data));
-    let needed = || size() + 2 * seal.backlog * collection.geometry().offset(1) + 4 * RESERVE;
+    let held = || turn.palace.recent_rows.lock().size(collection.id);
+    let needed = || size() + held() + 2 * seal.backlog * collection.geometry().offset(1) + 4 * RESERVE;
     seal.unrecorded && free_space(turn).is_ok_and(|free| free > needed())
 }
 

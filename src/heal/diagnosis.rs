@@ -16,7 +16,7 @@ use crate::chroma::queue::{self, Contents, Marks, Operation};
 use crate::chroma::salvage::Salvage;
 use crate::chroma::watermark::Watermark;
 use crate::chroma::{Dialect, DrawerId, Flaw, SeqId, texts_agree, vector};
-use crate::ledger::{Anchor, Content, History, Ledger, Reader};
+use crate::ledger::{Anchor, Content, History, Ledger, Reader, Scope};
 use crate::os::crash;
 use crate::os::window::Window;
 use crate::snapshot::alarm::has_shrunk;
@@ -94,7 +94,7 @@ impl Diagnosis {
             let unreadable = |error: std::io::Error| Health::Flawed(Flaw::Damaged(error.to_string()));
             let validate =
                 move |files: &Files| judged.map(|known| files.validate(Some(known)).unwrap_or_else(unreadable));
-            let read = || ledger.as_ref().map_or_else(|| Ok(History::default()), Ledger::read_remains);
+            let read = || ledger.as_ref().map_or_else(|| Ok(History::default()), |file| file.read_remains(Scope::All));
             let health = thread::Builder::new().spawn_scoped(scope, {
                 let files = &files;
                 move || validate(files)

@@ -9,7 +9,7 @@ use super::report::{self, CollectionReport, DirectoryReport, Leftover, Status};
 use super::{PalaceContext, RepairMode, plan};
 use crate::chroma::catalogue::{self};
 use crate::chroma::names;
-use crate::ledger::retirement;
+use crate::ledger::{Ledger, retirement};
 use crate::os::{crash, disk, removal};
 use crate::sqlite::Mode;
 use crate::store::StateDir;
@@ -96,7 +96,7 @@ pub fn last_copies(context: &mut PalaceContext<'_>, acknowledged: u64) -> anyhow
     let mut inventory = Inventory::default();
     for collection in &collections {
         let diagnosis = Diagnosis::make(context, collection, RepairMode::Inspect, &Default::default())?;
-        diagnosis.evidence.ledger.require_read_through()?;
+        Ledger::of(&context.home, collection).require_read_through(&diagnosis.evidence.ledger)?;
         let vanished = diagnosis.evidence.ledger.vanished_since(acknowledged);
         if vanished > 0 || (diagnosis.has_mass_departure() && diagnosis.evidence.ledger.changed() > acknowledged) {
             return Ok(Some(format!("its ledger has many drawers that {} has lost", collection.name)));

@@ -108,7 +108,7 @@ pub(super) fn review_rest(home: &Home, live: &[Collection], mend: bool) -> anyho
         ledgers.extend(dimension.map(|dimension| Ledger::new(home, known.listed.id, dimension)));
     }
     for ledger in ledgers {
-        let history = ledger.read_remains()?;
+        let history = ledger.read_remains(Scope::All)?;
         damage.extend(ledger.damage(&history));
         if mend && !history.damaged.is_empty() && home.is_linked() {
             ledger.require_all_it_gives(&history)?;

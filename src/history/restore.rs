@@ -138,7 +138,7 @@ impl Plan {
             let Some((dropped, dimension)) = dropped.zip(listed.dimension).filter(|_| is_other) else { continue };
             let ledger = Ledger::new(&past.home, listed.id, dimension);
             // This is for a warning, which must not stand in the way of the restore.
-            let had = ledger.read_some(Scope::Heads).or_else(|_| ledger.read_remains())?.live().count();
+            let had = ledger.read_remains(Scope::Heads)?.live().count();
             let has = present.iter().find(|(name, _)| *name == listed.name).map_or(0, |(_, count)| *count);
             found.extend(has_shrunk(had as u64, has as u64).then_some((&*listed.name, had, dropped)));
         }

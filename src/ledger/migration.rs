@@ -123,7 +123,7 @@ fn take(home: &Home, from: &Path, name: &str, collection: CollectionId, is_forma
         let present = ledger.lock(&to, disk::Stamp::at(&to)?)?;
         let stated = Scanner::new(&present, present.metadata()?.len(), collection)?.stated_dimension;
         let history = ledger.read_file(from, super::Scope::Heads)?;
-        history.require_read_through()?;
+        ledger.require_read_through(&history)?;
         if dimension.is_none() || stated != dimension || history.end != old.metadata()?.len() {
             let aside = home.dir().join(format!("{collection}{DAMAGED}{}", now()));
             return Ok(copy(&aside, &|_| Ok(())).and_then(|()| has_it(&aside))?);

@@ -7,7 +7,6 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::Unreadable;
 use super::frames::{BodyPlace, Entry, Place};
 use super::record::{Anchor, Head, Kind, Origin, Record, VANISHED};
 use crate::chroma::fields::{Fields, TEXT};
@@ -120,10 +119,6 @@ pub struct History {
 }
 
 impl History {
-    pub fn require_read_through(&self) -> Result<(), Unreadable> {
-        self.failure.clone().map(Unreadable).map_or(Ok(()), Err)
-    }
-
     fn era(&self) -> u32 {
         self.damaged.len() as u32
     }

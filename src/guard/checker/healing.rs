@@ -20,6 +20,11 @@ impl Checker {
         if repair == RepairMode::Inspect && !turn.palace.is_in_use() {
             turn.context.sharing = Sharing::Exclusive;
         }
+        if repair != RepairMode::Inspect
+            && let Err(error) = turn.palace.save_rows_first(None)
+        {
+            return PalaceReport::new(turn.context.name).conclude(Some(error));
+        }
         let report = heal::heal_palace(&mut turn.context, repair, given);
         if repair == RepairMode::Heal {
             self.seals.keep_only(&[]);
@@ -41,14 +46,13 @@ impl Checker {
         repair: RepairMode,
     ) -> anyhow::Result<Option<Seal>> {
         let (palace, segment) = (turn.palace, collection.segment);
-        if !recording::follow(&mut turn.context, collection).unwrap_or(false) {
-            palace.save_rows(Some(collection.id));
-        }
+        let has_followed = recording::follow(&mut turn.context, collection).unwrap_or(false);
+        let saved = if has_followed { Ok(()) } else { palace.save_rows_first(Some(collection.id)) };
         self.seals.write_back(turn, collection.id);
         self.publisher.forget(segment);
         let tampered = palace.activity().segments.unseal(segment);
         let mut heal = |repair| heal::heal_collection(&mut turn.context, collection, repair, &Supplied::default());
-        let outcome = heal(repair).or_else(|error| {
+        let outcome = saved.and_then(|()| heal(repair)).or_else(|error| {
             // A palace that works on a full disk without palacefs must work with it.
             let observed = disk::is_full(&error).then(|| heal(RepairMode::Observe).ok()).flatten();
             let usable = observed.filter(|seen| seen.report.status == Status::Healthy || seen.report.is_beyond_help());
