@@ -247,15 +247,24 @@ impl Ledger {
     }
 
     /// Appends durably at `end`, where the last whole frame ends. After a failure the file has the bytes that it had.
-    #[tracing::instrument(level = "debug", skip_all)]
     pub fn append(
         &self,
         known: Option<Stamp>,
         end: u64,
         records: impl Iterator<Item = io::Result<Record>>,
     ) -> anyhow::Result<Stamp> {
-        let path = self.path();
-        let file = self.lock(&path, known)?;
+        self.append_to(&self.path(), known, end, records)
+    }
+
+    #[tracing::instrument(name = "append", level = "debug", skip_all)]
+    fn append_to(
+        &self,
+        path: &Path,
+        known: Option<Stamp>,
+        end: u64,
+        records: impl Iterator<Item = io::Result<Record>>,
+    ) -> anyhow::Result<Stamp> {
+        let file = self.lock(path, known)?;
         let outcome = file.set_len(end).and_then(|()| self.write(&file, end, self.clocked(records))).and_then(|()| {
             crash::point("ledger-written");
             file.sync_data()
@@ -265,7 +274,7 @@ impl Ledger {
         }
         outcome?;
         if end == 0 {
-            disk::sync_parent(&path)?;
+            disk::sync_parent(path)?;
         }
         crash::point("ledger-synced");
         self.home.note_written();
@@ -322,7 +331,7 @@ impl Ledger {
             None => return Ok(false),
         };
         if start < rows.len() {
-            self.append(history.stamp, history.end, Record::of_rows(&rows[start..]))?;
+            self.append_to(&self.own_file()?, history.stamp, history.end, Record::of_rows(&rows[start..]))?;
         }
         Ok(true)
     }

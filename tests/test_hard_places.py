@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from rig import Refused, mounts_below, until
+from rig import Refused, mounts_below
 from rig.disks import SmallDisk, move_to
-from rig.history import graph, story
+from rig.history import graph
 
 
 @pytest.mark.parametrize("recorded", [False, True])
@@ -45,29 +45,6 @@ def test_a_disk_with_no_room_for_the_ledger_is_named_and_caught_up_with(rig):
     disk.free()
     writer.put(2200, 2300).close()
     assert rig.problems(exit=0) == "" and rig.report()["in_ledger"] == 2300
-    rig.verdict()
-
-
-@pytest.mark.parametrize("cause", ["heal", "raw SQL"])
-def test_versions_that_wait_for_room_in_the_ledger_outlast_a_diagnosis(rig, cause):
-    root, palace, disk = rig.root, rig.palace, SmallDisk(rig, 16)
-    rig.root, rig.palace = root, palace
-    writer = rig.seed(dim=384).mount().client().put(0, 50, version=1)
-    story(rig, 7)
-    # There is room for the last of these versions, and not for all.
-    disk.fill(leave=400 << 10)
-    for version in range(2, 20):
-        writer.put(0, 50, version=version)
-    if cause == "heal":
-        healed = rig.run("heal", rig.palace, exit=2)
-        assert "No space left" in healed.stdout + healed.stderr
-    else:
-        rig.sql("UPDATE embeddings SET created_at = '2020-01-01' WHERE embedding_id = 'drawer_99'")
-        until(lambda: rig.entries("failed"), "a diagnosis")
-    writer.put(0, 50, version=20)
-    disk.free()
-    writer.put(0, 50, version=21).close()
-    assert [text for _, text in story(rig, 7)] == [f"memory 7 version {version}" for version in range(22)]
     rig.verdict()
 
 

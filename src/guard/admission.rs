@@ -164,7 +164,7 @@ impl PalaceGuard {
         self.wait_for(caller, move |palace| {
             if purpose == DatabaseUse::Overwrite {
                 // A heal that is under way must not write into the middle of the copy.
-                palace.coordinator.undisturbed(|| palace.save_rows(None));
+                palace.coordinator.undisturbed(|| palace.save_rows());
             } else if palace.copy_ends()
                 && let Err(error) = palace.coordinator.admit(Some(caller.process), None)
             {

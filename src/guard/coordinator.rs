@@ -14,6 +14,7 @@ use super::leftovers::Leftovers;
 use super::mender::Mender;
 use super::palace::Palace;
 use super::persist::Persist;
+use super::recent_rows::Chains;
 use super::schedule::Task;
 use super::stage::Session;
 use super::status::Progress;
@@ -206,7 +207,7 @@ impl Coordinator {
                 match captured.as_ref().map_err(|error| error.downcast_ref()) {
                     Err(Some(Error::Corrupt(_))) => parts.checker.admit(turn, None, None),
                     Err(Some(Error::Locked)) | Ok(()) => captured,
-                    Err(_) => captured.inspect_err(|_| palace.save_rows(None)),
+                    Err(_) => captured.inspect_err(|_| palace.save_rows()),
                 }
             }),
             Task::Files => self.record_files(),
@@ -262,6 +263,7 @@ impl Coordinator {
             }
             let is_recorded = |one| parts.checker.seals.get(turn, one).is_none_or(|seal| !seal.unrecorded);
             anyhow::ensure!(parts.checker.collections().iter().all(is_recorded), "the disk is too full for the ledger");
+            palace.save_rows_first(Chains::Ended)?;
             let is_tampered =
                 |one: &Collection| palace.activity().segments.is_tampered(one.segment) && one.dimension.is_some();
             let collections = parts.checker.collections();
@@ -303,7 +305,7 @@ impl Coordinator {
 
     /// `heal`, for a database that is corrupt.
     pub fn replace_database(&self, events: Events<'_>) -> anyhow::Result<Rebuilt> {
-        self.palace.save_rows_first(None)?;
+        self.palace.save_rows_first(Chains::All)?;
         let rebuilt = self.take_turn(COMMAND, events, |turn, _| rebuild::replace_database(&mut turn.context));
         self.palace.database_replaced();
         rebuilt

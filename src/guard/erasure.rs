@@ -4,6 +4,7 @@
 use rustc_hash::FxHashSet;
 
 use super::checker::Checker;
+use super::recent_rows::Chains;
 use super::seals::Seals;
 use super::turn::Turn;
 use crate::chroma::catalogue::Collection;
@@ -32,6 +33,7 @@ impl Eraser {
         if !palace.is_in_use() || palace.activity().clients.is_overwriting() || !checker.read_catalogue(turn)? {
             return Ok(());
         }
+        drop(palace.save_rows_first(Chains::Ended));
         let (live, collections) = (checker.retire_dropped(turn)?, checker.collections().to_vec());
         let store = root.store()?;
         let (time, grace) = (root.host.time(), root.options.grace.as_secs());

@@ -14,13 +14,13 @@ use super::clients::DatabaseUse;
 use super::host::Caller;
 use super::loads::Loads;
 use super::observer::Observer;
-use super::recent_rows::RecentRows;
+use super::recent_rows::{Chains, RecentRows};
 use super::root::Root;
 use super::schedule::{Schedule, Task};
 use super::stage::Session;
+use crate::chroma::SegmentId;
 use crate::chroma::index::{Files, Fingerprint};
 use crate::chroma::names::DATABASE;
-use crate::chroma::{CollectionId, SegmentId};
 use crate::heal::intent;
 use crate::heal::redo::Setback;
 use crate::index::draft::WriterLock;
@@ -278,15 +278,15 @@ impl Palace {
         }
     }
 
-    /// Gives the ledger the rows that it lacks, of one collection or of all, without SQLite.
-    pub fn save_rows(&self, only: Option<CollectionId>) {
-        drop(self.save_rows_first(only));
+    /// Gives the ledger the rows that it lacks, without SQLite.
+    pub fn save_rows(&self) {
+        drop(self.save_rows_first(Chains::All));
     }
 
     /// The same, before work after which the ledger can no longer take them. Fails if they must wait for room. A ledger
     /// that fails in any other way may need that work.
-    pub(super) fn save_rows_first(&self, only: Option<CollectionId>) -> anyhow::Result<()> {
-        let Err(error) = self.recent_rows.lock().save(only, &|| self.home()) else { return Ok(()) };
+    pub(super) fn save_rows_first(&self, which: Chains) -> anyhow::Result<()> {
+        let Err(error) = self.recent_rows.lock().save(which, &|| self.home()) else { return Ok(()) };
         self.log(None, "copy the latest changes", Verdict::Failed, format!("{error:#}"));
         if disk::is_full(&error) { Err(error) } else { Ok(()) }
     }

@@ -1,6 +1,7 @@
 //! Makes a corrupt database again from the ledger, without being asked.
 
 use super::activity::{Flags, Problem};
+use super::recent_rows::Chains;
 use super::turn::Turn;
 use crate::chroma::names::DATABASE;
 use crate::heal::rebuild;
@@ -26,7 +27,7 @@ impl Rebuilder {
             return Ok(false);
         }
         let Some(fault) = rebuild::fault(&mut turn.context, thorough)? else { return Ok(false) };
-        palace.save_rows_first(None)?;
+        palace.save_rows_first(Chains::All)?;
         if !rebuild::is_possible(&turn.context.home, turn.context.dir)? {
             return Ok(false);
         }

@@ -44,6 +44,15 @@ impl Chain {
     }
 }
 
+/// Which rows to save.
+#[derive(Clone, Copy)]
+pub enum Chains {
+    All,
+    Of(CollectionId),
+    /// Those that no later row can follow, as after a drop.
+    Ended,
+}
+
 #[derive(Default)]
 pub struct RecentRows {
     /// The chains have every row up to here.
@@ -165,10 +174,13 @@ impl RecentRows {
         chains.filter(|chain| chain.collection.id == collection).map(|chain| chain.size() as u64).sum()
     }
 
-    /// Gives the ledger the rows of one collection, or of all.
-    pub fn save(&mut self, only: Option<CollectionId>, home: &dyn Fn() -> anyhow::Result<Home>) -> anyhow::Result<()> {
-        let chains = self.unsaved.iter_mut().chain(self.chains.values_mut());
-        let chains = chains.filter(|chain| only.is_none_or(|id| id == chain.collection.id));
-        chains.map(|chain| chain.save(home)).fold(Ok(()), Result::and)
+    /// Gives the ledger the rows that it lacks.
+    pub fn save(&mut self, which: Chains, home: &dyn Fn() -> anyhow::Result<Home>) -> anyhow::Result<()> {
+        let growing = self.chains.values_mut().filter(|_| !matches!(which, Chains::Ended));
+        let is_wanted = |chain: &&mut Chain| !matches!(which, Chains::Of(id) if id != chain.collection.id);
+        let chains = self.unsaved.iter_mut().chain(growing).filter(is_wanted);
+        let outcome = chains.map(|chain| chain.save(home)).fold(Ok(()), Result::and);
+        self.unsaved.retain(|chain| !chain.rows.is_empty());
+        outcome
     }
 }

@@ -62,11 +62,10 @@ impl Seals {
         self.0.insert(collection.id, seal.clone());
         let (palace, name) = (turn.palace, &collection.name);
         let fault = seal.fault.as_ref().map(|fault| format!("{name}: {fault}; see `palacefs check`"));
-        let unrecorded = || format!("{name}: the disk is too full for the ledger, so new changes have no second copy");
         let mut activity = palace.activity();
         activity.segments.seal(collection.segment, Some(seal.clone()));
         activity.problems.report(Problem::Collection(collection.id), fault);
-        activity.problems.report(Problem::Ledger(collection.id), seal.unrecorded.then(unrecorded));
+        activity.problems.report(Problem::Ledger(collection.id), seal.unrecorded.then(|| no_room(collection)));
         drop(activity);
         seal.superseded_since.inspect(|since| palace.schedule.erase_by(palace.erasure_time(*since)));
         if palace.root.is_watched() {
@@ -138,6 +137,10 @@ impl Seals {
         self.set(turn, collection, &seal);
         Ok(if is_level { Capture::Level(seal, tail.changes) } else { Capture::Copied })
     }
+}
+
+pub fn no_room(collection: &Collection) -> String {
+    format!("{}: the disk is too full for the ledger, so new changes have no second copy", collection.name)
 }
 
 /// Whether the ledger was left behind for want of room, and there is now plenty.

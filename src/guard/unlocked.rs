@@ -1,7 +1,9 @@
 //! Work on the covered database, for a request during which the kernel holds a lock that SQLite's clients need. It
 //! waits neither for them nor for the coordinator.
 
+use super::activity::Problem;
 use super::palace::Palace;
+use super::seals;
 use crate::chroma::catalogue::Collection;
 use crate::chroma::names::DATABASE;
 use crate::heal::{self, PalaceContext, RepairMode};
@@ -30,8 +32,12 @@ pub fn record(palace: &Palace, collection: &Collection) -> anyhow::Result<()> {
         disk::sync(context.dir)?;
         heal::heal_collection(context, collection, RepairMode::Record, &Default::default())
     });
-    if outcome.as_ref().is_err_and(|error| !disk::is_full(error)) {
-        palace.recent_rows.lock().miss_again(collection.id);
+    match &outcome {
+        Err(error) if disk::is_full(error) => {
+            palace.activity().problems.report(Problem::Ledger(collection.id), Some(seals::no_room(collection)));
+        }
+        Err(_) => palace.recent_rows.lock().miss_again(collection.id),
+        Ok(_) => {}
     }
     outcome?.seal.inspect(|seal| palace.recent_rows.lock().secured(collection, seal.anchor));
     Ok(())

@@ -107,7 +107,7 @@ impl Passthrough {
         let (caller, palace) = (host::caller(thread), self.palace(link.0));
         // SQLite removes its log as its last user leaves, once the database has all that was in it.
         let palace = palace.filter(|palace| !caller.is_worker && (link.1 == DATABASE || !palace.has_user(caller)));
-        palace.inspect(|palace| palace.save_rows(None));
+        palace.inspect(|palace| palace.save_rows());
     }
 
     fn guarded(&self, link: &Link) -> Option<Guarded> {

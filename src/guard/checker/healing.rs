@@ -3,6 +3,7 @@
 use super::{CLEAR_DELAY, Checker};
 use crate::chroma::catalogue::Collection;
 use crate::guard::activity::Problem;
+use crate::guard::recent_rows::Chains;
 use crate::guard::schedule::Task;
 use crate::guard::turn::Turn;
 use crate::heal::evidence::Supplied;
@@ -21,9 +22,13 @@ impl Checker {
             turn.context.sharing = Sharing::Exclusive;
         }
         if repair != RepairMode::Inspect
-            && let Err(error) = turn.palace.save_rows_first(None)
+            && self.collections.iter().any(|collection| lacks_room(turn, collection))
+            && let Err(error) = turn.palace.save_rows_first(Chains::All)
         {
-            return PalaceReport::new(turn.context.name).conclude(Some(error));
+            if heal::heal_palace(&mut turn.context, RepairMode::Inspect, given).status == Status::Healthy {
+                return PalaceReport::new(turn.context.name).conclude(Some(error));
+            }
+            give_up_versions(turn);
         }
         let report = heal::heal_palace(&mut turn.context, repair, given);
         if repair == RepairMode::Heal {
@@ -46,20 +51,22 @@ impl Checker {
         repair: RepairMode,
     ) -> anyhow::Result<Option<Seal>> {
         let (palace, segment) = (turn.palace, collection.segment);
-        let has_followed = recording::follow(&mut turn.context, collection).unwrap_or(false);
-        let saved = if has_followed { Ok(()) } else { palace.save_rows_first(Some(collection.id)) };
+        let has_followed =
+            !lacks_room(turn, collection) && recording::follow(&mut turn.context, collection).unwrap_or(false);
+        let saved = if has_followed { Ok(()) } else { palace.save_rows_first(Chains::Of(collection.id)) };
         self.seals.write_back(turn, collection.id);
         self.publisher.forget(segment);
         let tampered = palace.activity().segments.unseal(segment);
-        let mut heal = |repair| heal::heal_collection(&mut turn.context, collection, repair, &Supplied::default());
-        let outcome = saved.and_then(|()| heal(repair)).or_else(|error| {
-            // A palace that works on a full disk without palacefs must work with it.
-            let observed = disk::is_full(&error).then(|| heal(RepairMode::Observe).ok()).flatten();
-            let usable = observed.filter(|seen| seen.report.status == Status::Healthy || seen.report.is_beyond_help());
-            let mut usable = usable.ok_or(error)?;
-            usable.seal.iter_mut().for_each(|seal| seal.unhealed = false);
-            anyhow::Ok(usable)
-        });
+        let outcome = match saved {
+            Ok(()) => cure(turn, collection, repair).or_else(|error| {
+                // A palace that works on a full disk without palacefs must work with it.
+                disk::is_full(&error).then(|| observe(turn, collection)).flatten().ok_or(error)
+            }),
+            Err(_) => observe(turn, collection).map(Ok).unwrap_or_else(|| {
+                give_up_versions(turn);
+                cure(turn, collection, repair)
+            }),
+        };
         if outcome.is_err() && tampered {
             palace.activity().segments.tamper(segment);
         }
@@ -105,4 +112,28 @@ impl Checker {
             turn.palace.log(by, action, verdict, reason);
         }
     }
+}
+
+fn lacks_room(turn: &Turn<'_>, collection: &Collection) -> bool {
+    turn.palace.activity().problems.has(Problem::Ledger(collection.id))
+}
+
+/// A cure records only the outcome of the rows that wait for room. A palace that works is worth more than they are.
+fn give_up_versions(turn: &Turn<'_>) {
+    let reason = "the ledger has no room for them and the palace must be mended now, so the history may lack them";
+    turn.palace.log(None, "keep the latest versions", Verdict::Reported, reason);
+}
+
+fn cure(turn: &mut Turn<'_>, collection: &Collection, repair: RepairMode) -> anyhow::Result<heal::Outcome> {
+    heal::heal_collection(&mut turn.context, collection, repair, &Supplied::default())
+}
+
+/// Leaves the ledger behind until there is room. `None` if the collection needs a cure.
+fn observe(turn: &mut Turn<'_>, collection: &Collection) -> Option<heal::Outcome> {
+    let mut seen = cure(turn, collection, RepairMode::Observe).ok()?;
+    if let Some(seal) = &mut seen.seal {
+        seal.unhealed = false;
+        seal.unrecorded |= turn.palace.recent_rows.lock().size(collection.id) > 0;
+    }
+    (seen.report.status == Status::Healthy || seen.report.is_beyond_help()).then_some(seen)
 }

@@ -144,7 +144,7 @@ impl Passthrough {
         let (source, target) = (self.directory_at(from), self.directory_at(to));
         let moved =
             [&source, &target].into_iter().flatten().filter_map(|dir| self.mount.guard.known(&dir.stat().ok()?));
-        let moved: Vec<_> = moved.inspect(|palace| palace.save_rows(None)).collect();
+        let moved: Vec<_> = moved.inspect(|palace| palace.save_rows()).collect();
         let rename = || {
             self.nodes.rename(from, to, swap, || {
                 Ok(renameat2(&*old_dir, from.1.as_os_str(), &*new_dir, to.1.as_os_str(), flags)?)
