@@ -115,7 +115,7 @@ class Player:
         self.troubled = set()
         # For each change in turn: what it was, its error if it failed, and whether a fault was in force.
         self.changes = []
-        self.patience, self.given_up = PATIENCE, False
+        self.patience, self.given_up, self.is_detached = PATIENCE, False, False
         rig.options = script.options
         if guarded:
             rig.mount()
@@ -138,11 +138,15 @@ class Player:
             if process not in self.processes:
                 self.processes[process] = self.rig.client(self.stack, opened=False)
                 self.processes[process].call("open", palace=str(self.rig.palace), **self.rig.options)
-            self.processes[process].socket.settimeout(self.patience)
+            self.processes[process].socket.settimeout(BARE_PATIENCE if self.is_detached else self.patience)
             self.processes[process].call(op, **arguments)
         except Refused as error:
             return str(error)
         except TimeoutError:
+            # A connection that Chroma opens after a lazy unmount waits for the lock on the covered file.
+            if self.is_detached and any(self.processes[process].is_waiting_for_a_lock() for _ in range(100)):
+                self.processes.pop(process).close()
+                return "the covered database is locked"
             if self.guarded:
                 pytest.fail(f"under the mount, process {process} hangs in its {op} after: {self.changes[-1:]}")
             self.restart()
@@ -219,8 +223,10 @@ class Player:
         if self.guarded:
             subprocess.run(["fusermount3", "-uz", self.rig.root], check=True)
         self.troubled.add(process)
+        self.is_detached = self.guarded
         for change in changes:
             self.attempt(process, *change)
+        self.is_detached = False
         self.restart()
         if self.guarded:
             self.rig.daemon.wait(PATIENCE)

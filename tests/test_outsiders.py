@@ -102,6 +102,40 @@ def test_a_writer_that_carries_on_after_a_lazy_unmount_is_refused_and_loses_noth
     rig.run("check", rig.palace)
 
 
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("end", ["lazy unmount", "daemon replaced"])
+def test_once_its_mount_is_gone_a_failed_writer_reads_nothing_so_it_acknowledges_nothing(rig, end, checkpointed):
+    writer = rig.seed(wal=True).mount().client().put(250, 260)
+    if checkpointed:
+        rig.sql("PRAGMA wal_checkpoint(TRUNCATE)")
+    writer.call("search", n=0)
+    with (rig.palace / "chroma.sqlite3").open("rb", buffering=0) as database:
+        database.read()
+        if end == "lazy unmount":
+            subprocess.run(["fusermount3", "-uz", rig.root], check=True)
+        else:
+            rig.daemon.kill()
+            rig.daemon.wait()
+            rig.mount()
+        with pytest.raises(Refused):
+            writer.put(300, 301)
+        with pytest.raises(OSError, match="not connected"):
+            os.pread(database.fileno(), 4096, 0)
+        with contextlib.suppress(OSError):
+            database.close()
+    writer.socket.settimeout(3)
+    # A connection that Chroma opens now leads to the new mount, or waits for the lock on the covered file.
+    with contextlib.suppress(TimeoutError):
+        for n in range(301, 400):
+            with contextlib.suppress(Refused):
+                writer.put(n, n + 1)
+    writer.close()
+    if end == "lazy unmount":
+        assert rig.daemon.wait(60) == 0
+        rig.mount()
+    assert rig.live.keys() <= {n for n, _, is_right in rig.client().call("contents") if is_right}
+
+
 def test_sql_that_is_under_way_at_a_lazy_unmount_does_not_wait_for_the_daemons_own_lock(rig):
     worker = rig.seed().mount().sql_worker()
     with (rig.palace / "chroma.sqlite3").open("rb"):

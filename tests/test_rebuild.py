@@ -27,6 +27,8 @@ def test_it_is_made_again_and_the_damaged_file_is_kept(rig, accident, cure):
     before = worked_in(rig, wal=accident == "cut short")
     if cure != "under the mount":
         rig.unmount()
+    # Or SQLite would move what is left in the log into the damaged file.
+    rig.sql("PRAGMA wal_checkpoint(TRUNCATE)")
     damage.OF_THE_DATABASE[accident](rig)
     damaged = database(rig).read_bytes()
     if cure == "heal":

@@ -4,6 +4,8 @@ use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use dashmap::DashSet;
+use fuser::INodeNo;
 use parking_lot::Mutex;
 
 use super::fence::Fences;
@@ -16,6 +18,8 @@ use crate::store::audit::Verdict;
 pub struct Attachment {
     pub fences: Fences,
     presence: OnceLock<Mutex<Presence>>,
+    /// The databases and logs to which a commit was refused.
+    pub cut_off: DashSet<INodeNo>,
     logged: AtomicBool,
     ended: AtomicBool,
 }
@@ -51,5 +55,11 @@ impl Attachment {
             palace.log(None, "commit to the database", Verdict::Refused, reason);
         }
         Err(Errno::Io.error())
+    }
+
+    /// Fails as a dead mount would. SQLite takes `EIO` from a read for corruption.
+    pub fn require_readable(&self, id: INodeNo) -> io::Result<()> {
+        let is_cut_off = self.cut_off.contains(&id) && self.is_detached();
+        if is_cut_off { Err(io::Error::from_raw_os_error(libc::ENOTCONN)) } else { Ok(()) }
     }
 }

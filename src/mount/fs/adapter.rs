@@ -105,7 +105,11 @@ macro_rules! answer {
 }
 
 fn entry(reply: ReplyEntry, link: &Link, outcome: Result<FileAttr, Errno>) {
-    answer!(reply, outcome, attr => reply.entry_with_ttls(&attribute_lifetime(&attr), &name_lifetime(&link.1), &attr, Generation(0)));
+    answer!(reply, outcome, attr => reply.entry_with_ttls(&attribute_lifetime(&attr, Some(link)), &name_lifetime(&link.1), &attr, Generation(0)));
+}
+
+fn attributes(reply: ReplyAttr, link: Option<&Link>, outcome: Result<FileAttr, Errno>) {
+    answer!(reply, outcome, attr => reply.attr(&attribute_lifetime(&attr, link), &attr));
 }
 
 /// A `size` of 0 asks for the length alone.
@@ -123,6 +127,8 @@ impl Filesystem for Adapter {
         // Without this one the kernel would truncate an index file before the guard has seen who opens it.
         config.add_capabilities(InitFlags::FUSE_ATOMIC_O_TRUNC).map_err(|_| errno(libc::ENOSYS))?;
         let welcome = InitFlags::FUSE_WRITEBACK_CACHE
+            // With the writeback cache this drops nothing, and only has a cached read renew the file's attributes.
+            | InitFlags::FUSE_AUTO_INVAL_DATA
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2
             | InitFlags::FUSE_POSIX_ACL
@@ -151,7 +157,7 @@ impl Filesystem for Adapter {
     }
 
     fn getattr(&self, _: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        answer!(reply, attempt(|| self.0.stat(id)), attr => reply.attr(&attribute_lifetime(&attr), &attr));
+        attributes(reply, self.0.nodes.link_of(id).as_ref(), attempt(|| self.0.stat(id)));
         self.1.await_next();
     }
 
@@ -168,8 +174,9 @@ impl Filesystem for Adapter {
         // Each checkpoint sets the database to the length that it has.
         let shortens = || !self.0.stat(id).is_ok_and(|attr| Some(attr.size) <= size);
         let truncated = truncated.filter(|link| handle.is_none() || (link.1 == DATABASE && shortens()));
-        self.alter(req, truncated.as_ref().as_slice(), move |fs| fs.change(id, handle, changes), |outcome| {
-            answer!(reply, outcome, attr => reply.attr(&attribute_lifetime(&attr), &attr));
+        let link = self.0.nodes.link_of(id);
+        self.alter(req, truncated.as_ref().as_slice(), move |fs| fs.change(id, handle, changes), move |outcome| {
+            attributes(reply, link.as_ref(), outcome);
         });
         self.1.await_next();
     }
@@ -247,10 +254,13 @@ impl Filesystem for Adapter {
         &self, req: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, flags: i32, _: bool, owner: Owner,
         reply: ReplyCreate,
     ) {
-        let (target, lifetime) = (Target::New { link: link(parent, name), mode, owner }, name_lifetime(name));
+        let link = link(parent, name);
+        let target = Target::New { link: link.clone(), mode, owner };
         self.open_with(Open { thread: req.pid(), target, flags, drop_privileges: false }, move |outcome| {
             let created = outcome.and_then(|opened| Ok((opened.attr.ok_or(Errno::EIO)?, opened)));
-            answer!(reply, created, (attr, opened) => reply.created_with_ttls(&LONG, &lifetime, &attr, Generation(0), opened.handle, opened.flags));
+            answer!(reply, created, (attr, opened) => reply.created_with_ttls(
+                &attribute_lifetime(&attr, Some(&link)), &name_lifetime(&link.1), &attr, Generation(0), opened.handle, opened.flags,
+            ));
         });
         self.1.await_next();
     }
@@ -310,8 +320,8 @@ impl Filesystem for Adapter {
         reply.ok();
     }
 
-    fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        match attempt(|| self.0.sync(handle, data_only)) {
+    fn fsync(&self, _: &Request, id: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        match attempt(|| self.0.sync(id, handle, data_only)) {
             Ok(committed) => self.end_commit(committed, reply),
             Err(errno) => reply.error(errno),
         }

@@ -28,6 +28,7 @@ pub struct Changes {
 
 impl Passthrough {
     pub(super) fn stat(&self, id: INodeNo) -> io::Result<FileAttr> {
+        self.mount.attachment.require_readable(id)?;
         let attr = file_attr(id, &self.nodes.locate(id)?.metadata()?)?;
         Ok(if self.nodes.is_scratch(id) { FileAttr { nlink: 1, ..attr } } else { attr })
     }

@@ -16,7 +16,7 @@ use super::nodes::{Link, blank, child};
 use super::private::is_alias;
 use super::{Guarded, Passthrough, file_attr, visible};
 use crate::chroma::SegmentId;
-use crate::chroma::names::{self, Directory, Part};
+use crate::chroma::names::{self, DATABASE, Directory, Part};
 use crate::guard::{End, PalaceGuard};
 use crate::mempalace::files::bears_on_data;
 use crate::mount::host;
@@ -25,6 +25,10 @@ use crate::os::file::Stat;
 
 /// Everything but segments changes only through the mount, where the kernel sees it.
 pub const LONG: Duration = Duration::from_secs(3600);
+/// After a failed commit Chroma 1.x takes its transaction for open, and can acknowledge later writes with no commit for as
+/// long as it can read. So the kernel must ask this often before it serves the database from its cache, and fails the
+/// read if the daemon has died.
+pub const DATABASE_LIFETIME: Duration = Duration::from_millis(1);
 
 /// How long the kernel may remember what a name stands for, or that it stands for nothing.
 pub fn name_lifetime(name: &OsStr) -> Duration {
@@ -33,8 +37,12 @@ pub fn name_lifetime(name: &OsStr) -> Duration {
 }
 
 /// The guard adds entries to directories, which changes their times.
-pub fn attribute_lifetime(attr: &FileAttr) -> Duration {
-    if attr.kind == FileType::Directory { Duration::from_secs(1) } else { LONG }
+pub fn attribute_lifetime(attr: &FileAttr, link: Option<&Link>) -> Duration {
+    match attr.kind {
+        FileType::Directory => Duration::from_secs(1),
+        _ if link.is_some_and(|link| link.1 == DATABASE) => DATABASE_LIFETIME,
+        _ => LONG,
+    }
 }
 
 /// A name that a lookup did not find, and that the guard may bring into being.

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use fuser::{FileHandle, INodeNo};
 use parking_lot::Mutex;
 
+use super::entries::DATABASE_LIFETIME;
 use super::{Passthrough, errno};
+use crate::chroma::names::DATABASE;
 use crate::guard::{IndexFile, OpenHandle, PalaceGuard};
 use crate::os::disk::path_of;
 use crate::os::file::Stat;
@@ -65,6 +67,7 @@ impl Passthrough {
         offset: u64,
         buffer: &mut [u8],
     ) -> io::Result<usize> {
+        self.mount.attachment.require_readable(id)?;
         let handle = self.handle(handle)?;
         if let Handle::Index(index) = &*handle {
             if index.file().is_none() && self.nodes.is_scratch(id) {
@@ -115,7 +118,7 @@ impl Passthrough {
                     && palace.has_sessions()
                 {
                     // A write to the log stays there although its commit has failed, so Chroma's must fail too.
-                    self.mount.attachment.require(palace)?;
+                    self.require_attached(id, palace, true)?;
                 }
                 file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset)?;
                 if let Handle::File { file, is_log: true, .. } = handle {
@@ -131,6 +134,22 @@ impl Passthrough {
         Ok(false)
     }
 
+    /// Fails a commit to this file once the mount is detached, and all later reads: see [`DATABASE_LIFETIME`].
+    /// Outside WAL mode the journal that stays behind does that.
+    fn require_attached(&self, id: INodeNo, palace: &PalaceGuard, is_log: bool) -> io::Result<()> {
+        let attachment = &self.mount.attachment;
+        let outcome = attachment.require(palace);
+        if outcome.is_err() && is_log {
+            let database = self.nodes.link_of(id).and_then(|(dir, _)| self.nodes.id_at(&(dir, DATABASE.into())));
+            attachment.cut_off.insert(id);
+            if database.is_some_and(|database| attachment.cut_off.insert(database)) {
+                // The kernel counts that lifetime in ticks of up to 10 ms.
+                std::thread::sleep(30 * DATABASE_LIFETIME);
+            }
+        }
+        outcome
+    }
+
     pub(super) fn release(&self, id: INodeNo, handle: FileHandle) {
         let handle = self.handles.remove(&handle);
         if let Some(Handle::File { file, .. }) = handle.as_ref().map(|(_, handle)| &**handle) {
@@ -139,14 +158,19 @@ impl Passthrough {
     }
 
     /// Returns the palace, if that has made a commit final.
-    pub(super) fn sync(&self, handle: FileHandle, data_only: bool) -> io::Result<Option<Arc<PalaceGuard>>> {
+    pub(super) fn sync(
+        &self,
+        id: INodeNo,
+        handle: FileHandle,
+        data_only: bool,
+    ) -> io::Result<Option<Arc<PalaceGuard>>> {
         let handle = self.handle(handle)?;
         let sync = || handle.file().map_or(Ok(()), if data_only { File::sync_data } else { File::sync_all });
         self.mount.guard.root.note_change();
         let Handle::File { commits: Some(Commits { palace, process, is_log }), .. } = &*handle else {
             return sync().map(|()| None);
         };
-        self.mount.attachment.require(palace)?;
+        self.require_attached(id, palace, *is_log)?;
         palace.committed(*process);
         // The guard reads the commit while the disk takes it.
         handle.file().into_iter().for_each(start_writing);
