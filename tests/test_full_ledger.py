@@ -59,6 +59,7 @@ def test_they_outlast_a_drop_and_forget_erases_them(rig):
     writer.call("drop")
     writer.close()
     until(lambda: any(".dropped" in path.name for path in rig.ledgers()), "the ledger to be set aside")
+    until(lambda: "only in the daemon's memory" in rig.problems(exit=None), "status to say so")
     assert "No space left" in rig.run("forget", "--id", "drawer_7", rig.palace, exit=2).stderr
     disk.free()
     assert versions(rig) == list(range(20))

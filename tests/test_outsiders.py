@@ -102,11 +102,13 @@ def test_a_writer_that_carries_on_after_a_lazy_unmount_is_refused_and_loses_noth
     rig.run("check", rig.palace)
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("before", ["nothing", "a checkpoint", "a hard link"])
 @pytest.mark.parametrize("end", ["lazy unmount", "daemon replaced"])
-def test_once_its_mount_is_gone_a_failed_writer_reads_nothing_so_it_acknowledges_nothing(rig, end, checkpointed):
+def test_once_its_mount_is_gone_a_failed_writer_reads_nothing_so_it_acknowledges_nothing(rig, end, before):
     writer = rig.seed(wal=True).mount().client().put(250, 260)
-    if checkpointed:
+    if before == "a hard link":
+        os.link(rig.palace / "chroma.sqlite3", rig.root / "backup.sqlite3")
+    if before != "nothing":
         rig.sql("PRAGMA wal_checkpoint(TRUNCATE)")
     writer.call("search", n=0)
     with (rig.palace / "chroma.sqlite3").open("rb", buffering=0) as database:
@@ -134,6 +136,16 @@ def test_once_its_mount_is_gone_a_failed_writer_reads_nothing_so_it_acknowledges
         assert rig.daemon.wait(60) == 0
         rig.mount()
     assert rig.live.keys() <= {n for n, _, is_right in rig.client().call("contents") if is_right}
+
+
+def test_an_open_database_can_be_read_after_it_was_renamed_from_beneath(rig, volume):
+    with (rig.seed().mount().palace / "chroma.sqlite3").open("rb", buffering=0) as database:
+        content = database.read()
+        (volume / "palace/chroma.sqlite3").rename(volume / "moved")
+        time.sleep(0.05)
+        assert os.pread(database.fileno(), len(content), 0) == content
+        (volume / "moved").rename(volume / "palace/chroma.sqlite3")
+    rig.verdict()
 
 
 def test_sql_that_is_under_way_at_a_lazy_unmount_does_not_wait_for_the_daemons_own_lock(rig):

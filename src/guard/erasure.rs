@@ -28,12 +28,17 @@ pub struct Eraser {
 }
 
 impl Eraser {
+    /// Erasing can make the room that a dropped collection's last rows wait for.
     pub fn run(&mut self, turn: &mut Turn<'_>, checker: &mut Checker) -> anyhow::Result<()> {
+        let erased = self.erase(turn, checker);
+        turn.palace.save_rows_first(Chains::Ended).and(erased)
+    }
+
+    fn erase(&mut self, turn: &mut Turn<'_>, checker: &mut Checker) -> anyhow::Result<()> {
         let (palace, root, name) = (turn.palace, &turn.palace.root, turn.context.name);
         if !palace.is_in_use() || palace.activity().clients.is_overwriting() || !checker.read_catalogue(turn)? {
             return Ok(());
         }
-        drop(palace.save_rows_first(Chains::Ended));
         let (live, collections) = (checker.retire_dropped(turn)?, checker.collections().to_vec());
         let store = root.store()?;
         let (time, grace) = (root.host.time(), root.options.grace.as_secs());

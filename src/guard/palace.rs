@@ -286,8 +286,14 @@ impl Palace {
     /// The same, before work after which the ledger can no longer take them. Fails if they must wait for room. A ledger
     /// that fails in any other way may need that work.
     pub(super) fn save_rows_first(&self, which: Chains) -> anyhow::Result<()> {
-        let Err(error) = self.recent_rows.lock().save(which, &|| self.home()) else { return Ok(()) };
-        self.log(None, "copy the latest changes", Verdict::Failed, format!("{error:#}"));
+        const ACTION: &str = "copy the latest changes";
+        let mut rows = self.recent_rows.lock();
+        let (saved, has_ended) = (rows.save(which, &|| self.home()), rows.has_ended());
+        drop(rows);
+        let problem = || "the ledger cannot take some versions, which are now only in the daemon's memory".into();
+        self.activity().problems.report(Problem::Background(ACTION), has_ended.then(problem));
+        let Err(error) = saved else { return Ok(()) };
+        self.log(None, ACTION, Verdict::Failed, format!("{error:#}"));
         if disk::is_full(&error) { Err(error) } else { Ok(()) }
     }
 

@@ -168,6 +168,10 @@ impl RecentRows {
         self.follower = Follower::default();
     }
 
+    pub fn has_ended(&self) -> bool {
+        !self.unsaved.is_empty()
+    }
+
     /// About how many bytes the ledger needs for a collection's rows.
     pub fn size(&self, collection: CollectionId) -> u64 {
         let chains = self.unsaved.iter().chain(self.chains.values());

@@ -14,7 +14,7 @@ use fuser::*;
 use nix::sys::stat::{Mode, SFlag, mkdirat, mknodat};
 
 use super::attributes::{Changes, drop_privileges};
-use super::entries::{LONG, Miss, attribute_lifetime, name_lifetime};
+use super::entries::{LONG, Miss, name_lifetime};
 use super::files::Handle;
 use super::nodes::Link;
 use super::opening::{Open, Opened, Target};
@@ -104,12 +104,8 @@ macro_rules! answer {
     };
 }
 
-fn entry(reply: ReplyEntry, link: &Link, outcome: Result<FileAttr, Errno>) {
-    answer!(reply, outcome, attr => reply.entry_with_ttls(&attribute_lifetime(&attr, Some(link)), &name_lifetime(&link.1), &attr, Generation(0)));
-}
-
-fn attributes(reply: ReplyAttr, link: Option<&Link>, outcome: Result<FileAttr, Errno>) {
-    answer!(reply, outcome, attr => reply.attr(&attribute_lifetime(&attr, link), &attr));
+fn entry(fs: &Passthrough, reply: ReplyEntry, link: &Link, outcome: Result<FileAttr, Errno>) {
+    answer!(reply, outcome, attr => reply.entry_with_ttls(&fs.lifetime(&attr), &name_lifetime(&link.1), &attr, Generation(0)));
 }
 
 /// A `size` of 0 asks for the length alone.
@@ -147,7 +143,7 @@ impl Filesystem for Adapter {
         self.run(miss.is_some(), move |fs| {
             let again = |miss: Miss| attempt(|| fs.make_good(thread, &link, miss));
             let found = miss.map_or(found, again);
-            entry(reply, &link, if missed(&found) { Ok(fs.no_entry) } else { found });
+            entry(fs, reply, &link, if missed(&found) { Ok(fs.no_entry) } else { found });
         });
         self.1.await_next();
     }
@@ -156,8 +152,8 @@ impl Filesystem for Adapter {
         self.0.nodes.forget(id, lookups);
     }
 
-    fn getattr(&self, _: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        attributes(reply, self.0.nodes.link_of(id).as_ref(), attempt(|| self.0.stat(id)));
+    fn getattr(&self, _: &Request, id: INodeNo, handle: Option<FileHandle>, reply: ReplyAttr) {
+        answer!(reply, attempt(|| self.0.stat_open(id, handle)), attr => reply.attr(&self.0.lifetime(&attr), &attr));
         self.1.await_next();
     }
 
@@ -174,9 +170,9 @@ impl Filesystem for Adapter {
         // Each checkpoint sets the database to the length that it has.
         let shortens = || !self.0.stat(id).is_ok_and(|attr| Some(attr.size) <= size);
         let truncated = truncated.filter(|link| handle.is_none() || (link.1 == DATABASE && shortens()));
-        let link = self.0.nodes.link_of(id);
-        self.alter(req, truncated.as_ref().as_slice(), move |fs| fs.change(id, handle, changes), move |outcome| {
-            attributes(reply, link.as_ref(), outcome);
+        let change = move |fs: &Passthrough| fs.change(id, handle, changes).map(|attr| (fs.lifetime(&attr), attr));
+        self.alter(req, truncated.as_ref().as_slice(), change, |outcome| {
+            answer!(reply, outcome, (lifetime, attr) => reply.attr(&lifetime, &attr));
         });
         self.1.await_next();
     }
@@ -190,24 +186,24 @@ impl Filesystem for Adapter {
     fn mknod(&self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, device: u32, owner: Owner, reply: ReplyEntry) {
         let (link, kind) = (link(parent, name), SFlag::from_bits_truncate(mode));
         let make = |dir: &File| mknodat(dir, link.1.as_os_str(), kind, Mode::from_bits_truncate(mode), device.into());
-        entry(reply, &link, attempt(|| self.0.make(&link, owner, make)));
+        entry(&self.0, reply, &link, attempt(|| self.0.make(&link, owner, make)));
     }
 
     fn mkdir(&self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, owner: Owner, reply: ReplyEntry) {
         let link = link(parent, name);
         let make = |dir: &File| mkdirat(dir, link.1.as_os_str(), Mode::from_bits_truncate(mode));
-        entry(reply, &link, attempt(|| self.0.make(&link, owner, make)));
+        entry(&self.0, reply, &link, attempt(|| self.0.make(&link, owner, make)));
     }
 
     fn symlink(&self, _: &Request, parent: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
         let link = link(parent, name);
         let make = |dir: &File| nix::unistd::symlinkat(target, dir, link.1.as_os_str());
-        entry(reply, &link, attempt(|| self.0.make(&link, owner, make)));
+        entry(&self.0, reply, &link, attempt(|| self.0.make(&link, owner, make)));
     }
 
     fn link(&self, _: &Request, id: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let link = link(parent, name);
-        entry(reply, &link, attempt(|| self.0.hard_link(id, &link)));
+        entry(&self.0, reply, &link, attempt(|| self.0.hard_link(id, &link)));
     }
 
     fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -254,13 +250,11 @@ impl Filesystem for Adapter {
         &self, req: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, flags: i32, _: bool, owner: Owner,
         reply: ReplyCreate,
     ) {
-        let link = link(parent, name);
-        let target = Target::New { link: link.clone(), mode, owner };
+        let (target, lifetime) = (Target::New { link: link(parent, name), mode, owner }, name_lifetime(name));
+        let fs = self.0.clone();
         self.open_with(Open { thread: req.pid(), target, flags, drop_privileges: false }, move |outcome| {
             let created = outcome.and_then(|opened| Ok((opened.attr.ok_or(Errno::EIO)?, opened)));
-            answer!(reply, created, (attr, opened) => reply.created_with_ttls(
-                &attribute_lifetime(&attr, Some(&link)), &name_lifetime(&link.1), &attr, Generation(0), opened.handle, opened.flags,
-            ));
+            answer!(reply, created, (attr, opened) => reply.created_with_ttls(&fs.lifetime(&attr), &lifetime, &attr, Generation(0), opened.handle, opened.flags));
         });
         self.1.await_next();
     }

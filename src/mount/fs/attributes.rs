@@ -3,16 +3,18 @@
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
-use fuser::{FileAttr, FileHandle, INodeNo, TimeOrNow};
+use fuser::{FileAttr, FileHandle, FileType, INodeNo, TimeOrNow};
 use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
+use super::entries::{DATABASE_LIFETIME, LONG};
 use super::files::Handle;
-use super::{Passthrough, file_attr};
-use crate::os::disk::path_of;
+use super::{Passthrough, errno, file_attr};
+use crate::chroma::names::DATABASE;
+use crate::os::disk::{self, path_of};
 use crate::os::file::Stat;
 
 #[derive(Clone, Copy)]
@@ -27,8 +29,26 @@ pub struct Changes {
 }
 
 impl Passthrough {
-    pub(super) fn stat(&self, id: INodeNo) -> io::Result<FileAttr> {
+    /// How long the kernel may remember them. The guard adds entries to directories, which changes their times.
+    pub(super) fn lifetime(&self, attr: &FileAttr) -> Duration {
+        match attr.kind {
+            FileType::Directory => Duration::from_secs(1),
+            _ if self.nodes.links_of(attr.ino).iter().any(|link| link.1 == DATABASE) => DATABASE_LIFETIME,
+            _ => LONG,
+        }
+    }
+
+    /// For a read, the kernel names the handle. That must need neither a name nor a free descriptor.
+    pub(super) fn stat_open(&self, id: INodeNo, handle: Option<FileHandle>) -> io::Result<FileAttr> {
         self.mount.attachment.require_readable(id)?;
+        match handle.and_then(|number| self.handle(number).ok()).as_deref() {
+            Some(Handle::File { file, .. }) => file_attr(id, &file.metadata()?),
+            // One of its names may be gone from under the mount. This has the kernel look up the caller's again.
+            _ => disk::if_found(self.stat(id))?.ok_or_else(|| errno(libc::ESTALE)),
+        }
+    }
+
+    pub(super) fn stat(&self, id: INodeNo) -> io::Result<FileAttr> {
         let attr = file_attr(id, &self.nodes.locate(id)?.metadata()?)?;
         Ok(if self.nodes.is_scratch(id) { FileAttr { nlink: 1, ..attr } } else { attr })
     }

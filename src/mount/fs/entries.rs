@@ -16,7 +16,7 @@ use super::nodes::{Link, blank, child};
 use super::private::is_alias;
 use super::{Guarded, Passthrough, file_attr, visible};
 use crate::chroma::SegmentId;
-use crate::chroma::names::{self, DATABASE, Directory, Part};
+use crate::chroma::names::{self, Directory, Part};
 use crate::guard::{End, PalaceGuard};
 use crate::mempalace::files::bears_on_data;
 use crate::mount::host;
@@ -34,15 +34,6 @@ pub const DATABASE_LIFETIME: Duration = Duration::from_millis(1);
 pub fn name_lifetime(name: &OsStr) -> Duration {
     let guard_changes_it = Part::named(name).is_some() || name.to_str().and_then(names::origin).is_some();
     if guard_changes_it || is_alias(name) { Duration::ZERO } else { LONG }
-}
-
-/// The guard adds entries to directories, which changes their times.
-pub fn attribute_lifetime(attr: &FileAttr, link: Option<&Link>) -> Duration {
-    match attr.kind {
-        FileType::Directory => Duration::from_secs(1),
-        _ if link.is_some_and(|link| link.1 == DATABASE) => DATABASE_LIFETIME,
-        _ => LONG,
-    }
 }
 
 /// A name that a lookup did not find, and that the guard may bring into being.
