@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import threading
 
@@ -97,6 +98,9 @@ class Directory(Store):
     def come_back(self):
         if self.watcher:
             self.watcher.join()
+            # Only the object that was under way can have landed on the mount point.
+            assert sum(path.is_file() for path in self.point.rglob("*")) <= 1, "more was written to the mount point"
+            shutil.rmtree(self.point / "copies", ignore_errors=True)
         assert not list(self.point.iterdir()), "the mount point was written to"
         subprocess.run(["mount", "--bind", self.disk, self.point], check=True)
 
