@@ -42,6 +42,7 @@ class Torture:
             for fault in self.faults.deal(count):
                 time.sleep(self.chance.uniform(0.1, 0.6))
                 self.writers.await_a_change()
+                assert self.rig.daemon.poll() is None, "the daemon has died by itself"
                 print(time.strftime("%T"), fault.__name__, file=self.rig.log, flush=True)
                 fault()
                 self.counts[fault.__name__] += 1

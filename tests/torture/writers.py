@@ -1,5 +1,6 @@
 """The Chroma processes. Each owns a range of drawers, and is started again whenever it fails."""
 
+import collections
 import contextlib
 import itertools
 import os
@@ -22,6 +23,7 @@ class Writers:
         self.rig, self.oracle, self.counts, self.stacks = rig, oracle, counts, stacks
         self.clients, self.over, self.numbers = {}, threading.Event(), itertools.count(1)
         self.workers, self.seen, self.is_legacy = [], 0, "legacy" in stacks
+        self.refusals = collections.deque(maxlen=40)
         # While it is held, no client opens the palace and none is closed.
         self.starting = threading.Lock()
 
@@ -42,13 +44,19 @@ class Writers:
 
     def await_a_change(self):
         """One that was acknowledged after the last wait, so that no fault falls on a palace that nobody can use."""
-        until(lambda: self.raise_failures() or self.counts["acknowledged changes"] > self.seen, "a write to succeed")
+        try:
+            until(lambda: self.raise_failures() or self.counts["acknowledged changes"] > self.seen, "a write")
+        except AssertionError:
+            print(*self.refusals, sep="\n")
+            for command in ("status", "check"):
+                print(self.rig.run(command, self.rig.palace, exit=None))
+            raise
         self.seen = self.counts["acknowledged changes"]
 
     def work(self, worker, chance):
         while not self.over.is_set():
             client = self.rig.client(self.stacks[worker], opened=False)
-            with contextlib.suppress(Refused), self.allowing_chroma_to_hang(client):
+            with self.allowing_chroma_to_fail(client):
                 with self.starting:
                     if self.rig.is_watched():
                         client.socket.settimeout(HUNG)
@@ -64,11 +72,14 @@ class Writers:
             time.sleep(0.05)
 
     @contextlib.contextmanager
-    def allowing_chroma_to_hang(self, client):
+    def allowing_chroma_to_fail(self, client):
         """Until a watcher has mended it, Chroma can load a torn graph and hang in it for good, as on bare disk."""
         try:
             yield
+        except Refused as error:
+            self.refusals.append(f"{time.strftime('%T')} {error}")
         except TimeoutError:
+            self.refusals.append(f"{time.strftime('%T')} it hangs")
             assert client.socket.gettimeout() == HUNG, "a client hangs under the mount"
             # One 0.6 that hangs has the others wait for its lock.
             if self.stacks.count("legacy") < 2:
