@@ -30,21 +30,6 @@ def io_of(pid, counter):
     return int(Path(f"/proc/{pid}/io").read_text().split(f"{counter}: ")[1].split()[0])
 
 
-def is_held_up(client):
-    """Whether strace has kept one of its threads stopped for a while."""
-
-    def stopped():
-        return {
-            task.name for task in Path(f"/proc/{client.pid}/task").iterdir() if ") t " in (task / "stat").read_text()
-        }
-
-    lasting = stopped()
-    for _ in range(10):
-        time.sleep(0.02)
-        lasting &= stopped()
-    return lasting
-
-
 @pytest.mark.parametrize("space", ["cosine", "l2"])
 def test_a_lone_writers_own_persists_are_published(rig, wal, space):
     rig.client(space=space).close()
@@ -138,7 +123,7 @@ def test_a_writer_stopped_in_mid_persist_holds_up_nobody(rig):
     sleeper = rig.client().put(250, 290).inject(segment / PICKLE, "delay_enter=60s:when=2")
     with ThreadPoolExecutor() as pool:
         persist = pool.submit(sleeper.put, 290, 300)
-        until(lambda: is_held_up(sleeper), "the writer to stall")
+        until(sleeper.is_held_up, "the writer to stall")
         rig.client().put(300, 600).close()
         assert not persist.done()
         sleeper.tracers[0].kill()
@@ -154,7 +139,7 @@ def test_a_load_sees_one_generation_while_others_are_published(rig, file, calls)
     reader = rig.client().inject(segment / file, "delay_enter=60s:when=1", calls)
     with ThreadPoolExecutor() as pool:
         search = pool.submit(reader.call, "search", n=7, k=200)
-        until(lambda: is_held_up(reader), "the load to stall")
+        until(reader.is_held_up, "the load to stall")
         rig.client().put(0, 200, version=1).put(250, 600).close()
         reader.tracers[0].kill()
         found = search.result()
@@ -167,7 +152,7 @@ def test_a_late_stub_wipes_nothing(rig):
     reader = rig.client().inject(rig.segment() / "header.bin", "delay_enter=60s:when=1", "openat")
     with ThreadPoolExecutor() as pool:
         search = pool.submit(reader.call, "search", n=7)
-        until(lambda: is_held_up(reader), "the reader to stall")
+        until(reader.is_held_up, "the reader to stall")
         writer.put(50, 250)
         published = files(rig.segment())
         reader.tracers[0].kill()
@@ -253,7 +238,7 @@ def test_a_persist_is_whole_though_the_kernel_lets_go_of_its_pages_halfway(rig):
     writer = rig.client().put(250, 290).inject(segment / "data_level0.bin", "delay_enter=60s:when=40")
     with ThreadPoolExecutor() as pool:
         persist = pool.submit(writer.put, 290, 300)
-        until(lambda: is_held_up(writer), "the writer to stall")
+        until(writer.is_held_up, "the writer to stall")
         writer.evict("data_level0.bin")
         writer.tracers[0].kill()
         persist.result()

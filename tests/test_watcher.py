@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,41 @@ def test_an_old_vector_that_a_stale_writer_puts_back_is_found(rig, is_seen):
     (seal,) = rig.palace.glob(".palacefs/seals/*.json")
     until(lambda: '"covered":300' in seal.read_text(), "the first persist to be verified")
     stale.put(100, 150, version=1)
+    replaced(rig, old)
+    rig.verdict()
+
+
+def test_a_persist_that_was_cut_short_is_found_beneath_a_slower_writers_whole_one(rig):
+    slow, other, old = rig.seed().watch().client(), rig.client(), rig.segment()
+    for client in (slow, other):
+        client.call("search", n=1)
+    slow.inject(old / "header.bin", "delay_enter=600s")
+    other.inject(old / "length.bin", "signal=KILL")
+    with ThreadPoolExecutor() as pool:
+        persist = pool.submit(slow.put, 250, 300)
+        try:
+            until(slow.is_held_up, "the slow writer to begin its persist")
+            until(lambda: stopped_with_no_lock(rig), "the watcher to hold no lock")
+            with pytest.raises(Refused):
+                other.delete(0, 100)
+        finally:
+            slow.tracers[0].kill()
+        persist.result()
+    for n in range(100):
+        del rig.live[n]
+    rig.daemon.send_signal(signal.SIGCONT)
+    replaced(rig, old)
+    rig.verdict()
+
+
+def test_so_is_one_that_has_left_only_a_neighbour_that_the_index_lacks(rig):
+    writer, old = rig.seed().watch().client(), rig.segment()
+    until(lambda: stopped_with_no_lock(rig), "the watcher to hold no lock")
+    writer.put(250, 300).close()
+    with (old / "data_level0.bin").open("r+b") as data:
+        data.seek(4)
+        data.write((300).to_bytes(4, "little"))
+    rig.daemon.send_signal(signal.SIGCONT)
     replaced(rig, old)
     rig.verdict()
 

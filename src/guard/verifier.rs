@@ -1,8 +1,9 @@
 //! Under a watcher: whether Chroma's own persist has added just the queue's rows to the index that was sealed.
 //!
-//! It reads the pickle, the links and the slots that should have changed, and not the other vectors. Whatever it cannot
-//! confirm gets a diagnosis.
+//! It reads the pickle, the whole graph and the slots that should have changed, and not the other vectors. Whatever it
+//! cannot confirm gets a diagnosis.
 
+use std::fs::File;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -12,7 +13,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use super::schedule::Task;
 use super::turn::Turn;
 use crate::chroma::catalogue::Collection;
-use crate::chroma::header::{Label, Slot, Tag};
+use crate::chroma::header::{Header, Label, Slot, Tag};
 use crate::chroma::index::{Files, Fingerprint, Health, check_neighbours, read_record};
 use crate::chroma::links::Links;
 use crate::chroma::names::Part;
@@ -21,6 +22,7 @@ use crate::chroma::queue::{self, Replayed};
 use crate::chroma::vector::{Stored, floats, to_bytes};
 use crate::chroma::{CollectionId, SeqId};
 use crate::heal::seal::Seal;
+use crate::os::file::FileAt;
 
 /// A queue that has grown by this many persisted rows is shortened without waiting for a pause.
 const MANY_ROWS: usize = 10_000;
@@ -157,5 +159,19 @@ fn advance(mut layout: Layout, files: &Files, collection: &Collection, changes: 
     for (drawer, known) in &layout.rewritten {
         ensure!(checksum(&read(layout.drawers[drawer].1)?.1) == *known, "it has an earlier vector again");
     }
+    check_graph(data, &header, &layout)?;
     Ok(Layout { files: files.fingerprint()?, slots: header.count, last_label: ids.last_label, ..layout })
+}
+
+/// Another writer's persist that was cut short can leave no trace but in old slots, and Chroma hangs or fails on those.
+fn check_graph(data: &File, header: &Header, layout: &Layout) -> anyhow::Result<()> {
+    let (geometry, mut is_in_use) = (header.geometry, vec![false; header.count as usize]);
+    layout.drawers.values().for_each(|(_, slot)| is_in_use[*slot as usize] = true);
+    let mut start = vec![0; geometry.vector_offset()];
+    for (slot, is_in_use) in (0..).zip(is_in_use) {
+        data.read_exact_at(&mut start, geometry.offset(slot))?;
+        check_neighbours(header, slot, &start)?;
+        ensure!(is_in_use != Tag::is_deleted(&start), "slot {slot} and the pickle differ about a deletion");
+    }
+    Ok(())
 }

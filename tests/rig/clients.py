@@ -94,9 +94,10 @@ class Client:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def is_held_up(self):
-        """By an injected delay. A tracer stops it at every call, but not for long."""
-        stat = Path(f"/proc/{self.pid}/stat")
-        return all(time.sleep(0.01) or ") t " in stat.read_text() for _ in range(30))
+        """Whether an injected delay holds one of its threads. A tracer stops them at every call, but not for long."""
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            stats = Path(f"/proc/{self.pid}/task").glob("*/stat")
+            return any(all(time.sleep(0.01) or ") t " in stat.read_text() for _ in range(30)) for stat in stats)
 
     def is_waiting_for_a_lock(self):
         """SQLite sleeps between attempts, and none of Chroma's other threads does."""
