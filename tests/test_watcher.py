@@ -146,6 +146,29 @@ def test_so_is_one_that_has_left_only_a_neighbour_that_the_index_lacks(rig):
     rig.verdict()
 
 
+def test_two_processes_that_gave_the_same_drawers_other_slots_are_found_out(rig):
+    rig.client().put(0, 2000, batch=1000).close()
+    slow, old = rig.watch().client(), rig.segment()
+    slow.call("search", n=1)
+    slow.inject(old / "header.bin", "delay_enter=600s")
+    with ThreadPoolExecutor() as pool:
+        persist = pool.submit(slow.put, 2000, 2100, batch=100)
+        try:
+            until(slow.is_held_up, "the slow writer to begin its persist")
+            until(lambda: stopped_with_no_lock(rig), "the watcher to hold no lock")
+            reader = rig.client()
+            reader.call("search", n=1)
+        finally:
+            slow.tracers[0].kill()
+        persist.result()
+    rig.daemon.send_signal(signal.SIGCONT)
+    (seal,) = rig.palace.glob(".palacefs/seals/*.json")
+    until(lambda: '"covered":2100' in seal.read_text(), "the first persist to be verified")
+    reader.put(2100, 2200, batch=100)
+    replaced(rig, old)
+    rig.verdict()
+
+
 DAMAGE = {name: spoil for name, (spoil, _) in (damage.SALVAGEABLE | damage.DESTRUCTIVE | damage.NUMBERING).items()}
 
 

@@ -34,7 +34,7 @@ impl Geometry {
         4 + 4 * self.capacity(0)
     }
 
-    fn label_offset(self) -> usize {
+    pub fn label_offset(self) -> usize {
         self.vector_offset() + 4 * self.dimension
     }
 
@@ -48,7 +48,7 @@ impl Geometry {
 
     pub fn tag(self, record: &[u8]) -> Tag {
         let label = record[self.label_offset()..].first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
-        Tag { label, deleted: Tag::is_deleted(record) }
+        Tag { label, deleted: record[2] & DELETED != 0 }
     }
 
     /// `None` if the record counts more neighbours than it has room for.
@@ -84,13 +84,6 @@ impl Geometry {
 pub struct Tag {
     pub label: Label,
     pub deleted: bool,
-}
-
-impl Tag {
-    /// Needs only the start of a record.
-    pub fn is_deleted(record: &[u8]) -> bool {
-        record[2] & DELETED != 0
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,4 +1,5 @@
-//! A segment directory as a whole, judged in two depths: [`Files::sniff`] reads a few bytes, [`Files::validate`] all.
+//! A segment directory as a whole, judged in three depths: [`Files::sniff`] reads a few bytes, [`Files::outline`] all but
+//! the vectors, and [`Files::validate`] all.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
@@ -192,7 +193,7 @@ impl Files {
     /// Reads every byte that Chroma would. `dimension` is the collection's, where it is known.
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn validate(&self, dimension: Option<usize>) -> io::Result<Health> {
-        let loaded = self.load(dimension);
+        let loaded = self.load(dimension, true);
         if let Some(failure) = self.failure() {
             return Err(io::Error::other(failure.to_owned()));
         }
@@ -206,23 +207,29 @@ impl Files {
         }
     }
 
-    fn load(&self, dimension: Option<usize>) -> anyhow::Result<Option<Index>> {
+    /// Has every check of [`Self::validate`], and does not show that the vectors can be read.
+    pub fn outline(&self, dimension: Option<usize>) -> anyhow::Result<Option<Index>> {
+        self.load(dimension, false)
+    }
+
+    fn load(&self, dimension: Option<usize>, with_vectors: bool) -> anyhow::Result<Option<Index>> {
         let (Some(header), Some(data)) = (self.sniff()?, self.get(Part::Data)) else { return Ok(None) };
         let found = header.geometry.dimension;
         require!(
             dimension.is_none_or(|known| known == found),
             "the index has {found} dimensions, unlike its collection"
         );
-        let (ids, tags) = rayon::join(|| IdMap::parse(self.stream(Part::Pickle)), || self.check_records(&header));
+        let records = || self.check_records(&header, with_vectors);
+        let (ids, tags) = rayon::join(|| IdMap::parse(self.stream(Part::Pickle)), records);
         let (ids, tags) = (ids?, tags?);
         let links = Links::parse(&header, self.stream(Part::Links))?;
         let norms = floats(&self.read(Part::Length, u64::from(header.count) * 4)?).collect();
         Ok(Some(Index { metadata: IndexMetadata::new(header, ids, tags, norms, links)?, data: data.clone() }))
     }
 
-    fn check_records(&self, header: &Header) -> anyhow::Result<Vec<Tag>> {
+    fn check_records(&self, header: &Header, with_vectors: bool) -> anyhow::Result<Vec<Tag>> {
         let (mut tags, mut isolated) = (Vec::new(), 0);
-        self.each_record(header.geometry, header.count, |slot, record| {
+        let check = |slot, record: &[u8]| {
             isolated += u32::from(check_neighbours(header, slot, record)? == 0);
             // A few slots can lose all their neighbours to deletions. More means that the lists were wiped.
             require!(
@@ -231,7 +238,12 @@ impl Files {
             );
             tags.push(header.geometry.tag(record));
             Ok(true)
-        })?;
+        };
+        if with_vectors {
+            self.each_record(header.geometry, header.count, check)?;
+        } else {
+            self.each_record_without_vector(header.geometry, header.count, check)?;
+        }
         require!(tags.len() == header.count as usize, "data_level0.bin ends at slot {}", tags.len());
         Ok(tags)
     }
@@ -255,6 +267,30 @@ impl Files {
                     return Ok(());
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// The same with zeros for each vector. One read takes a slot's label and the next slot's neighbours, which adjoin.
+    fn each_record_without_vector(
+        &self,
+        geometry: Geometry,
+        count: u32,
+        mut visit: impl FnMut(Slot, &[u8]) -> anyhow::Result<bool>,
+    ) -> anyhow::Result<()> {
+        let Some(data) = self.get(Part::Data).filter(|_| count > 0) else { return Ok(()) };
+        let (vector_at, label_at) = (geometry.vector_offset(), geometry.label_offset());
+        let (mut record, mut seam) = (read_record(data, geometry, 0)?, vec![0; size_of::<Label>() + vector_at]);
+        record[vector_at..label_at].fill(0);
+        for slot in 0..count {
+            let len = if slot + 1 < count { seam.len() } else { size_of::<Label>() };
+            data.read_exact_at(&mut seam[..len], geometry.offset(slot) + label_at as u64)?;
+            let (label, next) = seam.split_at(size_of::<Label>());
+            record[label_at..].copy_from_slice(label);
+            if !visit(slot, &record)? {
+                break;
+            }
+            record[..vector_at].copy_from_slice(next);
         }
         Ok(())
     }
@@ -336,7 +372,7 @@ impl IndexMetadata {
     }
 }
 
-/// An index that passed full validation.
+/// An index that passed every check.
 pub struct Index {
     pub metadata: IndexMetadata,
     pub data: Arc<File>,

@@ -1,9 +1,8 @@
 //! Under a watcher: whether Chroma's own persist has added just the queue's rows to the index that was sealed.
 //!
-//! It reads the pickle, the whole graph and the slots that should have changed, and not the other vectors. Whatever it
-//! cannot confirm gets a diagnosis.
+//! It reads all but the vectors that should not have changed: a second writer can leave its only trace in the neighbours
+//! or the label of any old slot. Whatever it cannot confirm gets a diagnosis.
 
-use std::fs::File;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -13,16 +12,12 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use super::schedule::Task;
 use super::turn::Turn;
 use crate::chroma::catalogue::Collection;
-use crate::chroma::header::{Header, Label, Slot, Tag};
-use crate::chroma::index::{Files, Fingerprint, Health, check_neighbours, read_record};
-use crate::chroma::links::Links;
-use crate::chroma::names::Part;
-use crate::chroma::pickle::IdMap;
+use crate::chroma::header::{Label, Slot, Tag};
+use crate::chroma::index::{Files, Fingerprint, Health, IndexMetadata, check_neighbours};
 use crate::chroma::queue::{self, Replayed};
-use crate::chroma::vector::{Stored, floats, to_bytes};
+use crate::chroma::vector::{Stored, to_bytes};
 use crate::chroma::{CollectionId, SeqId};
 use crate::heal::seal::Seal;
-use crate::os::file::FileAt;
 
 /// A queue that has grown by this many persisted rows is shortened without waiting for a pause.
 const MANY_ROWS: usize = 10_000;
@@ -116,25 +111,20 @@ impl Verifier {
 
 /// The layout of `files`, if they differ from the index of `layout` by exactly `changes`.
 fn advance(mut layout: Layout, files: &Files, collection: &Collection, changes: &Replayed) -> anyhow::Result<Layout> {
-    let (header, data) = files.sniff()?.zip(files.get(Part::Data)).context("the index is gone")?;
-    let (geometry, ids) = (header.geometry, IdMap::parse(files.stream(Part::Pickle))?);
-    ensure!(Some(geometry.dimension) == collection.dimension, "it has other dimensions");
-    ensure!(ids.dimensionality.is_none_or(|stated| stated == geometry.dimension as u64), "its pickle has others");
+    let index = files.outline(collection.dimension)?.context("the index is gone")?;
+    let IndexMetadata { header, ids, tags, .. } = &index.metadata;
     ensure!(header.count >= layout.slots && ids.last_label >= layout.last_label, "it has gone back");
-    ensure!(ids.last_label < u64::from(u32::MAX), "it has given out more labels than there are");
-    Links::parse(&header, files.stream(Part::Links))?;
-    let norms: Vec<_> = floats(&files.read(Part::Length, u64::from(header.count) * 4)?).collect();
     let read = |slot: Slot| {
-        let (record, norm) = (read_record(data, geometry, slot)?, *norms.get(slot as usize).context("it is short")?);
-        ensure!(check_neighbours(&header, slot, &record)? > 0 || header.count == 1, "slot {slot} has no neighbours");
-        anyhow::Ok((geometry.tag(&record), Stored { values: geometry.values(&record), norm }))
+        let is_linked = check_neighbours(header, slot, &index.record(slot)?)? > 0 || header.count == 1;
+        ensure!(is_linked, "slot {slot} has no neighbours");
+        anyhow::Ok((tags[slot as usize], index.stored(slot)?))
     };
 
     let mut added = FxHashMap::default();
     for slot in layout.slots..header.count {
         let (tag, _) = read(slot)?;
         ensure!((layout.last_label + 1..=ids.last_label).contains(&tag.label), "slot {slot} has no new label");
-        ensure!(added.insert(tag.label, (!tag.deleted).then_some(slot)).is_none(), "two slots have one label");
+        added.insert(tag.label, (!tag.deleted).then_some(slot));
     }
     for (id, vector) in changes {
         let (before, label) = (layout.drawers.remove(&key(id)), ids.labels.get(id).copied());
@@ -152,26 +142,14 @@ fn advance(mut layout: Layout, files: &Files, collection: &Collection, changes: 
         layout.rewritten.extend(kept.map(|_| (key(id), checksum(&stored))));
     }
     ensure!(added.values().all(Option::is_none), "it has a slot of no drawer");
-    let is_placed =
-        |(id, label): (&str, Label)| layout.drawers.get(&key(id)).is_some_and(|at| label == Label::from(at.0));
+    let is_placed = |(id, label): (&str, Label)| {
+        let is_at = |&(own, slot): &(u32, Slot)| label == Label::from(own) && label == tags[slot as usize].label;
+        layout.drawers.get(&key(id)).is_some_and(is_at)
+    };
     let is_same = ids.labels.len() == layout.drawers.len() && ids.labels.iter().all(|(id, at)| is_placed((id, *at)));
-    ensure!(is_same, "its pickle has other drawers");
+    ensure!(is_same, "it has other drawers, or has them in other slots");
     for (drawer, known) in &layout.rewritten {
         ensure!(checksum(&read(layout.drawers[drawer].1)?.1) == *known, "it has an earlier vector again");
     }
-    check_graph(data, &header, &layout)?;
     Ok(Layout { files: files.fingerprint()?, slots: header.count, last_label: ids.last_label, ..layout })
-}
-
-/// Another writer's persist that was cut short can leave no trace but in old slots, and Chroma hangs or fails on those.
-fn check_graph(data: &File, header: &Header, layout: &Layout) -> anyhow::Result<()> {
-    let (geometry, mut is_in_use) = (header.geometry, vec![false; header.count as usize]);
-    layout.drawers.values().for_each(|(_, slot)| is_in_use[*slot as usize] = true);
-    let mut start = vec![0; geometry.vector_offset()];
-    for (slot, is_in_use) in (0..).zip(is_in_use) {
-        data.read_exact_at(&mut start, geometry.offset(slot))?;
-        check_neighbours(header, slot, &start)?;
-        ensure!(is_in_use != Tag::is_deleted(&start), "slot {slot} and the pickle differ about a deletion");
-    }
-    Ok(())
 }
