@@ -82,6 +82,11 @@ def test_an_ordinary_persist_is_verified_without_reading_the_index(rig):
     (seal,) = rig.palace.glob(".palacefs/seals/*.json")
     until(lambda: '"covered":1020' in seal.read_text(), "the persist to be verified")
     assert bytes_read(rig) - before < size / 2
+    for start in (1020, 1040):
+        before, covered = bytes_read(rig), f'"covered":{start + 20}'
+        writer.put(start, start + 20, how="add")
+        until(lambda covered=covered: covered in seal.read_text(), "the next persist to be verified")
+        assert bytes_read(rig) - before < size / 2
 
 
 def test_a_stale_writer_is_mended_and_goes_on_with_the_new_index(rig, wal):
@@ -107,6 +112,27 @@ def test_an_old_vector_that_a_stale_writer_puts_back_is_found(rig, is_seen):
     (seal,) = rig.palace.glob(".palacefs/seals/*.json")
     until(lambda: '"covered":300' in seal.read_text(), "the first persist to be verified")
     stale.put(100, 150, version=1)
+    replaced(rig, old)
+    rig.verdict()
+
+
+@pytest.mark.parametrize("how", ["upsert", "add"])
+def test_so_is_the_other_vector_of_a_new_drawer_that_two_processes_wrote(rig, how):
+    rig.client().put(0, 300).close()
+    stale, other, old = rig.watch().client(), rig.client(), rig.segment()
+    for client in (stale, other):
+        client.call("search", n=1)
+    if how == "upsert":
+        stale.put(300, 301)
+        other.put(300, 301, version=1).retag(0, 99)
+    else:
+        other.put(300, 400, batch=1, how=how)
+    (seal,) = rig.palace.glob(".palacefs/seals/*.json")
+    until(lambda: f'"covered":{rig.watermark()}' in seal.read_text(), "the first persist to be verified")
+    if how == "upsert":
+        stale.put(301, 400, batch=99)
+    else:
+        stale.put(300, 400, version=1, batch=1, how=how)
     replaced(rig, old)
     rig.verdict()
 

@@ -14,7 +14,7 @@ use super::turn::Turn;
 use crate::chroma::catalogue::Collection;
 use crate::chroma::header::{Label, Slot, Tag};
 use crate::chroma::index::{Files, Fingerprint, Health, IndexMetadata, check_neighbours};
-use crate::chroma::queue::{self, Replayed};
+use crate::chroma::queue::{self, Change};
 use crate::chroma::vector::{Stored, to_bytes};
 use crate::chroma::{CollectionId, SeqId};
 use crate::heal::seal::Seal;
@@ -91,8 +91,8 @@ impl Verifier {
             return Ok(None);
         };
         let (persisted, waiting) = tail.changes.split_at(tail.changes.partition_point(|row| row.seq <= covered));
-        let changes = queue::replay_onto(persisted, seal.covered, &|id| layout.drawers.contains_key(&key(id)));
-        match advance(layout.clone(), &files, collection, &changes) {
+        let rows = &persisted[persisted.partition_point(|row| row.seq <= seal.covered)..];
+        match advance(layout.clone(), &files, collection, rows) {
             Ok(next) if turn.palace.fingerprint(collection.segment)? == next.files => *layout = next,
             outcome => {
                 tracing::debug!("a persist is not confirmed: {:?}", outcome.err().map(|error| error.to_string()));
@@ -109,8 +109,17 @@ impl Verifier {
     }
 }
 
-/// The layout of `files`, if they differ from the index of `layout` by exactly `changes`.
-fn advance(mut layout: Layout, files: &Files, collection: &Collection, changes: &Replayed) -> anyhow::Result<Layout> {
+/// The layout of `files`, if they differ from the index of `layout` by exactly `rows`.
+fn advance(mut layout: Layout, files: &Files, collection: &Collection, rows: &[Change]) -> anyhow::Result<Layout> {
+    let changes = queue::replay_onto(rows, SeqId(0), &|id| layout.drawers.contains_key(&key(id)));
+    // The process that wrote a vector which no longer counts can still persist it.
+    let mut vectors = FxHashMap::<u64, usize>::default();
+    for row in rows.iter().filter(|row| row.operation.vector().is_some()) {
+        let drawer = key(&row.id);
+        let is_ignored = !changes.contains_key(&row.id) && layout.drawers.contains_key(&drawer);
+        ensure!(!is_ignored || layout.rewritten.contains_key(&drawer), "{:?} was added again", row.id);
+        *vectors.entry(drawer).or_default() += 1;
+    }
     let index = files.outline(collection.dimension)?.context("the index is gone")?;
     let IndexMetadata { header, ids, tags, .. } = &index.metadata;
     ensure!(header.count >= layout.slots && ids.last_label >= layout.last_label, "it has gone back");
@@ -126,7 +135,7 @@ fn advance(mut layout: Layout, files: &Files, collection: &Collection, changes: 
         ensure!((layout.last_label + 1..=ids.last_label).contains(&tag.label), "slot {slot} has no new label");
         added.insert(tag.label, (!tag.deleted).then_some(slot));
     }
-    for (id, vector) in changes {
+    for (id, vector) in &changes {
         let (before, label) = (layout.drawers.remove(&key(id)), ids.labels.get(id).copied());
         let (kept, left) =
             if before.map(|(own, _)| Label::from(own)) == label { (before, None) } else { (None, before) };
@@ -139,7 +148,7 @@ fn advance(mut layout: Layout, files: &Files, collection: &Collection, changes: 
         ensure!(tag == Tag { label, deleted: false }, "slot {slot} is not that of {id:?}");
         ensure!(collection.parameters.space.holds(&stored, vector), "it has the wrong vector for {id:?}");
         layout.drawers.insert(key(id), (label as u32, slot));
-        layout.rewritten.extend(kept.map(|_| (key(id), checksum(&stored))));
+        layout.rewritten.extend((kept.is_some() || vectors[&key(id)] > 1).then(|| (key(id), checksum(&stored))));
     }
     ensure!(added.values().all(Option::is_none), "it has a slot of no drawer");
     let is_placed = |(id, label): (&str, Label)| {
