@@ -10,8 +10,8 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
-use super::entries::{DATABASE_LIFETIME, LONG};
-use super::files::Handle;
+use super::entries::LONG;
+use super::files::{DATABASE_LIFETIME, Handle};
 use super::{Passthrough, errno, file_attr};
 use crate::chroma::names::DATABASE;
 use crate::os::disk::{self, path_of};

@@ -25,10 +25,6 @@ use crate::os::file::Stat;
 
 /// Everything but segments changes only through the mount, where the kernel sees it.
 pub const LONG: Duration = Duration::from_secs(3600);
-/// After a failed commit Chroma 1.x takes its transaction for open, and can acknowledge later writes with no commit for as
-/// long as it can read. So the kernel must ask this often before it serves the database from its cache, and fails the
-/// read if the daemon has died.
-pub const DATABASE_LIFETIME: Duration = Duration::from_millis(1);
 
 /// How long the kernel may remember what a name stands for, or that it stands for nothing.
 pub fn name_lifetime(name: &OsStr) -> Duration {

@@ -5,17 +5,22 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fuser::{FileHandle, INodeNo};
 use parking_lot::Mutex;
 
-use super::entries::DATABASE_LIFETIME;
 use super::{Passthrough, errno};
 use crate::chroma::names::DATABASE;
 use crate::guard::{IndexFile, OpenHandle, PalaceGuard};
 use crate::os::disk::path_of;
 use crate::os::file::Stat;
 use crate::os::processes::Pid;
+
+/// After a failed commit Chroma 1.x takes its transaction for open, and can acknowledge later writes with no commit for as
+/// long as it can read. So the kernel must ask this often before it serves the database from its cache, and fails the
+/// read if the daemon has died.
+pub const DATABASE_LIFETIME: Duration = Duration::from_millis(1);
 
 pub enum Handle {
     File {
