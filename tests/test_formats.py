@@ -7,7 +7,6 @@ Snapshot `first` has drawers 0 to 249. Then 0 to 9 were updated and 10 to 19 del
 
 import os
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -22,8 +21,7 @@ SECOND = {n: int(n < 10) for n in FIRST if not 10 <= n < 20}
 
 
 def unpack(rig, format):
-    with tarfile.open(ARCHIVES / f"{format}.tar.xz") as packed:
-        packed.extractall(rig.root, filter="data")
+    shutil.unpack_archive(ARCHIVES / f"{format}.tar.xz", rig.root)
     if (rig.root / "ledger").exists():
         home = rig.home / ".local/share/palacefs" / blake3(os.fsencode(rig.palace)).hexdigest()[:32]
         home.parent.mkdir(parents=True)
@@ -82,8 +80,7 @@ def test_format_2_has_its_history_and_its_other_files(rig):
 
 @pytest.mark.parametrize("format", sorted(path.name.split(".")[0] for path in ARCHIVES.glob("replica/*.tar.xz")))
 def test_a_stored_replica_restores_and_its_settings_still_reach_it(rig, format):
-    with tarfile.open(ARCHIVES / f"replica/{format}.tar.xz") as packed:
-        packed.extractall(rig.home, filter="data")
+    shutil.unpack_archive(ARCHIVES / f"replica/{format}.tar.xz", rig.home)
     replica = rig.home / "replica"
     rig.run("restore", "--from", replica, rig.palace, env={"PALACEFS_PASSPHRASE": "a sample"})
     rig.audit(SECOND)
