@@ -1,6 +1,7 @@
 """What a watcher costs the programs beside it, and how soon it has a lost index back."""
 
 import contextlib
+import json
 import shutil
 import sqlite3
 import subprocess
@@ -58,9 +59,14 @@ def run(bench: Bench, count: int, rounds: int) -> None:
     )
     peaks = [usage.peak_bytes(chromas[place].process.pid) for place in PLACES]
     row("the writer's peak memory", megabytes(peaks[0]), *(f"{peak / peaks[0]:.2f}" for peak in peaks[1:]))
+    (seal,) = watched.glob(".palacefs/seals/*.json")
+    time.sleep(3)
+    covered = json.loads(seal.read_text())["covered"]
     with usage.reads(pid) as read:
         chromas["watched"].do("add", start=10**9, calls=10, size=100)
-        time.sleep(3)
+        # The tracing slows the watcher down.
+        while json.loads(seal.read_text())["covered"] == covered:
+            time.sleep(0.1)
     index = segment(watched)
     share = sum(count for path, count in read.items() if path.parent == index) / size_of(index)
     assert share, "there was no persist"
