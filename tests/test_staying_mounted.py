@@ -74,7 +74,8 @@ def test_the_fstab_helper_mounts_with_its_options(rig):
         [*helper, f"rw,nofail,noatime,relatime,no_heal,snapshot_keep=3,binary={BINARY}"], env=rig.env, check=True
     )
     assert rig.json("status")["heal"] is False
-    subprocess.run(["umount", rig.root], check=True)
+    # Unlike `palacefs unmount`, it does not cut the first snapshot short.
+    until(lambda: subprocess.run(["umount", rig.root]).returncode == 0, "the guard's own reading to end")
     rig.verdict()
 
 
