@@ -1,6 +1,7 @@
 """A watcher loses nothing, and mends the index by itself, while Chroma runs."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -41,6 +42,26 @@ def stopped_with_no_lock(rig):
     return is_free or rig.daemon.send_signal(signal.SIGCONT)
 
 
+def verified(rig, watermark):
+    (seal,) = rig.palace.glob(".palacefs/seals/*.json")
+    until(lambda: json.loads(seal.read_text())["covered"] == watermark, "the persist to be verified")
+
+
+@contextlib.contextmanager
+def beneath_a_slow_persist(rig, slow, start, end):
+    """The watcher is stopped meanwhile, and is left so."""
+    slow.inject(rig.segment() / "header.bin", "delay_enter=600s")
+    with ThreadPoolExecutor() as pool:
+        persist = pool.submit(slow.put, start, end, batch=end - start)
+        try:
+            until(slow.is_held_up, "the slow writer to begin its persist")
+            until(lambda: stopped_with_no_lock(rig), "the watcher to hold no lock")
+            yield
+        finally:
+            slow.tracers[0].kill()
+        persist.result()
+
+
 def bytes_read(rig):
     return int(Path(f"/proc/{rig.daemon.pid}/io").read_text().split()[1])
 
@@ -79,13 +100,12 @@ def test_an_ordinary_persist_is_verified_without_reading_the_index(rig):
     rig.watch()
     size, before = (rig.segment() / "data_level0.bin").stat().st_size, bytes_read(rig)
     writer.put(1000, 1010).put(0, 5, version=1).delete(10, 15)
-    (seal,) = rig.palace.glob(".palacefs/seals/*.json")
-    until(lambda: '"covered":1020' in seal.read_text(), "the persist to be verified")
+    verified(rig, 1020)
     assert bytes_read(rig) - before < size / 2
     for start in (1020, 1040):
-        before, covered = bytes_read(rig), f'"covered":{start + 20}'
+        before = bytes_read(rig)
         writer.put(start, start + 20, how="add")
-        until(lambda covered=covered: covered in seal.read_text(), "the next persist to be verified")
+        verified(rig, start + 20)
         assert bytes_read(rig) - before < size / 2
 
 
@@ -109,8 +129,7 @@ def test_an_old_vector_that_a_stale_writer_puts_back_is_found(rig, is_seen):
     steps = [rig.watch, lambda: rig.client().put(0, 50, version=1).close()]
     for step in steps if is_seen else reversed(steps):
         step()
-    (seal,) = rig.palace.glob(".palacefs/seals/*.json")
-    until(lambda: '"covered":300' in seal.read_text(), "the first persist to be verified")
+    verified(rig, 300)
     stale.put(100, 150, version=1)
     replaced(rig, old)
     rig.verdict()
@@ -127,8 +146,7 @@ def test_so_is_the_other_vector_of_a_new_drawer_that_two_processes_wrote(rig, ho
         other.put(300, 301, version=1).retag(0, 99)
     else:
         other.put(300, 400, batch=1, how=how)
-    (seal,) = rig.palace.glob(".palacefs/seals/*.json")
-    until(lambda: f'"covered":{rig.watermark()}' in seal.read_text(), "the first persist to be verified")
+    verified(rig, rig.watermark())
     if how == "upsert":
         stale.put(301, 400, batch=99)
     else:
@@ -141,18 +159,9 @@ def test_a_persist_that_was_cut_short_is_found_beneath_a_slower_writers_whole_on
     slow, other, old = rig.seed().watch().client(), rig.client(), rig.segment()
     for client in (slow, other):
         client.call("search", n=1)
-    slow.inject(old / "header.bin", "delay_enter=600s")
     other.inject(old / "length.bin", "signal=KILL")
-    with ThreadPoolExecutor() as pool:
-        persist = pool.submit(slow.put, 250, 300)
-        try:
-            until(slow.is_held_up, "the slow writer to begin its persist")
-            until(lambda: stopped_with_no_lock(rig), "the watcher to hold no lock")
-            with pytest.raises(Refused):
-                other.delete(0, 100)
-        finally:
-            slow.tracers[0].kill()
-        persist.result()
+    with beneath_a_slow_persist(rig, slow, 250, 300), pytest.raises(Refused):
+        other.delete(0, 100)
     for n in range(100):
         del rig.live[n]
     rig.daemon.send_signal(signal.SIGCONT)
@@ -176,20 +185,11 @@ def test_two_processes_that_gave_the_same_drawers_other_slots_are_found_out(rig)
     rig.client().put(0, 2000, batch=1000).close()
     slow, old = rig.watch().client(), rig.segment()
     slow.call("search", n=1)
-    slow.inject(old / "header.bin", "delay_enter=600s")
-    with ThreadPoolExecutor() as pool:
-        persist = pool.submit(slow.put, 2000, 2100, batch=100)
-        try:
-            until(slow.is_held_up, "the slow writer to begin its persist")
-            until(lambda: stopped_with_no_lock(rig), "the watcher to hold no lock")
-            reader = rig.client()
-            reader.call("search", n=1)
-        finally:
-            slow.tracers[0].kill()
-        persist.result()
+    with beneath_a_slow_persist(rig, slow, 2000, 2100):
+        reader = rig.client()
+        reader.call("search", n=1)
     rig.daemon.send_signal(signal.SIGCONT)
-    (seal,) = rig.palace.glob(".palacefs/seals/*.json")
-    until(lambda: '"covered":2100' in seal.read_text(), "the first persist to be verified")
+    verified(rig, 2100)
     reader.put(2100, 2200, batch=100)
     replaced(rig, old)
     rig.verdict()

@@ -95,12 +95,16 @@ class Directory(Store):
     def go_away(self):
         subprocess.run(["umount", "-l", self.point], check=True)
 
+    def clear_mount_point(self):
+        """Only the object that was under way can have landed there."""
+        landed = [path for path in self.point.rglob("*") if path.is_file()]
+        assert len(landed) <= 1, landed
+        shutil.rmtree(self.point / "copies", ignore_errors=True)
+
     def come_back(self):
         if self.watcher:
             self.watcher.join()
-            # Only the object that was under way can have landed on the mount point.
-            assert sum(path.is_file() for path in self.point.rglob("*")) <= 1, "more was written to the mount point"
-            shutil.rmtree(self.point / "copies", ignore_errors=True)
+            self.clear_mount_point()
         assert not list(self.point.iterdir()), "the mount point was written to"
         subprocess.run(["mount", "--bind", self.disk, self.point], check=True)
 

@@ -1,7 +1,6 @@
 """The faults. Each returns with a guard running."""
 
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -104,8 +103,7 @@ class Faults:
     def move_replica(self):
         """Unplugs its disk, or plugs it in again."""
         if self.is_replica_away:
-            # The object that was under way can have landed on the mount point.
-            shutil.rmtree(self.store.point / "copies", ignore_errors=True)
+            self.store.clear_mount_point()
             self.store.come_back()
         else:
             self.store.go_away()
