@@ -155,6 +155,37 @@ def test_so_is_the_other_vector_of_a_new_drawer_that_two_processes_wrote(rig, ho
     rig.verdict()
 
 
+def test_so_is_an_old_vector_whose_change_lies_far_back(rig):
+    rig.client().put(0, 300).close()
+    stale, old = rig.client(), rig.segment()
+    stale.call("search", n=1)
+    rig.client().put(0, 50, version=1).retag(100, 250).close()
+    rig.watch()
+    stale.put(300, 400, batch=100)
+    replaced(rig, old)
+    rig.verdict()
+
+
+@pytest.mark.parametrize("file", [PICKLE, "link_lists.bin"])
+def test_so_are_the_vectors_that_a_killed_stale_writer_left_in_other_drawers_slots(rig, file):
+    rig.client().put(0, 3000, batch=500).close()
+    stale, other, old = rig.watch().client(), rig.client(), rig.segment()
+    for client in (stale, other):
+        client.call("search", n=1)
+    other.put(3000, 3100, batch=1)
+    verified(rig, 3100)
+    stale.put(3100, 3199, batch=1)
+    until(lambda: stopped_with_no_lock(rig), "the watcher to hold no lock")
+    stale.inject(old / file, "signal=KILL:when=1", calls="openat,write,writev,pwrite64")
+    with pytest.raises(Refused):
+        stale.put(3199, 3200)
+    rig.live[3199] = 0
+    other.put(3200, 3201)
+    rig.daemon.send_signal(signal.SIGCONT)
+    replaced(rig, old)
+    rig.verdict()
+
+
 def test_a_persist_that_was_cut_short_is_found_beneath_a_slower_writers_whole_one(rig):
     slow, other, old = rig.seed().watch().client(), rig.client(), rig.segment()
     for client in (slow, other):

@@ -1,5 +1,7 @@
 //! A segment directory as a whole, judged in three depths: [`Files::sniff`] reads a few bytes, [`Files::outline`] all but
-//! the vectors, and [`Files::validate`] all.
+//! the bulk of the vectors, and [`Files::validate`] all.
+
+pub mod outline;
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
@@ -20,6 +22,9 @@ use crate::os::file::{FileAt, Stat};
 use crate::os::window::Window;
 
 const READ_CHUNK: usize = 1 << 18;
+
+/// Is given each slot's record in turn, until it returns false.
+type Visit<'a> = &'a mut dyn FnMut(Slot, &[u8]) -> anyhow::Result<bool>;
 
 /// Tells whether a segment's files changed. All stubs have the same one, since Chroma rewrites them on every load.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -193,7 +198,7 @@ impl Files {
     /// Reads every byte that Chroma would. `dimension` is the collection's, where it is known.
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn validate(&self, dimension: Option<usize>) -> io::Result<Health> {
-        let loaded = self.load(dimension, true);
+        let loaded = self.load(dimension, |header, check| self.each_record(header.geometry, header.count, check));
         if let Some(failure) = self.failure() {
             return Err(io::Error::other(failure.to_owned()));
         }
@@ -207,45 +212,23 @@ impl Files {
         }
     }
 
-    /// Has every check of [`Self::validate`], and does not show that the vectors can be read.
-    pub fn outline(&self, dimension: Option<usize>) -> anyhow::Result<Option<Index>> {
-        self.load(dimension, false)
-    }
-
-    fn load(&self, dimension: Option<usize>, with_vectors: bool) -> anyhow::Result<Option<Index>> {
+    fn load(
+        &self,
+        dimension: Option<usize>,
+        read_records: impl FnOnce(&Header, Visit<'_>) -> anyhow::Result<()> + Send,
+    ) -> anyhow::Result<Option<Index>> {
         let (Some(header), Some(data)) = (self.sniff()?, self.get(Part::Data)) else { return Ok(None) };
         let found = header.geometry.dimension;
         require!(
             dimension.is_none_or(|known| known == found),
             "the index has {found} dimensions, unlike its collection"
         );
-        let records = || self.check_records(&header, with_vectors);
+        let records = || check_records(&header, read_records);
         let (ids, tags) = rayon::join(|| IdMap::parse(self.stream(Part::Pickle)), records);
         let (ids, tags) = (ids?, tags?);
         let links = Links::parse(&header, self.stream(Part::Links))?;
         let norms = floats(&self.read(Part::Length, u64::from(header.count) * 4)?).collect();
         Ok(Some(Index { metadata: IndexMetadata::new(header, ids, tags, norms, links)?, data: data.clone() }))
-    }
-
-    fn check_records(&self, header: &Header, with_vectors: bool) -> anyhow::Result<Vec<Tag>> {
-        let (mut tags, mut isolated) = (Vec::new(), 0);
-        let check = |slot, record: &[u8]| {
-            isolated += u32::from(check_neighbours(header, slot, record)? == 0);
-            // A few slots can lose all their neighbours to deletions. More means that the lists were wiped.
-            require!(
-                isolated <= 8 + header.count / 100,
-                "{isolated} or more slots have no neighbours, so no search finds them"
-            );
-            tags.push(header.geometry.tag(record));
-            Ok(true)
-        };
-        if with_vectors {
-            self.each_record(header.geometry, header.count, check)?;
-        } else {
-            self.each_record_without_vector(header.geometry, header.count, check)?;
-        }
-        require!(tags.len() == header.count as usize, "data_level0.bin ends at slot {}", tags.len());
-        Ok(tags)
     }
 
     /// Calls `visit` on up to `count` whole records, until it returns false.
@@ -270,30 +253,25 @@ impl Files {
         }
         Ok(())
     }
+}
 
-    /// The same with zeros for each vector. One read takes a slot's label and the next slot's neighbours, which adjoin.
-    fn each_record_without_vector(
-        &self,
-        geometry: Geometry,
-        count: u32,
-        mut visit: impl FnMut(Slot, &[u8]) -> anyhow::Result<bool>,
-    ) -> anyhow::Result<()> {
-        let Some(data) = self.get(Part::Data).filter(|_| count > 0) else { return Ok(()) };
-        let (vector_at, label_at) = (geometry.vector_offset(), geometry.label_offset());
-        let (mut record, mut seam) = (read_record(data, geometry, 0)?, vec![0; size_of::<Label>() + vector_at]);
-        record[vector_at..label_at].fill(0);
-        for slot in 0..count {
-            let len = if slot + 1 < count { seam.len() } else { size_of::<Label>() };
-            data.read_exact_at(&mut seam[..len], geometry.offset(slot) + label_at as u64)?;
-            let (label, next) = seam.split_at(size_of::<Label>());
-            record[label_at..].copy_from_slice(label);
-            if !visit(slot, &record)? {
-                break;
-            }
-            record[..vector_at].copy_from_slice(next);
-        }
-        Ok(())
-    }
+fn check_records(
+    header: &Header,
+    read_records: impl FnOnce(&Header, Visit<'_>) -> anyhow::Result<()>,
+) -> anyhow::Result<Vec<Tag>> {
+    let (mut tags, mut isolated) = (Vec::new(), 0);
+    read_records(header, &mut |slot, record| {
+        isolated += u32::from(check_neighbours(header, slot, record)? == 0);
+        // A few slots can lose all their neighbours to deletions. More means that the lists were wiped.
+        require!(
+            isolated <= 8 + header.count / 100,
+            "{isolated} or more slots have no neighbours, so no search finds them"
+        );
+        tags.push(header.geometry.tag(record));
+        Ok(true)
+    })?;
+    require!(tags.len() == header.count as usize, "data_level0.bin ends at slot {}", tags.len());
+    Ok(tags)
 }
 
 /// Checks a record's neighbours on level 0, and counts them.
@@ -368,7 +346,11 @@ impl IndexMetadata {
     }
 
     pub fn slot(&self, id: &str) -> Option<Slot> {
-        self.slots.get(self.ids.labels.get(id)?).copied()
+        self.slot_with(*self.ids.labels.get(id)?)
+    }
+
+    pub fn slot_with(&self, label: Label) -> Option<Slot> {
+        self.slots.get(&label).copied()
     }
 }
 

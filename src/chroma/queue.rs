@@ -303,13 +303,6 @@ pub fn count_among(db: &mut dyn Database, collection: &Collection, ids: &[Drawer
     Ok(number(&db.select(Mode::Inspect, sql, &[collection.metadata_segment.into(), json(ids)])?))
 }
 
-/// The `count` drawers that were changed last.
-pub fn last_changed(db: &mut dyn Database, collection: &Collection, count: u64) -> Result<Vec<DrawerId>, Error> {
-    let sql = "SELECT embedding_id FROM embeddings NOT INDEXED WHERE segment_id = ? ORDER BY seq_id DESC LIMIT ?";
-    let rows = db.select(Mode::Read, sql, &[collection.metadata_segment.into(), count.cast_signed().into()])?;
-    Ok(rows.iter().filter_map(|row| Some(row[0].text()?.into())).collect())
-}
-
 pub fn every_nth(db: &mut dyn Database, mode: Mode, collection: &Collection, n: u64) -> Result<Vec<DrawerId>, Error> {
     let sql = "SELECT id FROM (SELECT embedding_id AS id, row_number() OVER () AS n FROM embeddings WHERE segment_id = ?) WHERE n % ? = 0";
     let rows = db.select(mode, sql, &[collection.metadata_segment.into(), n.cast_signed().into()])?;

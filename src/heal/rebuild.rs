@@ -180,7 +180,10 @@ impl std::fmt::Display for Rebuilt {
             "made it again from the ledger, with {drawers} drawers and {salvaged} newer changes from the damaged file, which is kept as {kept}"
         )?;
         if let Some(time) = unchecked_since.and_then(|time| jiff::Timestamp::from_second(time.cast_signed()).ok()) {
-            write!(f, "; if anything was written after {time} while no guard ran, it could not be read")?;
+            write!(
+                f,
+                "; if anything was written after {time} while no guard ran, it could not be read, and that file may be its only copy"
+            )?;
         }
         gaps.iter().try_for_each(|gap| write!(f, "; {gap}"))
     }
