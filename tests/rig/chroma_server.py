@@ -128,8 +128,8 @@ class Client:
             rows.append([n, version, bool(right) and text in (None, f"memory {n} version {version}")])
         return rows
 
-    def records(self):
-        got = self.col.get(include=["documents", "metadatas"])
+    def records(self, ns=None):
+        got = self.col.get(ids=ns and [f"drawer_{n}" for n in ns], include=["documents", "metadatas"])
         return list(zip(got["ids"], got["documents"], got["metadatas"], strict=True))
 
     def _fetch(self, ids, into):

@@ -14,7 +14,7 @@ import time
 from rig import until
 from rig.disks import FragileDisk
 
-from .faults import Faults
+from .faults import MISSED, Faults
 from .oracle import Change, Oracle
 from .writers import Writers
 
@@ -44,14 +44,14 @@ class Torture:
                 self.writers.await_a_change()
                 assert self.rig.daemon.poll() is None, "the daemon has died by itself"
                 print(time.strftime("%T"), fault.__name__, file=self.rig.log, flush=True)
-                fault()
-                self.counts[fault.__name__] += 1
+                self.counts["faults that missed" if fault() is MISSED else fault.__name__] += 1
             # The last daemon gets its share of dead clients too, which is where descriptors would leak.
             for _ in range(8):
                 time.sleep(0.2)
                 self.faults.kill_client()
         self.faults.end()
         self.judge()
+        self.counts["acknowledged changes"] = self.oracle.count_steps()
         return dict(self.counts)
 
     def descriptors(self):

@@ -1,6 +1,5 @@
 """The faults. Each returns with a guard running."""
 
-import os
 import signal
 import subprocess
 import time
@@ -22,6 +21,8 @@ DECK = {
     "unmount_lazily": 2,
     "move_clock": 2,
 }
+# What a fault returns if it came to nothing.
+MISSED = object()
 
 
 class Faults:
@@ -69,13 +70,15 @@ class Faults:
     def fail_reads(self):
         """For half a second, some of the daemon's reads from files fail."""
         fault = f"inject=pread64:error=EIO:when={self.chance.randint(1, 20)}+{self.chance.randint(1, 20)}"
-        command = ["strace", "-f", "-o", os.devnull, "-e", "trace=pread64", "-e", fault, "-p", str(self.rig.daemon.pid)]
+        trace = self.rig.home / "reads"
+        command = ["strace", "-f", "-o", trace, "-e", "trace=pread64", "-e", fault, "-p", str(self.rig.daemon.pid)]
         tracer = self.rig.spawn(*command, stderr=subprocess.PIPE)
         assert b"attached" in tracer.stderr.readline()
         time.sleep(0.5)
         # Asked to end, it can wait for good for a thread that is starting a process.
         tracer.kill()
         tracer.communicate()
+        return None if b"(INJECTED)" in trace.read_bytes() else MISSED
 
     def cut_power(self):
         with self.writers.starting:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from rig.history import changes
 
+REDO_TIME = 45
+
 
 class State(NamedTuple):
     version: int
@@ -45,6 +47,10 @@ def number(name):
     return int(name.removeprefix("drawer_"))
 
 
+def states(client, ns=None):
+    return {number(name): state_of(number(name), *rest) for name, *rest in client.call("records", ns=ns)}
+
+
 class Oracle:
     def __init__(self):
         self.possible = collections.defaultdict(lambda: {None})
@@ -69,6 +75,9 @@ class Oracle:
             if not before[n] & after[n]:
                 self.steps[n].append(after[n])
 
+    def count_steps(self):
+        return sum(map(len, self.steps.values()))
+
     def was_asked_for(self, n, state):
         is_written = Change("write", state.version) in self.asked[n]
         return is_written and state.room in {None} | {one.room for one in self.asked[n] if one.action == "retag"}
@@ -79,10 +88,22 @@ class Oracle:
             state and state._replace(room=None) in expected and self.was_asked_for(n, state)
         )
 
+    def judge_before_a_change(self, rig, client, ns):
+        """Afterwards only the history could show that the last change was lost. A guard may still be redoing it."""
+
+        def misfits():
+            found = states(client, ns)
+            return [n for n in ns if not self.fits(n, found.get(n), self.possible[n])]
+
+        deadline = time.monotonic() + REDO_TIME
+        while wrong := misfits():
+            assert time.monotonic() < deadline, self.describe(rig, wrong[0])
+            time.sleep(0.1)
+
     def judge_drawers(self, rig):
         """The first palace that is judged settles which of its possible states each drawer has."""
         with contextlib.closing(rig.client()) as client:
-            found = {number(name): state_of(number(name), *rest) for name, *rest in client.call("records")}
+            found = states(client)
         for n in found.keys() | self.possible.keys():
             assert self.fits(n, found.get(n), self.possible[n]), self.describe(rig, n)
             self.possible[n] = {found.get(n)}

@@ -22,7 +22,7 @@ class Writers:
     def __init__(self, rig, oracle, counts, stacks):
         self.rig, self.oracle, self.counts, self.stacks = rig, oracle, counts, stacks
         self.clients, self.over, self.numbers = {}, threading.Event(), itertools.count(1)
-        self.workers, self.seen, self.is_legacy = [], 0, "legacy" in stacks
+        self.workers, self.answers, self.seen, self.is_legacy = [], 0, 0, "legacy" in stacks
         self.refusals = collections.deque(maxlen=40)
         # While it is held, no client opens the palace and none is closed.
         self.starting = threading.Lock()
@@ -45,13 +45,13 @@ class Writers:
     def await_a_change(self):
         """One that was acknowledged after the last wait, so that no fault falls on a palace that nobody can use."""
         try:
-            until(lambda: self.raise_failures() or self.counts["acknowledged changes"] > self.seen, "a write")
+            until(lambda: self.raise_failures() or self.answers > self.seen, "a write")
         except AssertionError:
             print(*self.refusals, sep="\n")
             for command in ("status", "check"):
                 print(self.rig.run(command, self.rig.palace, exit=None))
             raise
-        self.seen = self.counts["acknowledged changes"]
+        self.seen = self.answers
 
     def work(self, worker, chance):
         while not self.over.is_set():
@@ -95,6 +95,7 @@ class Writers:
         if action == "search":
             client.call("search", n=ns[0])
             return
+        self.oracle.judge_before_a_change(self.rig, client, ns)
         change = Change(action, next(self.numbers))
         details = {"write": {"how": "upsert", "version": change.number}, "retag": {"room": change.room}, "delete": {}}
         with self.oracle.asking(change, ns):
@@ -102,7 +103,7 @@ class Writers:
             if self.is_legacy:
                 # Its one commit is the removal of a journal, which a power cut takes back, as on bare disk.
                 client.call("sync_directory", path=str(self.rig.palace))
-        self.counts["acknowledged changes"] += len(ns)
+        self.answers += 1
 
     @contextlib.contextmanager
     def one(self, chance):
