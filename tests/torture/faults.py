@@ -68,17 +68,20 @@ class Faults:
         self.disk.free()
 
     def fail_reads(self):
-        """For half a second, some of the daemon's reads from files fail."""
+        """For half a second, or for longer if none has yet, some of the daemon's reads from files fail."""
         fault = f"inject=pread64:error=EIO:when={self.chance.randint(1, 20)}+{self.chance.randint(1, 20)}"
         trace = self.rig.home / "reads"
         command = ["strace", "-f", "-o", trace, "-e", "trace=pread64", "-e", fault, "-p", str(self.rig.daemon.pid)]
         tracer = self.rig.spawn(*command, stderr=subprocess.PIPE)
         assert b"attached" in tracer.stderr.readline()
-        time.sleep(0.5)
+        for _ in range(6):
+            time.sleep(0.5)
+            if has_failed := b"(INJECTED)" in trace.read_bytes():
+                break
         # Asked to end, it can wait for good for a thread that is starting a process.
         tracer.kill()
         tracer.communicate()
-        return None if b"(INJECTED)" in trace.read_bytes() else MISSED
+        return None if has_failed else MISSED
 
     def cut_power(self):
         with self.writers.starting:
