@@ -234,6 +234,8 @@ def test_a_guard_that_could_not_read_the_settings_tries_again_by_itself(rig, sto
     whole = settings.read_bytes()
     settings.write_text("{")
     rig.client().put(250, 255)
+    # A replica is up to date with the ledger, which may itself be a second behind.
+    rig.run("history", rig.palace)
     until(lambda: any("is damaged" in entry["reason"] for entry in rig.entries("failed")), "the failure")
     settings.write_bytes(whole)
     until(lambda: store.lag()["up_to_date"], "the replica to catch up")
