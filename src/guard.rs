@@ -36,6 +36,7 @@ mod root;
 mod schedule;
 mod seals;
 mod segments;
+mod sole_copies;
 mod sparse;
 mod stage;
 mod status;

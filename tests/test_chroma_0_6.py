@@ -165,6 +165,44 @@ def test_a_commit_that_is_rolled_back_leaves_no_history_and_no_vector(rig):
     assert [action for action, _ in story(rig, 5)] == ["added", "changed"]
 
 
+def delete_past_a_read_error(rig):
+    """It acknowledges the deletion all the same."""
+    for nth_read in range(40, 0, -1):
+        writer = rig.client("legacy")
+        writer.call("search", n=0)
+        writer.inject(rig.palace / "chroma.sqlite3", f"error=EIO:when={nth_read}", "pread64")
+        with contextlib.suppress(Refused):
+            writer.call("delete", ns=list(range(30)))
+            if writer.call("swallowed_sqlite_errors"):
+                return writer
+            writer.tracers[0].kill()
+            writer.put(0, 30)
+        writer.close()
+    pytest.fail("it swallowed no error")
+
+
+def write_without_committing(rig):
+    writer = rig.client("legacy")
+    writer.call("search", n=0)
+    is_wal = rig.sql("PRAGMA journal_mode") == [("wal",)]
+    writer.inject(rig.palace / ("chroma.sqlite3-wal" if is_wal else "chroma.sqlite3"), "error=ENOSPC:when=1")
+    with pytest.raises(Refused):
+        writer.put(0, 30, version=1)
+    return writer
+
+
+@pytest.mark.parametrize("roll_back", [delete_past_a_read_error, write_without_committing])
+def test_a_writer_that_carries_on_after_a_rollback_loses_no_vector(rig, wal, roll_back):
+    start(rig, wal, sync=25).client("legacy").put(0, 400).close()
+    writer = roll_back(rig)
+    writer.tracers[0].kill()
+    rig.audit(stack="legacy")
+    # Five of these overwrite, so that the index has a vector for some of those whose rows are purged too early.
+    writer.put(400, 420, batch=10).put(395, 400, version=2).put(420, 475, batch=5)
+    assert story(rig, 5)[-1] == ("added", "memory 5 version 0")
+    verdict(rig)
+
+
 def test_a_number_that_was_taken_back_and_given_again_does_not_bring_its_first_vector(rig):
     start(rig).client("legacy").put(0, 300, batch=100).close()
     rig.unmount()

@@ -14,7 +14,7 @@ use super::host::Worker;
 use super::publisher::Live;
 use super::stage::{Base, Session, Stage};
 use super::turn::Turn;
-use super::validation;
+use super::{sole_copies, validation};
 use crate::chroma::catalogue::{self, Collection};
 use crate::chroma::index::Index;
 use crate::chroma::pickle::IdMap;
@@ -141,6 +141,9 @@ fn merge(
             _ => anyhow::bail!("the vector of {id:?} was not written whole"),
         };
     }
+    // After a rollback its process counts on from numbers that are given again. Its watermark is then too high, and it
+    // purges rows before it has saved their vectors.
+    sole_copies::save(turn, &collection, stage, ids, base, &edits)?;
     let count = edits.len();
     checker.publisher.catch_up(turn, &collection, live, edits, tail.marks.top).map(|_| count)
 }

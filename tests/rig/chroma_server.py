@@ -7,9 +7,11 @@ Drawer n at a given version always has the same text and vector, so any process 
 import contextlib
 import importlib
 import json
+import logging
 import os
 import signal
 import socket
+import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +24,10 @@ LAZY = """api.rust api.segment db.impl.sqlite execution.executor.local segment.i
 for module in LAZY.split():
     with contextlib.suppress(ImportError):
         importlib.import_module(f"chromadb.{module}")
+
+# 0.6 only logs an error that comes while it applies a row, and acknowledges the call.
+SWALLOWED = []
+logging.getLogger("chromadb.db.mixins.embeddings_queue").addFilter(lambda _: SWALLOWED.append(sys.exception()) or True)
 
 
 class Client:
@@ -58,6 +64,12 @@ class Client:
     def sync_directory(self, path):
         os.fsync(descriptor := os.open(path, os.O_RDONLY))
         os.close(descriptor)
+
+    def swallowed_sqlite_errors(self):
+        """Those since it was last asked."""
+        errors = [str(error) for error in SWALLOWED if isinstance(error, sqlite3.Error)]
+        SWALLOWED.clear()
+        return errors
 
     def delete(self, ns):
         self.col.delete(ids=[f"drawer_{n}" for n in ns])
