@@ -72,15 +72,16 @@ class Faults:
         fault = f"inject=pread64:error=EIO:when={self.chance.randint(1, 20)}+{self.chance.randint(1, 20)}"
         trace = self.rig.home / "reads"
         command = ["strace", "-f", "-o", trace, "-e", "trace=pread64", "-e", fault, "-p", str(self.rig.daemon.pid)]
-        tracer = self.rig.spawn(*command, stderr=subprocess.PIPE)
-        assert b"attached" in tracer.stderr.readline()
-        for _ in range(6):
-            time.sleep(0.5)
-            if has_failed := b"(INJECTED)" in trace.read_bytes():
-                break
-        # Asked to end, it can wait for good for a thread that is starting a process.
-        tracer.kill()
-        tracer.communicate()
+        with self.writers.with_failing_reads():
+            tracer = self.rig.spawn(*command, stderr=subprocess.PIPE)
+            assert b"attached" in tracer.stderr.readline()
+            for _ in range(6):
+                time.sleep(0.5)
+                if has_failed := b"(INJECTED)" in trace.read_bytes():
+                    break
+            # Asked to end, it can wait for good for a thread that is starting a process.
+            tracer.kill()
+            tracer.communicate()
         return None if has_failed else MISSED
 
     def cut_power(self):

@@ -6,6 +6,7 @@ effect or not, so a drawer can have several possible states.
 
 import collections
 import contextlib
+import re
 import time
 from typing import NamedTuple
 
@@ -129,4 +130,6 @@ class Oracle:
 
     def describe(self, rig, n):
         history = rig.run("history", f"--id=drawer_{n}", rig.palace, exit=None).stdout
-        return "\n".join([*self.calls[n], history, rig.run("check", "--quick", rig.palace, exit=None).stdout])
+        check = rig.run("check", "--quick", rig.palace, exit=None).stdout
+        faults = re.findall(r"^[\d:]{8} \w+$", (rig.home / "daemon.log").read_text(errors="replace"), re.MULTILINE)
+        return "\n".join([*self.calls[n], history, check, ", ".join(faults)])

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import math
 import os
 import random
 import signal
@@ -24,6 +25,7 @@ class Writers:
         self.clients, self.over, self.numbers = {}, threading.Event(), itertools.count(1)
         self.workers, self.answers, self.seen, self.is_legacy = [], 0, 0, "legacy" in stacks
         self.refusals = collections.deque(maxlen=40)
+        self.reads_fail_until = 0
         # While it is held, no client opens the palace and none is closed.
         self.starting = threading.Lock()
 
@@ -99,11 +101,22 @@ class Writers:
         change = Change(action, next(self.numbers))
         details = {"write": {"how": "upsert", "version": change.number}, "retag": {"room": change.room}, "delete": {}}
         with self.oracle.asking(change, ns):
+            began = time.monotonic()
             client.call(action, ns=ns, **details[action])
             if self.is_legacy:
+                # After a read error it acknowledges what SQLite has rolled back, as on bare disk.
+                if (errors := client.call("swallowed_sqlite_errors")) and began < self.reads_fail_until:
+                    self.counts["read errors that 0.6 swallowed"] += 1
+                    raise Refused(errors)
                 # Its one commit is the removal of a journal, which a power cut takes back, as on bare disk.
                 client.call("sync_directory", path=str(self.rig.palace))
         self.answers += 1
+
+    @contextlib.contextmanager
+    def with_failing_reads(self):
+        self.reads_fail_until = math.inf
+        yield
+        self.reads_fail_until = time.monotonic()
 
     @contextlib.contextmanager
     def one(self, chance):
