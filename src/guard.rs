@@ -36,7 +36,6 @@ mod root;
 mod schedule;
 mod seals;
 mod segments;
-mod sole_copies;
 mod sparse;
 mod stage;
 mod status;

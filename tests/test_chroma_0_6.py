@@ -173,21 +173,22 @@ def delete_past_a_read_error(rig):
         writer.inject(rig.palace / "chroma.sqlite3", f"error=EIO:when={nth_read}", "pread64")
         with contextlib.suppress(Refused):
             writer.call("delete", ns=list(range(30)))
+            writer.tracers[0].kill()
             if writer.call("swallowed_sqlite_errors"):
                 return writer
-            writer.tracers[0].kill()
             writer.put(0, 30)
         writer.close()
     pytest.fail("it swallowed no error")
 
 
-def write_without_committing(rig):
+def write_without_committing(rig, first=0):
     writer = rig.client("legacy")
     writer.call("search", n=0)
     is_wal = rig.sql("PRAGMA journal_mode") == [("wal",)]
     writer.inject(rig.palace / ("chroma.sqlite3-wal" if is_wal else "chroma.sqlite3"), "error=ENOSPC:when=1")
     with pytest.raises(Refused):
-        writer.put(0, 30, version=1)
+        writer.put(first, first + 30, version=1)
+    writer.tracers[0].kill()
     return writer
 
 
@@ -195,12 +196,33 @@ def write_without_committing(rig):
 def test_a_writer_that_carries_on_after_a_rollback_loses_no_vector(rig, wal, roll_back):
     start(rig, wal, sync=25).client("legacy").put(0, 400).close()
     writer = roll_back(rig)
-    writer.tracers[0].kill()
     rig.audit(stack="legacy")
-    # Five of these overwrite, so that the index has a vector for some of those whose rows are purged too early.
-    writer.put(400, 420, batch=10).put(395, 400, version=2).put(420, 475, batch=5)
+    # The rows of 395 to 398 and of 420 to 423 are purged too early.
+    writer.put(400, 420, batch=10).put(395, 400, version=2).put(420, 425).retag(420, 422).put(425, 475, batch=5)
     assert story(rig, 5)[-1] == ("added", "memory 5 version 0")
     verdict(rig)
+
+
+def test_a_vector_that_was_rolled_back_does_not_stand_in_for_a_lost_one(rig):
+    start(rig, sync=25).client("legacy").put(0, 400).close()
+    writer = write_without_committing(rig)
+    rig.client("legacy").put(400, 450).close()
+    writer.put(450, 475).close()
+    rig.client("legacy").put(475, 495).close()
+    write_without_committing(rig, 100).put(500, 520, batch=10).put(25, 30, version=2).close()
+    assert "4 vectors have no copy anywhere" in rig.run("check", rig.palace, exit=1).stdout
+
+
+def test_a_stale_writer_does_not_have_forgotten_vectors_kept(rig):
+    start(rig, sync=25).client("legacy").put(0, 400).close()
+    stale = rig.client("legacy")
+    stale.call("search", n=0)
+    rig.client("legacy").delete(0, 25).close()
+    rig.run("forget", "--id", *(f"drawer_{n}" for n in range(25)))
+    stale.put(400, 500, batch=25).close()
+    assert rig.entries("absorbed")
+    rig.unmount()
+    assert not list(rig.palace.glob(".palacefs/replaced/*"))
 
 
 def test_a_number_that_was_taken_back_and_given_again_does_not_bring_its_first_vector(rig):

@@ -291,6 +291,18 @@ pub fn texts(
     Ok(rows.iter().filter_map(|row| Some((row[0].text()?.into(), row[1].text()?.to_owned()))).collect())
 }
 
+/// The number of the last change of each of these drawers that exists.
+pub fn last_changes(
+    db: &mut dyn Database,
+    collection: &Collection,
+    ids: &[&DrawerId],
+) -> Result<Vec<(DrawerId, SeqId)>, Error> {
+    let sql = "SELECT e.embedding_id, e.seq_id FROM json_each(?) wanted
+        CROSS JOIN embeddings e ON e.segment_id = ? AND e.embedding_id = wanted.value";
+    let rows = db.select(Mode::Inspect, sql, &[json(ids), collection.metadata_segment.into()])?;
+    Ok(rows.iter().filter_map(|row| Some((row[0].text()?.into(), decode_seq(&row[1])?))).collect())
+}
+
 pub fn count(db: &mut dyn Database, mode: Mode, collection: &Collection) -> Result<u64, Error> {
     let sql = "SELECT count(*) FROM embeddings WHERE segment_id = ?";
     Ok(number(&db.select(mode, sql, &[collection.metadata_segment.into()])?))

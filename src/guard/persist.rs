@@ -14,13 +14,16 @@ use super::publisher::Live;
 use super::seals::Rows;
 use super::stage::{Base, Session, Stage};
 use super::turn::Turn;
-use super::{sole_copies, uncommitted, validation};
-use crate::chroma::Flaw;
+use super::{uncommitted, validation};
 use crate::chroma::catalogue::Collection;
+use crate::chroma::index::Index;
 use crate::chroma::pickle::{self, IdMap};
-use crate::chroma::queue::{self, Change};
-use crate::heal::RepairMode;
+use crate::chroma::queue::{self, Change, Replayed};
+use crate::chroma::{Flaw, vector};
 use crate::heal::seal::Seal;
+use crate::heal::{RepairMode, apply};
+use crate::index::draft::Draft;
+use crate::ledger::{Ledger, Scope};
 use crate::os::crash;
 use crate::store::Overtaken;
 
@@ -116,10 +119,7 @@ impl Persist {
             }
             Err(why) => {
                 ensure!(!self.uncollected || seal.lost == 0, "{why:#}");
-                if !self.saved
-                    && let Ok(ids) = self.ids()
-                    && sole_copies::save(turn, &collection, &self.stage, &ids, base, &changes)?
-                {
+                if !self.saved && self.save_sole_copies(turn, &collection, base, &changes)? {
                     self.saved = true;
                     turn.palace.activity().segments.tamper(segment);
                     return Err(Overtaken.into());
@@ -153,5 +153,36 @@ impl Persist {
             }
         }
         Err(Overtaken.into())
+    }
+
+    /// A persist is dropped only when each vector in it is held elsewhere, or a row in the queue has replaced it. Any
+    /// others, as after SQL has emptied the queue, are kept as a small index of their own. Returns whether there were any.
+    fn save_sole_copies(
+        &mut self,
+        turn: &Turn<'_>,
+        collection: &Collection,
+        base: Option<&Index>,
+        changes: &Replayed,
+    ) -> anyhow::Result<bool> {
+        let Ok(ids) = self.ids() else { return Ok(false) };
+        let mut sole = Vec::new();
+        for (id, stored) in self.stage.vectors(&ids).into_iter().filter(|(id, _)| !changes.contains_key(id)) {
+            let indexed = base.and_then(|base| Some(base.stored(base.metadata.slot(&id)?))).transpose()?;
+            if !indexed.is_some_and(|indexed| vector::same(&indexed.values, &stored.values)) {
+                sole.push((id, stored));
+            }
+        }
+        if !sole.is_empty() {
+            let (history, space) =
+                (Ledger::of(&turn.context.home, collection).read_remains(Scope::All)?, collection.parameters.space);
+            sole.retain(|(id, stored)| {
+                let mut places = history.versions(id).iter().filter_map(|version| version.content.place());
+                !places.any(|place| history.vector(place).is_ok_and(|vector| space.holds(stored, &vector)))
+            });
+        }
+        let Some(header) = self.stage.header.filter(|_| !sole.is_empty()) else { return Ok(false) };
+        let dir = apply::replaced_dir(&turn.context.state, collection.segment)?;
+        Draft::at(dir, &turn.context.segment_dir(collection.segment))?.keep_vectors(header.geometry, &sole)?;
+        Ok(true)
     }
 }

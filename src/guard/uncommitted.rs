@@ -14,11 +14,13 @@ use super::host::Worker;
 use super::publisher::Live;
 use super::stage::{Base, Session, Stage};
 use super::turn::Turn;
-use super::{sole_copies, validation};
+use super::validation;
 use crate::chroma::catalogue::{self, Collection};
 use crate::chroma::index::Index;
 use crate::chroma::pickle::IdMap;
-use crate::chroma::{SegmentId, SeqId, queue};
+use crate::chroma::queue::{self, Replayed};
+use crate::chroma::vector::{self, Stored};
+use crate::chroma::{DrawerId, SegmentId, SeqId};
 use crate::heal::{self, RepairMode};
 use crate::index::Revision;
 use crate::os::disk;
@@ -141,11 +143,43 @@ fn merge(
             _ => anyhow::bail!("the vector of {id:?} was not written whole"),
         };
     }
-    // After a rollback its process counts on from numbers that are given again. Its watermark is then too high, and it
-    // purges rows before it has saved their vectors.
-    sole_copies::save(turn, &collection, stage, ids, base, &edits)?;
+    staged.retain(|id, _| !edits.contains_key(id));
+    edits.extend(purged_early(db, &collection, ids, staged, base)?);
     let count = edits.len();
     checker.publisher.catch_up(turn, &collection, live, edits, tail.marks.top).map(|_| count)
+}
+
+/// The vectors among `staged` that belong to committed changes, and that the live index lacks. After a rollback 0.6 sets
+/// a watermark among numbers that are given again, and so purges rows before it has saved their vectors.
+fn purged_early(
+    db: &mut dyn Database,
+    collection: &Collection,
+    ids: &IdMap,
+    staged: FxHashMap<DrawerId, Stored>,
+    base: Option<&Index>,
+) -> anyhow::Result<Replayed> {
+    let mut differing = FxHashMap::default();
+    for (id, stored) in staged {
+        let indexed = base.and_then(|base| Some(base.stored(base.metadata.slot(&id)?))).transpose()?;
+        if !indexed.is_some_and(|indexed| vector::same(&indexed.values, &stored.values))
+            && let Some(&written) = ids.seqs.as_ref().and_then(|seqs| seqs.get(&id))
+            && let Some(vector) = collection.parameters.space.restore(&stored)
+            && Some(vector.len()) == collection.dimension
+        {
+            differing.insert(id, (written, vector));
+        }
+    }
+    if differing.is_empty() {
+        return Ok(Replayed::default());
+    }
+    let last_changes = queue::last_changes(db, collection, &Vec::from_iter(differing.keys()))?;
+    let current = |(id, last): (DrawerId, SeqId)| {
+        let (written, vector) = differing.remove(&id)?;
+        // A change of metadata alone gets no number in the pickle, and must not cost a drawer its only vector.
+        let is_current = written == last || (written < last && !base.is_some_and(|base| base.has(&id)));
+        is_current.then_some((id, Some(vector)))
+    };
+    Ok(last_changes.into_iter().filter_map(current).collect())
 }
 
 /// Whether a persist removes or replaces a vector that the live index has.
