@@ -66,6 +66,11 @@ class Faults:
         self.disk.fill(leave=self.chance.randrange(300 << 10))
         time.sleep(0.4)
         self.disk.free()
+        # SQLite maps its `-shm` file, and has reserved only one of each page's blocks.
+        # In the background a parent would start the next watcher.
+        if self.rig.is_watched() and self.rig.daemon.poll() == -signal.SIGBUS:
+            self.writers.counts["watchers that SQLite crashed"] += 1
+            self.start_guard()
 
     def fail_reads(self):
         """For half a second, or for longer if none has yet, some of the daemon's reads from files fail."""
