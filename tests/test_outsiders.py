@@ -102,6 +102,37 @@ def test_a_writer_that_carries_on_after_a_lazy_unmount_is_refused_and_loses_noth
     rig.run("check", rig.palace)
 
 
+@pytest.mark.parametrize("count", [1, 5000], ids=["in its cache", "spilling to the log"])
+def test_after_a_lazy_unmount_chroma_0_6_gets_its_error_at_the_commit_where_it_hears_it(rig, count):
+    rig.options = {"sync": 10_000}
+    rig.client("legacy").put(0, 3000, batch=1000).close()
+    rig.sql("PRAGMA journal_mode = WAL")
+    writers = [rig.mount().client("legacy").put(3000, 3010), rig.client("legacy").put(3010, 3030, batch=10)]
+    subprocess.run(["fusermount3", "-uz", rig.root], check=True)
+    for writer in writers:
+        with pytest.raises(Refused):
+            writer.put(0, count, version=1, batch=count)
+        assert writer.call("swallowed_sqlite_errors") == []
+    rig.close_clients()
+    assert rig.daemon.wait(60) == 0
+    rig.audit(stack="legacy")
+
+
+def test_a_chroma_0_6_that_loads_its_index_after_a_lazy_unmount_commits_nothing(rig):
+    rig.client("legacy").put(0, 250).close()
+    rig.sql("PRAGMA journal_mode = WAL")
+    rig.mount().client("legacy").put(250, 260).close()
+    writer = rig.client("legacy")
+    # The log is begun, so that nothing is synced before the commit.
+    writer.call("modify", metadata={"owner": "me"})
+    subprocess.run(["fusermount3", "-uz", rig.root], check=True)
+    with pytest.raises(Refused):
+        writer.put(260, 410, batch=150)
+    writer.close()
+    assert rig.daemon.wait(60) == 0
+    rig.audit(stack="legacy")
+
+
 @pytest.mark.parametrize("before", ["nothing", "a checkpoint", "a hard link"])
 @pytest.mark.parametrize("end", ["lazy unmount", "daemon replaced"])
 def test_once_its_mount_is_gone_a_failed_writer_reads_nothing_so_it_acknowledges_nothing(rig, end, before):

@@ -223,6 +223,12 @@ impl Palace {
         self.activity().loads.sessions().next().is_some()
     }
 
+    /// Whether it is the palace of Chroma 0.6, which hears only of an error in a commit. One that comes earlier makes SQLite
+    /// roll back, and Chroma logs it and acknowledges the call.
+    pub fn swallows_errors(&self) -> bool {
+        self.activity().segments.is_python()
+    }
+
     /// Whether a look at a segment's pickle may be the start of a load. Chroma has the database open by then, and has
     /// committed to it, which is also what shows a palace of any name to be in use.
     pub(super) fn may_load(&self, caller: Caller) -> bool {

@@ -66,8 +66,8 @@ class Client:
         os.close(descriptor)
 
     def swallowed_sqlite_errors(self):
-        """Those since it was last asked."""
-        errors = [str(error) for error in SWALLOWED if isinstance(error, sqlite3.Error)]
+        """Those since it was last asked. A busy database rolls nothing back."""
+        errors = [str(error) for error in SWALLOWED if isinstance(error, sqlite3.Error) and "locked" not in str(error)]
         SWALLOWED.clear()
         return errors
 

@@ -120,7 +120,7 @@ impl Passthrough {
             }
             (_, file) => {
                 if let Handle::File { commits: Some(Commits { palace, is_log: true, .. }), .. } = handle
-                    && palace.has_sessions()
+                    && if palace.swallows_errors() { is_commit_frame(bytes) } else { palace.has_sessions() }
                 {
                     // A write to the log stays there although its commit has failed, so Chroma's must fail too.
                     self.require_attached(id, palace, true)?;
@@ -140,11 +140,11 @@ impl Passthrough {
     }
 
     /// Fails a commit to this file once the mount is detached, and all later reads: see [`DATABASE_LIFETIME`].
-    /// Outside WAL mode the journal that stays behind does that.
+    /// Outside WAL mode the journal that stays behind does that. Chroma 0.6 must be able to read on.
     fn require_attached(&self, id: INodeNo, palace: &PalaceGuard, is_log: bool) -> io::Result<()> {
         let attachment = &self.mount.attachment;
         let outcome = attachment.require(palace);
-        if outcome.is_err() && is_log {
+        if outcome.is_err() && is_log && !palace.swallows_errors() {
             let database = self.nodes.link_of(id).and_then(|(dir, _)| self.nodes.id_at(&(dir, DATABASE.into())));
             attachment.cut_off.insert(id);
             if database.is_some_and(|database| attachment.cut_off.insert(database)) {
@@ -175,13 +175,21 @@ impl Passthrough {
         let Handle::File { commits: Some(Commits { palace, process, is_log }), .. } = &*handle else {
             return sync().map(|()| None);
         };
-        self.require_attached(id, palace, *is_log)?;
+        // A log is also synced in the middle of a transaction. No commit of Chroma 0.6 gets this far when detached.
+        if !(*is_log && palace.swallows_errors()) {
+            self.require_attached(id, palace, *is_log)?;
+        }
         palace.committed(*process);
         // The guard reads the commit while the disk takes it.
         handle.file().into_iter().for_each(start_writing);
         palace.see_commit(*process, *is_log);
         sync().map(|()| is_log.then(|| palace.clone()))
     }
+}
+
+/// Whether a write to a log is the header of a transaction's last frame, which alone gives the database's size.
+fn is_commit_frame(bytes: &[u8]) -> bool {
+    bytes.len() == 24 && bytes[4..8] != [0; 4]
 }
 
 /// Sends a file's dirty pages to the disk, and does not wait. The sync that follows reports any error.
