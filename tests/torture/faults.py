@@ -53,13 +53,16 @@ class Faults:
 
     def kill_daemon(self):
         with self.writers.starting:
-            self.rig.daemon.kill()
-            self.rig.daemon.wait()
             if self.rig.is_watched():
+                self.rig.daemon.kill()
+                self.rig.daemon.wait()
                 # Without a mount the clients go on, and for a while unwatched.
                 time.sleep(self.chance.uniform(0, 0.5))
             else:
-                self.writers.kill_all()
+                with self.writers.with_failing_reads("a dead mount"):
+                    self.rig.daemon.kill()
+                    self.rig.daemon.wait()
+                    self.writers.kill_all()
             self.start_guard()
 
     def fill_disk(self):
@@ -77,7 +80,7 @@ class Faults:
         fault = f"inject=pread64:error=EIO:when={self.chance.randint(1, 20)}+{self.chance.randint(1, 20)}"
         trace = self.rig.home / "reads"
         command = ["strace", "-f", "-o", trace, "-e", "trace=pread64", "-e", fault, "-p", str(self.rig.daemon.pid)]
-        with self.writers.with_failing_reads():
+        with self.writers.with_failing_reads("the disk"):
             tracer = self.rig.spawn(*command, stderr=subprocess.PIPE)
             assert b"attached" in tracer.stderr.readline()
             for _ in range(6):
@@ -91,8 +94,9 @@ class Faults:
 
     def cut_power(self):
         with self.writers.starting:
-            self.disk.cut_power()
-            self.kill_guard_and_clients()
+            with self.writers.with_failing_reads("the disk"):
+                self.disk.cut_power()
+                self.kill_guard_and_clients()
             self.disk.restart()
             self.start_guard()
 

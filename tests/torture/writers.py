@@ -25,7 +25,7 @@ class Writers:
         self.clients, self.over, self.numbers = {}, threading.Event(), itertools.count(1)
         self.workers, self.answers, self.seen, self.is_legacy = [], 0, 0, "legacy" in stacks
         self.refusals = collections.deque(maxlen=40)
-        self.reads_fail_until = 0
+        self.reads_fail_until, self.reads_fail_by = 0, None
         # While it is held, no client opens the palace and none is closed.
         self.starting = threading.Lock()
 
@@ -104,17 +104,17 @@ class Writers:
             began = time.monotonic()
             client.call(action, ns=ns, **details[action])
             if self.is_legacy:
-                # After a read error it acknowledges what SQLite has rolled back, as on bare disk.
+                # After a read error it acknowledges what SQLite has rolled back.
                 if (errors := client.call("swallowed_sqlite_errors")) and began < self.reads_fail_until:
-                    self.counts["read errors that 0.6 swallowed"] += 1
+                    self.counts[f"errors that 0.6 swallowed, from {self.reads_fail_by}"] += 1
                     raise Refused(errors)
                 # Its one commit is the removal of a journal, which a power cut takes back, as on bare disk.
                 client.call("sync_directory", path=str(self.rig.palace))
         self.answers += 1
 
     @contextlib.contextmanager
-    def with_failing_reads(self):
-        self.reads_fail_until = math.inf
+    def with_failing_reads(self, cause):
+        self.reads_fail_until, self.reads_fail_by = math.inf, cause
         yield
         self.reads_fail_until = time.monotonic()
 
