@@ -181,13 +181,13 @@ def delete_past_a_read_error(rig):
     pytest.fail("it swallowed no error")
 
 
-def write_without_committing(rig, first=0):
+def write_without_committing(rig, first=0, count=30):
     writer = rig.client("legacy")
     writer.call("search", n=0)
     is_wal = rig.sql("PRAGMA journal_mode") == [("wal",)]
     writer.inject(rig.palace / ("chroma.sqlite3-wal" if is_wal else "chroma.sqlite3"), "error=ENOSPC:when=1")
     with pytest.raises(Refused):
-        writer.put(first, first + 30, version=1)
+        writer.put(first, first + count, version=1)
     writer.tracers[0].kill()
     return writer
 
@@ -211,6 +211,23 @@ def test_a_vector_that_was_rolled_back_does_not_stand_in_for_a_lost_one(rig):
     rig.client("legacy").put(475, 495).close()
     write_without_committing(rig, 100).put(500, 520, batch=10).put(25, 30, version=2).close()
     assert "4 vectors have no copy anywhere" in rig.run("check", rig.palace, exit=1).stdout
+
+
+def test_a_vector_that_was_rolled_back_is_not_saved_in_place_of_one_that_is_lost_by_then(rig):
+    start(rig, sync=25).client("legacy").put(0, 400).close()
+    writer = write_without_committing(rig, 600, 5)
+    write_without_committing(rig, 100).put(500, 520, batch=10).put(600, 605, version=2).close()
+    writer.put(700, 750, batch=10).close()
+    assert "4 vectors have no copy anywhere" in rig.run("check", rig.palace, exit=1).stdout
+
+
+def test_a_vector_that_was_rolled_back_does_not_replace_the_one_that_got_its_number(rig):
+    start(rig, sync=25).client("legacy").put(0, 100).close()
+    writer = write_without_committing(rig, 0, 10)
+    rig.client("legacy").put(0, 50, version=2).close()
+    writer.put(200, 240, batch=10).close()
+    rig.audit(stack="legacy")
+    assert rig.entries("healed") == []
 
 
 def test_a_stale_writer_does_not_have_forgotten_vectors_kept(rig):

@@ -23,6 +23,7 @@ use crate::chroma::vector::{self, Stored};
 use crate::chroma::{DrawerId, SegmentId, SeqId};
 use crate::heal::{self, RepairMode};
 use crate::index::Revision;
+use crate::ledger::{Content, Ledger, Scope, Version};
 use crate::os::disk;
 use crate::sqlite::{self, Database, Mode, Row, Statement};
 
@@ -144,7 +145,7 @@ fn merge(
         };
     }
     staged.retain(|id, _| !edits.contains_key(id));
-    edits.extend(purged_early(db, &collection, ids, staged, base)?);
+    edits.extend(purged_early(turn, db, &collection, ids, staged, base)?);
     let count = edits.len();
     checker.publisher.catch_up(turn, &collection, live, edits, tail.marks.top).map(|_| count)
 }
@@ -152,6 +153,7 @@ fn merge(
 /// The vectors among `staged` that belong to committed changes, and that the live index lacks. After a rollback 0.6 sets
 /// a watermark among numbers that are given again, and so purges rows before it has saved their vectors.
 fn purged_early(
+    turn: &Turn<'_>,
     db: &mut dyn Database,
     collection: &Collection,
     ids: &IdMap,
@@ -172,14 +174,32 @@ fn purged_early(
     if differing.is_empty() {
         return Ok(Replayed::default());
     }
-    let last_changes = queue::last_changes(db, collection, &Vec::from_iter(differing.keys()))?;
+    let mut last_changes = queue::last_changes(db, collection, &Vec::from_iter(differing.keys()))?;
+    // Most are the old vectors of neighbours, which another process has changed since.
+    last_changes.retain(|(id, last)| {
+        differing.get(id).is_some_and(|(written, _)| written == last) || !base.is_some_and(|base| base.has(id))
+    });
+    if last_changes.is_empty() {
+        return Ok(Replayed::default());
+    }
+    turn.palace.save_rows();
+    let history =
+        Ledger::of(&turn.context.home, collection).read_remains(Scope::Only(&|id| differing.contains_key(id)))?;
     let current = |(id, last): (DrawerId, SeqId)| {
         let (written, vector) = differing.remove(&id)?;
-        // A change of metadata alone gets no number in the pickle, and must not cost a drawer its only vector.
-        let is_current = written == last || (written < last && !base.is_some_and(|base| base.has(&id)));
-        is_current.then_some((id, Some(vector)))
+        is_wanted(history.versions(&id), written, last).then_some((id, Some(vector)))
     };
     Ok(last_changes.into_iter().filter_map(current).collect())
+}
+
+/// Whether a drawer whose `last` change left it with no known vector may have the one that a pickle numbers `written`.
+/// That number may have been rolled back, and a change of metadata alone gets none in the pickle.
+fn is_wanted(versions: &[Version], written: SeqId, last: SeqId) -> bool {
+    let since = versions.iter().rposition(|version| version.seq == written).map_or(&[][..], |at| &versions[at..]);
+    let has_its_text = since.last().is_some_and(|newest| {
+        newest.seq == last && since.iter().all(|one| one.content == Content::Hole && one.text == newest.text)
+    });
+    has_its_text || (written == last && since.is_empty())
 }
 
 /// Whether a persist removes or replaces a vector that the live index has.
