@@ -185,7 +185,11 @@ def write_without_committing(rig, first=0, count=30):
     writer = rig.client("legacy")
     writer.call("search", n=0)
     is_wal = rig.sql("PRAGMA journal_mode") == [("wal",)]
-    writer.inject(rig.palace / ("chroma.sqlite3-wal" if is_wal else "chroma.sqlite3"), "error=ENOSPC:when=1")
+    return fail_to_commit(writer, rig.palace / ("chroma.sqlite3-wal" if is_wal else "chroma.sqlite3"), first, count)
+
+
+def fail_to_commit(writer, file, first, count):
+    writer.inject(file, "error=ENOSPC:when=1")
     with pytest.raises(Refused):
         writer.put(first, first + count, version=1)
     writer.tracers[0].kill()
@@ -201,6 +205,44 @@ def test_a_writer_that_carries_on_after_a_rollback_loses_no_vector(rig, wal, rol
     writer.put(400, 420, batch=10).put(395, 400, version=2).put(420, 425).retag(420, 422).put(425, 475, batch=5)
     assert story(rig, 5)[-1] == ("added", "memory 5 version 0")
     verdict(rig)
+
+
+def test_a_vector_that_was_purged_early_is_saved_although_its_drawer_is_retagged_first(rig):
+    start(rig, sync=25).client("legacy").put(0, 400).close()
+    writer = write_without_committing(rig)
+    rig.audit(stack="legacy")
+    writer.put(400, 420, batch=10).put(395, 400, version=2)
+    until(lambda: "no copy" in rig.problems(exit=None), "the guard to miss the vectors")
+    writer.retag(395, 397).put(420, 475, batch=5)
+    verdict(rig)
+
+
+def test_a_rolled_back_vector_in_the_place_of_a_lost_one_is_named_as_doubtful(rig):
+    rig.options = {"sync": 25}
+    rig.client("legacy").put(0, 30, batch=30).close()
+    shutil.rmtree(rig.segment())
+    lost = rig.mount().report(exit=1)["lost"]
+    writer = rig.client("legacy")
+    writer.call("search", n=0)
+    writer.inject(rig.palace / "chroma.sqlite3", "signal=KILL:when=1")
+    with pytest.raises(Refused):
+        writer.put(0, 50, version=1)
+    writer.close()
+    rig.unmount()
+    rig.run("heal", rig.palace)
+    assert len(lost) == 24 and sorted(rig.report()["doubtful"]) == sorted(lost)
+
+
+def test_a_vector_whose_number_went_to_another_change_of_its_drawer_is_named_as_doubtful(rig):
+    start(rig, sync=25).client("legacy").put(0, 400).close()
+    first = rig.client("legacy")
+    first.call("search", n=0)
+    second = write_without_committing(rig, 100).put(500, 520, batch=10)
+    fail_to_commit(first, rig.palace / "chroma.sqlite3", 600, 5)
+    second.put(600, 605, version=2).close()
+    until(lambda: "no copy" in rig.problems(exit=None), "the guard to miss the vectors")
+    first.put(700, 750, batch=10).close()
+    assert set(rig.report()["doubtful"]) >= {f"drawer_{n}" for n in range(600, 604)}
 
 
 def test_a_vector_that_was_rolled_back_does_not_stand_in_for_a_lost_one(rig):

@@ -189,10 +189,7 @@ fn print(report: &PalaceReport, only_look: bool) {
             Status::Damaged | Status::Incomplete => {}
         }
         for (ids, what) in [
-            (
-                &collection.doubtful,
-                "drawers changed after the only copy of their vector was made; --embed-with makes sure of them",
-            ),
+            (&collection.doubtful, "vectors may be those of other versions; --embed-with makes sure of them"),
             (
                 &collection.lost,
                 "vectors have no copy anywhere; --embed-with makes them again from their drawers' texts",

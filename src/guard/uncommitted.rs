@@ -175,10 +175,7 @@ fn purged_early(
         return Ok(Replayed::default());
     }
     let mut last_changes = queue::last_changes(db, collection, &Vec::from_iter(differing.keys()))?;
-    // Most are the old vectors of neighbours, which another process has changed since.
-    last_changes.retain(|(id, last)| {
-        differing.get(id).is_some_and(|(written, _)| written == last) || !base.is_some_and(|base| base.has(id))
-    });
+    last_changes.retain(|(id, last)| differing.get(id).is_some_and(|(written, _)| written <= last));
     if last_changes.is_empty() {
         return Ok(Replayed::default());
     }

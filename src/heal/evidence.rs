@@ -67,7 +67,7 @@ impl Source {
 #[derive(Clone, Debug)]
 pub struct Finding {
     pub source: Source,
-    /// The drawer changed after this copy was written, and nothing tells whether its vector did.
+    /// Nothing tells whether it is the vector of the drawer as it is now.
     pub doubtful: bool,
 }
 
@@ -203,7 +203,9 @@ impl Evidence {
             }
         }
         let Some(vector) = indexed else { return Ok(None) };
-        if self.is_outdated(drawer, &vector)? { Ok(None) } else { sure(Source::Index) }
+        // No change to the drawer accounts for a vector where there was none. It may be from one that was rolled back.
+        let finding = Finding { source: Source::Index, doubtful: is_hole(self, drawer) };
+        Ok((!self.is_outdated(drawer, &vector)?).then_some(finding))
     }
 
     /// The vector that the ledger has for the drawer's present text, from before a change that it did not see.

@@ -65,7 +65,7 @@ pub struct CollectionReport {
     pub recoverable: BTreeMap<Origin, usize>,
     /// Drawers whose vector has no copy anywhere.
     pub lost: Vec<DrawerId>,
-    /// Drawers that changed after the only copy of their vector was written.
+    /// Drawers whose vector may be that of another version.
     pub doubtful: Vec<DrawerId>,
     pub plan: Vec<String>,
     /// Why it could not be checked or healed.
