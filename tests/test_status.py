@@ -65,6 +65,16 @@ def test_vectors_with_no_copy_are_named_at_every_mount_until_they_are_back(rig):
     assert rig.problems(exit=0) == ""
 
 
+@pytest.mark.parametrize("guard", ["mount", "watch"])
+def test_a_palace_that_is_removed_under_its_guard_is_a_problem_until_it_is_restored(rig, guard):
+    getattr(rig.seed(), guard)()
+    shutil.rmtree(rig.palace)
+    assert "has been removed" in rig.problems()
+    rig.run("restore", rig.palace)
+    until(lambda: rig.problems(exit=None) == "", "the problem to end")
+    rig.audit()
+
+
 def test_snapshots_that_cannot_be_taken_are_named(rig):
     SmallDisk(rig, 16)
     rig.seed().mount("--snapshot-every=1h")

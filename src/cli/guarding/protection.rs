@@ -37,6 +37,8 @@ pub struct Protection {
     replica_problems: Vec<String>,
     /// What to do, if anything.
     advice: Option<String>,
+    #[serde(skip)]
+    pub is_gone: bool,
 }
 
 #[derive(Serialize)]
@@ -66,7 +68,8 @@ impl Protection {
         let is_cut = guarded.is_some_and(|status| !status.gated) && is_cut() && (Daemons.level(palace), is_cut()).1;
         let past = home.as_ref().and_then(|home| Past::find(home).ok()?);
         (exists || past.is_some()).then_some(())?;
-        let mut protection = Self { palace: palace.to_string_lossy().into_owned(), ..Self::default() };
+        let mut protection =
+            Self { palace: palace.to_string_lossy().into_owned(), is_gone: !exists, ..Self::default() };
         let mut db = Direct::new(palace.join(DATABASE), Duration::from_secs(1));
         let is_open = exists && guarded.is_none_or(|status| !status.gated);
         if let Some(mut count) = is_open.then(|| alarm::count(&mut db, Mode::Inspect, false).ok()).flatten() {

@@ -80,6 +80,9 @@ impl Status {
             report.interventions.entry(verdict).or_default();
         }
         report.protection = protection::of_all(&root, &report.palaces, report.pid.is_some(), report.dead);
+        if report.pid.is_some() && report.protection.iter().any(|protection| protection.is_gone) {
+            report.problems.push("a palace that was guarded has been removed".into());
+        }
         if self.json {
             output::json(&report)?;
         } else {
