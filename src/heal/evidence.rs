@@ -16,7 +16,7 @@ use crate::chroma::names::{self, Part};
 use crate::chroma::queue::Change;
 use crate::chroma::salvage::Salvage;
 use crate::chroma::vector::{self, Space, Stored, Vector};
-use crate::chroma::{CollectionId, DrawerId, SeqId, TextHash, texts_agree};
+use crate::chroma::{CollectionId, Dialect, DrawerId, SeqId, TextHash, texts_agree};
 use crate::ledger::{Content, History, Place, Version};
 use crate::os::disk;
 use crate::os::file::Stat;
@@ -115,7 +115,8 @@ impl Evidence {
         expected: &[ExpectedDrawer],
         supplied: &Supplied,
     ) -> anyhow::Result<Vec<Option<Finding>>> {
-        let mut findings = expected.par_iter().map(|drawer| self.at_hand(drawer)).collect::<io::Result<Vec<_>>>()?;
+        let at_hand = expected.par_iter().map(|drawer| self.at_hand(drawer, collection.dialect));
+        let mut findings = at_hand.collect::<io::Result<Vec<_>>>()?;
         let claims = VectorOwners::of(self, collection, expected, &findings)?;
         for (drawer, finding) in expected.iter().zip(&mut findings).filter(|_| !claims.is_empty) {
             if matches!(finding, Some(Finding { source: Source::Index, .. }))
@@ -168,7 +169,7 @@ impl Evidence {
     }
 
     /// From the queue, the ledger or the live segment.
-    fn at_hand(&self, drawer: &ExpectedDrawer) -> io::Result<Option<Finding>> {
+    fn at_hand(&self, drawer: &ExpectedDrawer, dialect: Dialect) -> io::Result<Option<Finding>> {
         let sure = |source| Ok(Some(Finding { source, doubtful: false }));
         if let Some(vector) = &drawer.queued {
             return sure(Source::Queue(vector.clone()));
@@ -203,8 +204,8 @@ impl Evidence {
             }
         }
         let Some(vector) = indexed else { return Ok(None) };
-        // No change to the drawer accounts for a vector where there was none. It may be from one that was rolled back.
-        let finding = Finding { source: Source::Index, doubtful: is_hole(self, drawer) };
+        // Chroma 0.6 saves before it commits, so a vector where there was none may be that of a change that was rolled back.
+        let finding = Finding { source: Source::Index, doubtful: dialect == Dialect::Python && is_hole(self, drawer) };
         Ok((!self.is_outdated(drawer, &vector)?).then_some(finding))
     }
 
