@@ -217,18 +217,38 @@ def test_a_vector_that_was_purged_early_is_saved_although_its_drawer_is_retagged
     verdict(rig)
 
 
-def test_a_rolled_back_vector_in_the_place_of_a_lost_one_is_named_as_doubtful(rig):
+def lose_vectors(rig):
     rig.options = {"sync": 25}
     rig.client("legacy").put(0, 30, batch=30).close()
     shutil.rmtree(rig.segment())
-    lost = rig.mount().report(exit=1)["lost"]
+
+
+def save_vectors_and_die_before_the_commit(rig):
     writer = rig.client("legacy")
     writer.call("search", n=0)
     writer.inject(rig.palace / "chroma.sqlite3", "signal=KILL:when=1")
     with pytest.raises(Refused):
         writer.put(0, 50, version=1)
     writer.close()
+
+
+def test_a_rolled_back_vector_in_the_place_of_a_lost_one_is_named_as_doubtful(rig):
+    lose_vectors(rig)
+    lost = rig.mount().report(exit=1)["lost"]
+    save_vectors_and_die_before_the_commit(rig)
     rig.unmount()
+    rig.run("heal", rig.palace)
+    assert len(lost) == 24 and sorted(rig.report()["doubtful"]) == sorted(lost)
+    rig.mount().client("legacy").delete(0, 30).close()
+    (warning,) = (line for line in rig.run("undo", "--yes").stderr.splitlines() if "doubtful" in line)
+    assert sorted(warning.split(": ")[-1].split(", ")) == sorted(lost)
+
+
+def test_such_a_vector_is_doubtful_also_if_a_later_chroma_opens_the_palace_first(rig):
+    lose_vectors(rig)
+    lost = rig.report("heal", exit=1)["lost"]
+    save_vectors_and_die_before_the_commit(rig)
+    rig.client("new").close()
     rig.run("heal", rig.palace)
     assert len(lost) == 24 and sorted(rig.report()["doubtful"]) == sorted(lost)
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::catalogue::{self, Schema};
 use super::integrity::{FULL_TEXT, REBUILD_FULL_TEXT};
-use super::{CollectionId, SegmentId, purge};
+use super::{CollectionId, Dialect, SegmentId, purge};
 use crate::sqlite::{self, Database, Mode, Row, Statement, Value, quoted};
 
 /// The tables whose rows are kept, each after those that it refers to.
@@ -150,6 +150,13 @@ impl Image {
             db.execute(REBUILD_FULL_TEXT[1], [])?;
         }
         self.create(db, |kind| kind != "table")
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        let migrations = self.tables.get("migrations").into_iter().flat_map(|table| &table.rows);
+        // Its first columns are `dir` and `version`.
+        let versions = migrations.filter(|row| row.first().and_then(Value::text) == Some("metadb"));
+        Dialect::at(versions.filter_map(|row| row.get(1)?.integer()).max().unwrap_or(0))
     }
 
     pub fn is_wal(&self) -> bool {

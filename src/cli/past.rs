@@ -93,6 +93,7 @@ pub fn try_to_level(palace: &Path) -> bool {
 /// The history of the palace that `path` names, as up to date as can be.
 pub fn open(path: Option<&Path>) -> anyhow::Result<Past> {
     let palace = stores::palace_or_remembered(path)?;
+    stores::mention_removed(path, &palace);
     try_to_level(&palace);
     Past::open(&Daemons.home(&palace)?)
 }

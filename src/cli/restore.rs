@@ -72,7 +72,9 @@ impl Restore {
         let target = self.to.as_deref().map(|to| palace_client::resolve(Some(to))).transpose()?;
         target.as_deref().map(restore::require_free).transpose()?;
         if !self.source.is_given() {
-            return self.restore(&stores::palace_or_remembered(self.palace.as_deref())?, target, None);
+            let palace = &stores::palace_or_remembered(self.palace.as_deref())?;
+            stores::mention_removed(self.palace.as_deref(), palace);
+            return self.restore(palace, target, None);
         }
         let palace = &target.clone().map_or_else(|| source::destination(self.palace.as_deref()), Ok)?;
         let location = if target.is_some() { Location::new(None)? } else { Daemons.home(palace)?.location().clone() };
@@ -128,6 +130,8 @@ impl Restore {
             note("nothing was changed");
             return Ok(Exit::Attention);
         }
+        let in_use = mempalace::configured().filter(|other| other != palace && names::is_palace(other));
+        let was_replaced = in_use.iter().flat_map(|other| stores::removed_before(other)).any(|one| one == palace);
         let meter = Meter::new("building the index");
         let progress = &|done, total| meter.show(done, total);
         let done = match &target {
@@ -154,11 +158,16 @@ impl Restore {
             print(&done);
             arrival.filter(|_| target.is_none()).inspect(|arrival| print_next_steps(arrival, &done, palace));
         }
+        if let Some(before) = in_use.filter(|_| target.is_none() && !self.dry_run) {
+            tell_which_is_used(palace, &before, was_replaced && is_own);
+        }
         let is_whole = plan.moment.damage.is_empty()
             && done.gaps.without_vector.is_empty()
             && done.gaps.unreadable.is_empty()
             && arrival.is_none_or(Arrival::is_as_asked);
-        Ok(if is_whole && (has_work || left_behind.is_empty()) { Exit::Done } else { Exit::Attention })
+        let is_elsewhere =
+            || !left_behind.is_empty() || (self.palace.is_none() && !stores::removed_before(palace).is_empty());
+        Ok(if is_whole && (has_work || !is_elsewhere()) { Exit::Done } else { Exit::Attention })
     }
 }
 
@@ -266,6 +275,19 @@ fn warn(uncertain: usize, left_behind: &[(&str, usize, u64)], palace: &Path) {
             shell_word(&palace.to_string_lossy()),
             time = time::timestamp(*time),
         )));
+    }
+}
+
+/// With `palace` or its settings back, MemPalace may stop using the one that it used `before`. If that one `took_its_place`,
+/// the user expects it to.
+fn tell_which_is_used(palace: &Path, before: &Path, took_its_place: bool) {
+    let (shown, other) = (palace.to_string_lossy(), before.display());
+    if mempalace::configured().as_deref() == Some(palace) {
+        note(clean(format_args!(
+            "MemPalace uses {shown} from its next start; what it has filed in {other} stays there"
+        )));
+    } else if took_its_place {
+        note(clean(format_args!("MemPalace goes on using {other}; set MEMPALACE_PALACE_PATH={}", shell_word(&shown))));
     }
 }
 

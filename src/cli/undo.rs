@@ -50,6 +50,7 @@ pub struct Undo {
 impl Undo {
     pub fn run(self) -> anyhow::Result<Exit> {
         let palace = &stores::palace(self.palace.as_deref())?;
+        stores::mention_removed(self.palace.as_deref(), palace);
         Past::open(&Daemons.home(palace)?)?;
         ensure!(
             names::is_palace(palace),
@@ -72,6 +73,7 @@ impl Undo {
         if !self.json {
             preview(&timeline, &plan)?;
         }
+        warn_of_doubt(&timeline, &plan);
         if plan.changes.is_empty() {
             note(if timeline.changes.is_empty() {
                 history::nothing(&past, &filter, &timeline)
@@ -149,6 +151,19 @@ fn preview(timeline: &Timeline<'_>, plan: &Plan) -> anyhow::Result<()> {
     }
     print_left(&plan.left);
     Ok(())
+}
+
+/// A vector that goes through the queue again counts as sure, so this is the last word of the doubt.
+fn warn_of_doubt(timeline: &Timeline<'_>, plan: &Plan) {
+    let is_doubtful = |change: &&Change| timeline.versions(change).0.last().is_some_and(|last| last.doubtful);
+    let ids: Vec<_> = plan.changes.iter().filter(is_doubtful).map(|change| &*change.id).collect();
+    if !ids.is_empty() {
+        note(clean(format_args!(
+            "search may miss {}, whose vectors were doubtful, and `check` will no longer list them; file them again to be sure: {}",
+            names::counted(ids.len(), names::DRAWERS),
+            ids.join(", ")
+        )));
+    }
 }
 
 fn print_left(left: &[(crate::chroma::DrawerId, undo::Obstacle)]) {

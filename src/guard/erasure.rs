@@ -45,7 +45,10 @@ impl Eraser {
         let clock = Clock::consult(&turn.context.home, time, time);
         let cutoff =
             if grace < LONG_GRACE { time.saturating_sub(grace) } else { clock.before(grace).saturating_sub(1) };
-        if !alarm::review(&store, name, Some(turn.context.db), ReviewMode::Count)?.standing.is_empty() {
+        if !alarm::review(&store, name, Some(&turn.context.home), Some(turn.context.db), ReviewMode::Count)?
+            .standing
+            .is_empty()
+        {
             palace.schedule.erase_at(Some(palace.erasure_time(cutoff)));
             return Ok(());
         }

@@ -100,9 +100,9 @@ fn recommend(store: &SnapshotStore, palace: &Path, daemon: &impl Daemon) -> anyh
 
 /// Counts a palace's drawers, and returns the alarms that stand. Under a guard, what is new is remembered and logged.
 pub fn review(store: &SnapshotStore, palace: &Path, daemon: &impl Daemon) -> anyhow::Result<Vec<Alarm>> {
-    let mut db = database(palace)?;
+    let (mut db, home) = (database(palace)?, daemon.home(palace).ok());
     let mut look = |mode| {
-        let mut review = alarm::review(store, palace, db.as_mut().map(|db| db as _), mode)?;
+        let mut review = alarm::review(store, palace, home.as_ref(), db.as_mut().map(|db| db as _), mode)?;
         if !review.standing.is_empty() {
             if mode == ReviewMode::Remember && !review.raised.is_empty() {
                 daemon.level(palace);

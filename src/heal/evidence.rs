@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -17,7 +18,8 @@ use crate::chroma::queue::Change;
 use crate::chroma::salvage::Salvage;
 use crate::chroma::vector::{self, Space, Stored, Vector};
 use crate::chroma::{CollectionId, Dialect, DrawerId, SeqId, TextHash, texts_agree};
-use crate::ledger::{Content, History, Place, Version};
+use crate::ledger::catalogues::Catalogues;
+use crate::ledger::{Content, History, Home, Place, Version};
 use crate::os::disk;
 use crate::os::file::Stat;
 use crate::store::StateDir;
@@ -115,7 +117,9 @@ impl Evidence {
         expected: &[ExpectedDrawer],
         supplied: &Supplied,
     ) -> anyhow::Result<Vec<Option<Finding>>> {
-        let at_hand = expected.par_iter().map(|drawer| self.at_hand(drawer, collection.dialect));
+        let home = &context.home;
+        let had_0_6 = LazyLock::new(|| collection.dialect == Dialect::Python || has_seen_0_6(home, collection));
+        let at_hand = expected.par_iter().map(|drawer| self.at_hand(drawer, || *had_0_6));
         let mut findings = at_hand.collect::<io::Result<Vec<_>>>()?;
         let claims = VectorOwners::of(self, collection, expected, &findings)?;
         for (drawer, finding) in expected.iter().zip(&mut findings).filter(|_| !claims.is_empty) {
@@ -169,7 +173,7 @@ impl Evidence {
     }
 
     /// From the queue, the ledger or the live segment.
-    fn at_hand(&self, drawer: &ExpectedDrawer, dialect: Dialect) -> io::Result<Option<Finding>> {
+    fn at_hand(&self, drawer: &ExpectedDrawer, had_0_6: impl Fn() -> bool) -> io::Result<Option<Finding>> {
         let sure = |source| Ok(Some(Finding { source, doubtful: false }));
         if let Some(vector) = &drawer.queued {
             return sure(Source::Queue(vector.clone()));
@@ -205,7 +209,7 @@ impl Evidence {
         }
         let Some(vector) = indexed else { return Ok(None) };
         // Chroma 0.6 saves before it commits, so a vector where there was none may be that of a change that was rolled back.
-        let finding = Finding { source: Source::Index, doubtful: dialect == Dialect::Python && is_hole(self, drawer) };
+        let finding = Finding { source: Source::Index, doubtful: is_hole(self, drawer) && had_0_6() };
         Ok((!self.is_outdated(drawer, &vector)?).then_some(finding))
     }
 
@@ -319,6 +323,12 @@ impl VectorOwners {
         let mut owners = self.vectors.find(vector);
         owners.any(|(text, displaced)| !texts_agree(*text, drawer.text) && (*displaced || is_hole(evidence, drawer)))
     }
+}
+
+/// Whether the ledger knows the collection from before a later Chroma migrated it, or cannot tell.
+fn has_seen_0_6(home: &Home, collection: &Collection) -> bool {
+    let Ok(Catalogues(all)) = Catalogues::read(home) else { return true };
+    all.iter().any(|(_, image)| image.collection(collection.id).is_some() && image.dialect() == Dialect::Python)
 }
 
 fn is_hole(evidence: &Evidence, drawer: &ExpectedDrawer) -> bool {

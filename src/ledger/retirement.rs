@@ -5,9 +5,10 @@
 
 use std::io;
 
+use super::catalogues::{Catalogues, Known};
 use super::clock::Clock;
-use super::{DAMAGED, DROPPED, Home, catalogues, files};
-use crate::chroma::CollectionId;
+use super::{DAMAGED, DROPPED, Home, Ledger, Scope, catalogues, files};
+use crate::chroma::{CollectionId, names};
 use crate::os::disk;
 use crate::os::removal::remove_below;
 use crate::store::now;
@@ -81,6 +82,22 @@ pub fn unexplained(home: &Home, live: &[CollectionId], acknowledged: u64) -> io:
         found.extend(name.is_unexplained(acknowledged).then_some(name.collection));
     }
     Ok(found)
+}
+
+/// The name of each [`unexplained`] collection, with the number of drawers that it last had.
+pub fn lost_drawers(home: &Home, live: &[CollectionId]) -> anyhow::Result<Vec<(String, u64)>> {
+    let (gone, mut lost) = (unexplained(home, live, 0)?, Vec::new());
+    // A copy reads the original's ledger at first, and never had what that has got since.
+    if gone.is_empty() || home.about()?.is_none_or(|about| about.palace != home.palace().to_string_lossy()) {
+        return Ok(lost);
+    }
+    for Known { listed, .. } in Catalogues::read(home)?.known() {
+        let is_lost = gone.contains(&listed.id) && !names::is_temporary(&listed.name);
+        let Some(dimension) = listed.dimension.filter(|_| is_lost) else { continue };
+        let history = Ledger::new(home, listed.id, dimension).read_remains(Scope::Heads)?;
+        lost.push((listed.name.clone(), history.live().count() as u64));
+    }
+    Ok(lost)
 }
 
 /// Sets aside the ledgers of the collections that are not `live`. Those in `dropped` were seen to go.

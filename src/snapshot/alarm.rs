@@ -13,6 +13,7 @@ use super::SnapshotStore;
 use super::manifest::{DrawerCounts, Ids, Summary};
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::{DrawerId, names, queue};
+use crate::ledger::{Home, retirement};
 use crate::os::disk::Durability;
 use crate::os::locks::{self, Lock};
 use crate::os::processes::shell_word as quote;
@@ -195,6 +196,7 @@ fn update_alarms<T>(
 pub fn review(
     store: &SnapshotStore,
     palace: &Path,
+    home: Option<&Home>,
     mut db: Option<&mut dyn Database>,
     look: ReviewMode,
 ) -> anyhow::Result<Review> {
@@ -205,6 +207,13 @@ pub fn review(
             Some(db) => count(*db, Mode::Inspect, false).ok(),
             None => Some(Count::default()),
         };
+        // The earlier counts can have gone with the root, or no guard has run. The ledger still knows what is missing.
+        let is_first = known.peaks.is_empty() && known.acknowledged == Timestamp::UNIX_EPOCH && db.is_some();
+        if let Some((home, counted)) = home.zip(counted.as_ref()).filter(|_| is_first) {
+            let lost = retirement::lost_drawers(home, &Vec::from_iter(counted.ids.values().copied()));
+            let lost = lost.inspect_err(|error| tracing::debug!("cannot count what the ledger has: {error:#}"));
+            lost.into_iter().flatten().for_each(|(name, drawers)| known.reach(name, drawers));
+        }
         counted.iter().for_each(|counted| known.follow(counted));
         let present = Count { ids: known.ids.clone(), ..Count::default() };
         let present = counted.as_ref().filter(|counted| !counted.ids.is_empty()).unwrap_or(&present);
@@ -273,7 +282,7 @@ pub fn acknowledge(store: &SnapshotStore, palace: &Path, db: Option<&mut dyn Dat
         *known = AlarmState { palace: store.key(palace), acknowledged: Timestamp::now(), ..AlarmState::default() };
         Ok(())
     })?;
-    review(store, palace, db, ReviewMode::Remember).map(drop)
+    review(store, palace, None, db, ReviewMode::Remember).map(drop)
 }
 
 #[cfg(test)]

@@ -61,7 +61,7 @@ pub fn of_all(root: &Path, palaces: &[PalaceStatus], is_guarded: bool, is_dead: 
 
 impl Protection {
     /// `guarded` is what the daemon says of it.
-    fn of(palace: &Path, guarded: Option<&PalaceStatus>) -> Option<Self> {
+    pub fn of(palace: &Path, guarded: Option<&PalaceStatus>) -> Option<Self> {
         let (exists, home) = (names::is_palace(palace), Daemons.home(palace).ok());
         let is_cut = || home.as_ref().is_some_and(|home| recording::has_lost_bytes(home).unwrap_or(true));
         // The guard would notice at the next write, and record the palace again.

@@ -13,7 +13,7 @@ use super::watch::abandoned;
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::names;
 use crate::cli::output::{self, clean, say};
-use crate::cli::{Exit, stores};
+use crate::cli::{Exit, palace_client, stores};
 use crate::daemon::control::{self, DaemonStatus, FrontEnd};
 use crate::daemon::request::Request;
 use crate::guard::PalaceStatus;
@@ -83,6 +83,9 @@ impl Status {
         if report.pid.is_some() && report.protection.iter().any(|protection| protection.is_gone) {
             report.problems.push("a palace that was guarded has been removed".into());
         }
+        if self.dir.is_none() && !report.dead {
+            report.add_removed(&palace_client::resolve(None)?);
+        }
         if self.json {
             output::json(&report)?;
         } else {
@@ -92,6 +95,17 @@ impl Status {
             || report.palaces.iter().any(|palace| !palace.problems.is_empty())
             || report.protection.iter().any(Protection::has_failing_replica);
         Ok(if report.dead || has_problem || !report.alarms.is_empty() { Exit::Attention } else { Exit::Done })
+    }
+}
+
+impl Report {
+    /// Adds the palaces that MemPalace had before `present`, in its other directory.
+    fn add_removed(&mut self, present: &Path) {
+        for palace in stores::removed_before(present) {
+            self.protection.extend(Protection::of(&palace, None));
+            let running = control::find(&palace).map(|running| running.root.display().to_string());
+            self.problems.extend(running.map(|root| format!("the palace that was guarded in {root} has been removed")));
+        }
     }
 }
 
