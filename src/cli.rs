@@ -14,6 +14,7 @@ mod palace_client;
 mod passphrase;
 mod past;
 mod quarantine;
+mod removed;
 mod replica;
 mod replicas;
 mod restore;

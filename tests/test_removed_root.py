@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import subprocess
+import time
 
 import pytest
 
@@ -24,7 +25,10 @@ def advised(text):
 
 
 def test_commands_lead_to_the_removed_palace_when_the_new_one_is_in_the_other_directory(rig):
-    rig.seed().run("heal")
+    rig.run("heal", shutil.copytree(rig.seed().palace, rig.home / "earlier/palace"))
+    time.sleep(1)
+    rig.client().put(250, 260).close()
+    rig.run("heal")
     shutil.rmtree(rig.root)
     fresh = start_afresh(rig, NEW)
     wanted = ["restore", str(rig.palace)]
@@ -34,6 +38,7 @@ def test_commands_lead_to_the_removed_palace_when_the_new_one_is_in_the_other_di
     assert advised(rig.run("restore", exit=1).stderr) == wanted
     assert advised(rig.run("status").stdout) == wanted
     assert "was removed" not in rig.run("restore", fresh).stderr
+    assert f"{fresh}, and the two are not merged" in rig.run(*wanted, "--dry-run").stderr
     assert f"what it has filed in {fresh} stays there" in rig.run(*wanted).stderr
     assert "was removed" not in rig.run("history").stderr
     rig.verdict()
@@ -52,15 +57,39 @@ def test_a_restore_says_so_if_mempalace_will_go_on_with_the_new_palace(rig):
     rig.verdict()
 
 
-@pytest.mark.parametrize("how", ["moved", "copied"])
-def test_a_palace_that_went_to_the_other_directory_is_not_called_removed(rig, how):
+@pytest.mark.parametrize("how", ["moved", "copied", "restored", "beside a third"])
+def test_a_palace_that_lives_on_elsewhere_is_not_called_removed(rig, how):
+    rig.client(live={}).put(0, 5).close()
+    rig.run("heal")
+    shutil.rmtree(rig.palace)
     rig.seed().run("heal")
-    (rig.home / ".config").mkdir()
-    (shutil.move if how == "moved" else shutil.copytree)(rig.root, (rig.home / NEW).parent)
-    shutil.rmtree(rig.root, ignore_errors=True)
+    present = rig.home / NEW
+    present.parent.mkdir(parents=True)
+    if how == "restored":
+        rig.run("restore", "--to", present)
+    elif how == "beside a third":
+        rig.run("heal", shutil.copytree(rig.palace, rig.home / "data/palace"))
+        start_afresh(rig, NEW)
+    else:
+        (shutil.move if how == "moved" else shutil.copytree)(rig.palace, present)
+    shutil.rmtree(rig.root)
     for _ in range(2):
-        assert [one["palace"] for one in rig.json("status")["protection"]] == [str(rig.home / NEW)]
+        assert [one["palace"] for one in rig.json("status")["protection"]] == [str(present)]
         rig.run("heal")
+
+
+def test_a_loss_that_was_acknowledged_raises_no_alarm_after_an_uninstall(rig):
+    rig.seed().run("heal")
+    shutil.rmtree(rig.root)
+    start_afresh(rig, OLD)
+    rig.watch()
+    until(lambda: rig.json("status", exit=None)["alarms"], "the alarm")
+    rig.run("acknowledge")
+    rig.unmount()
+    rig.run("uninstall")
+    rig.watch()
+    until(lambda: list(rig.root.glob(".palacefs/alarms/*.json")), "the first count")
+    assert rig.json("status")["alarms"] == []
 
 
 @pytest.mark.parametrize("guard", ["mount", "watch"])

@@ -6,8 +6,8 @@ use anyhow::ensure;
 
 use super::output::{Meter, clean, note};
 use super::palace_client::{Daemons, PalaceClient};
-use super::stores;
 use super::time::{self, When};
+use super::{removed, stores};
 use crate::chroma::names;
 use crate::daemon::control;
 use crate::guard::upkeep::{self, Daemon};
@@ -93,7 +93,7 @@ pub fn try_to_level(palace: &Path) -> bool {
 /// The history of the palace that `path` names, as up to date as can be.
 pub fn open(path: Option<&Path>) -> anyhow::Result<Past> {
     let palace = stores::palace_or_remembered(path)?;
-    stores::mention_removed(path, &palace);
+    removed::mention(path, &palace);
     try_to_level(&palace);
     Past::open(&Daemons.home(&palace)?)
 }
@@ -103,7 +103,7 @@ pub fn accept_restored(store: &SnapshotStore, palace: &Path) -> anyhow::Result<(
     if try_to_level(palace) {
         bursts::accept(&Daemons.home(palace)?)?;
     }
-    upkeep::acknowledge(store, palace)
+    upkeep::acknowledge(store, palace, &Daemons)
 }
 
 /// Has the log say what was deleted a moment ago in the palaces that are guarded below `root`.

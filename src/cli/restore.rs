@@ -12,7 +12,7 @@ use self::source::{Arrival, Source};
 use super::output::{self, Meter, clean, note, say};
 use super::palace_client::{self, Daemons, PalaceClient};
 use super::time::{self, When};
-use super::{Exit, past, stores};
+use super::{Exit, past, removed, stores};
 use crate::chroma::names;
 use crate::guard::upkeep::Daemon;
 use crate::heal::report::Status;
@@ -73,7 +73,7 @@ impl Restore {
         target.as_deref().map(restore::require_free).transpose()?;
         if !self.source.is_given() {
             let palace = &stores::palace_or_remembered(self.palace.as_deref())?;
-            stores::mention_removed(self.palace.as_deref(), palace);
+            removed::mention(self.palace.as_deref(), palace);
             return self.restore(palace, target, None);
         }
         let palace = &target.clone().map_or_else(|| source::destination(self.palace.as_deref()), Ok)?;
@@ -124,14 +124,19 @@ impl Restore {
         let (uncertain, left_behind) =
             (plan.uncertain(), if time.is_none() { plan.left_behind(&past)? } else { Vec::new() });
         warn(uncertain, &left_behind, palace);
+        let in_use =
+            mempalace::configured().filter(|other| target.is_none() && other != palace && names::is_palace(other));
+        let successor =
+            in_use.as_ref().filter(|other| is_own && removed::before(other).iter().any(|one| one == palace));
+        successor.inspect(|other| {
+            note(clean(format_args!("MemPalace now has a palace at {}, and the two are not merged", other.display())))
+        });
         let has_work = with_palace || !files.is_empty();
         let asks = has_work && !self.yes && !self.dry_run && target.is_none() && std::io::stdin().is_terminal();
         if asks && !output::confirm("Restore?")? {
             note("nothing was changed");
             return Ok(Exit::Attention);
         }
-        let in_use = mempalace::configured().filter(|other| other != palace && names::is_palace(other));
-        let was_replaced = in_use.iter().flat_map(|other| stores::removed_before(other)).any(|one| one == palace);
         let meter = Meter::new("building the index");
         let progress = &|done, total| meter.show(done, total);
         let done = match &target {
@@ -158,15 +163,14 @@ impl Restore {
             print(&done);
             arrival.filter(|_| target.is_none()).inspect(|arrival| print_next_steps(arrival, &done, palace));
         }
-        if let Some(before) = in_use.filter(|_| target.is_none() && !self.dry_run) {
-            tell_which_is_used(palace, &before, was_replaced && is_own);
+        if let Some(before) = in_use.as_ref().filter(|_| !self.dry_run) {
+            tell_which_is_used(palace, before, successor.is_some());
         }
         let is_whole = plan.moment.damage.is_empty()
             && done.gaps.without_vector.is_empty()
             && done.gaps.unreadable.is_empty()
             && arrival.is_none_or(Arrival::is_as_asked);
-        let is_elsewhere =
-            || !left_behind.is_empty() || (self.palace.is_none() && !stores::removed_before(palace).is_empty());
+        let is_elsewhere = || !left_behind.is_empty() || (self.palace.is_none() && !removed::before(palace).is_empty());
         Ok(if is_whole && (has_work || !is_elsewhere()) { Exit::Done } else { Exit::Attention })
     }
 }

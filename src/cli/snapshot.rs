@@ -275,7 +275,7 @@ impl Acknowledge {
         let (palace, store) = self.of.open()?;
         let alarms = upkeep::review(&store, &palace, &Daemons)?;
         if !alarms.is_empty() || palace.exists() {
-            upkeep::acknowledge(&store, &palace)?;
+            upkeep::acknowledge(&store, &palace, &Daemons)?;
         }
         if !alarms.is_empty() {
             let reason = "the palace is meant to be smaller".into();

@@ -1,14 +1,11 @@
 //! From a path on the command line to its palace, its snapshot store and its alarms. The palace need not exist any more.
 
-use super::output::{clean, note};
+use super::output::note;
 use super::palace_client::{self, Daemons};
 use crate::chroma::names;
 use crate::daemon::control::{self, FrontEnd};
 use crate::guard::upkeep::{self, Daemon};
-use crate::ledger::catalogues::Catalogues;
 use crate::mempalace;
-use crate::os::disk;
-use crate::os::processes::shell_word;
 use crate::snapshot::alarm::{self, Alarm};
 use crate::snapshot::{SnapshotStore, StoreLock};
 use std::path::{Path, PathBuf};
@@ -48,42 +45,6 @@ pub fn palace_or_remembered(path: Option<&Path>) -> anyhow::Result<PathBuf> {
         [] => Ok(named),
         [only] => Ok(only.clone()),
         several => anyhow::bail!("several palaces have a history; name one of {several:?}"),
-    }
-}
-
-/// The palaces that were removed from MemPalace's directories, and whose drawers are in their own history alone.
-/// MemPalace starts afresh without a word, and after `~/.mempalace` was removed it does so in another directory.
-pub fn removed_before(present: &Path) -> Vec<PathBuf> {
-    let find = || {
-        let dirs = mempalace::config_dirs()?.iter().map(|dir| disk::real_path(dir)).collect::<Result<Vec<_>, _>>()?;
-        let home = Daemons.home(present)?;
-        let mut removed = Vec::new();
-        for palace in home.location().palaces().into_iter().filter(|palace| palace != present) {
-            if !dirs.iter().any(|dir| palace == dir.join("palace"))
-                || !matches!(palace.join(names::DATABASE).try_exists(), Ok(false))
-            {
-                continue;
-            }
-            // A palace that was moved, or copied and then removed, has the same collections.
-            let (then, now) = (Catalogues::read(&Daemons.home(&palace)?)?, Catalogues::read(&home)?);
-            let is_unknown = |id| now.0.iter().all(|(_, image)| image.collection(id).is_none());
-            if then.known().iter().any(|known| known.listed.dimension.is_some() && is_unknown(known.listed.id)) {
-                removed.push(palace);
-            }
-        }
-        anyhow::Ok(removed)
-    };
-    find().inspect_err(|error| tracing::debug!("cannot look for removed palaces: {error:#}")).unwrap_or_default()
-}
-
-/// Says where else lost memories may be, if the user has left it to palacefs to find the palace.
-pub fn mention_removed(given: Option<&Path>, present: &Path) {
-    for palace in if given.is_none() { removed_before(present) } else { Vec::new() } {
-        let palace = palace.to_string_lossy();
-        note(clean(format_args!(
-            "MemPalace's earlier palace at {palace} was removed; `palacefs restore {}` brings it back",
-            shell_word(&palace)
-        )));
     }
 }
 

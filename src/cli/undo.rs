@@ -11,7 +11,7 @@ use super::history::{self, Described};
 use super::output::{self, clean, note, say};
 use super::palace_client::{Daemons, PalaceClient};
 use super::past::{self, Filters};
-use super::{Exit, stores};
+use super::{Exit, removed, stores};
 use crate::chroma::names::{self, DATABASE};
 use crate::guard::upkeep::Daemon;
 use crate::heal::recording;
@@ -50,7 +50,7 @@ pub struct Undo {
 impl Undo {
     pub fn run(self) -> anyhow::Result<Exit> {
         let palace = &stores::palace(self.palace.as_deref())?;
-        stores::mention_removed(self.palace.as_deref(), palace);
+        removed::mention(self.palace.as_deref(), palace);
         Past::open(&Daemons.home(palace)?)?;
         ensure!(
             names::is_palace(palace),

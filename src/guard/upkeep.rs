@@ -134,8 +134,8 @@ pub fn review(store: &SnapshotStore, palace: &Path, daemon: &impl Daemon) -> any
     Ok(review.standing)
 }
 
-pub fn acknowledge(store: &SnapshotStore, palace: &Path) -> anyhow::Result<()> {
-    alarm::acknowledge(store, palace, database(palace)?.as_mut().map(|db| db as _))
+pub fn acknowledge(store: &SnapshotStore, palace: &Path, daemon: &impl Daemon) -> anyhow::Result<()> {
+    alarm::acknowledge(store, palace, daemon.home(palace).ok().as_ref(), database(palace)?.as_mut().map(|db| db as _))
 }
 
 /// `None` if the palace has none.

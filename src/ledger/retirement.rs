@@ -15,6 +15,8 @@ use crate::store::now;
 
 /// Ends the name of a ledger whose collection was seen to be dropped.
 const SEEN: &str = ".seen";
+/// Lists the collections whose loss the owner has accepted. It outlasts the root's own note of that.
+const ACCEPTED: &str = "accepted.json";
 
 /// A ledger file, by its name.
 pub(super) struct Name<'a> {
@@ -84,9 +86,15 @@ pub fn unexplained(home: &Home, live: &[CollectionId], acknowledged: u64) -> io:
     Ok(found)
 }
 
+/// Keeps the collections that are not `live` out of [`lost_drawers`].
+pub fn accept(home: &Home, live: &[CollectionId]) -> io::Result<()> {
+    home.remember(ACCEPTED, &unexplained(home, live, 0)?)
+}
+
 /// The name of each [`unexplained`] collection, with the number of drawers that it last had.
 pub fn lost_drawers(home: &Home, live: &[CollectionId]) -> anyhow::Result<Vec<(String, u64)>> {
-    let (gone, mut lost) = (unexplained(home, live, 0)?, Vec::new());
+    let accepted: Vec<_> = home.recall(ACCEPTED).unwrap_or_default();
+    let (gone, mut lost) = (unexplained(home, &[live, &accepted].concat(), 0)?, Vec::new());
     // A copy reads the original's ledger at first, and never had what that has got since.
     if gone.is_empty() || home.about()?.is_none_or(|about| about.palace != home.palace().to_string_lossy()) {
         return Ok(lost);

@@ -277,7 +277,17 @@ fn are_back(store: &SnapshotStore, db: &mut dyn Database, snapshot: &Summary, na
 }
 
 /// Takes the palace as it is now for what it should be.
-pub fn acknowledge(store: &SnapshotStore, palace: &Path, db: Option<&mut dyn Database>) -> anyhow::Result<()> {
+pub fn acknowledge(
+    store: &SnapshotStore,
+    palace: &Path,
+    home: Option<&Home>,
+    mut db: Option<&mut dyn Database>,
+) -> anyhow::Result<()> {
+    let counted = db.as_mut().map_or_else(|| Ok(Count::default()), |db| count(*db, Mode::Inspect, false));
+    if let Some((home, counted)) = home.zip(counted.ok()) {
+        let noted = retirement::accept(home, &Vec::from_iter(counted.ids.into_values()));
+        noted.unwrap_or_else(|error| tracing::debug!("the alarm may rise again after an uninstall: {error}"));
+    }
     update_alarms(store, palace, true, |known| {
         *known = AlarmState { palace: store.key(palace), acknowledged: Timestamp::now(), ..AlarmState::default() };
         Ok(())

@@ -13,7 +13,7 @@ use super::watch::abandoned;
 use crate::chroma::catalogue::{self, Schema};
 use crate::chroma::names;
 use crate::cli::output::{self, clean, say};
-use crate::cli::{Exit, palace_client, stores};
+use crate::cli::{Exit, palace_client, removed, stores};
 use crate::daemon::control::{self, DaemonStatus, FrontEnd};
 use crate::daemon::request::Request;
 use crate::guard::PalaceStatus;
@@ -101,7 +101,7 @@ impl Status {
 impl Report {
     /// Adds the palaces that MemPalace had before `present`, in its other directory.
     fn add_removed(&mut self, present: &Path) {
-        for palace in stores::removed_before(present) {
+        for palace in removed::before(present) {
             self.protection.extend(Protection::of(&palace, None));
             let running = control::find(&palace).map(|running| running.root.display().to_string());
             self.problems.extend(running.map(|root| format!("the palace that was guarded in {root} has been removed")));
