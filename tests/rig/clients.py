@@ -93,6 +93,10 @@ class Client:
             os.fsync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
+    def has_open(self, path):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            return any(link.readlink() == path for link in Path(f"/proc/{self.pid}/fd").iterdir())
+
     def is_held_up(self):
         """Whether an injected delay holds one of its threads. A tracer stops them at every call, but not for long."""
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
