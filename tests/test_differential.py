@@ -137,6 +137,7 @@ class Player:
         try:
             if process not in self.processes:
                 self.processes[process] = self.rig.client(self.stack, opened=False)
+                self.processes[process].socket.settimeout(BARE_PATIENCE if self.is_detached else PATIENCE)
                 self.processes[process].call("open", palace=str(self.rig.palace), **self.rig.options)
             self.processes[process].socket.settimeout(BARE_PATIENCE if self.is_detached else self.patience)
             self.processes[process].call(op, **arguments)

@@ -109,15 +109,19 @@ def test_a_live_transaction_survives_a_lazy_unmount(rig):
 
 @pytest.mark.parametrize("stack", ["new", "legacy"])
 def test_a_writer_that_carries_on_after_a_lazy_unmount_is_refused_and_loses_nothing(rig, wal, stack):
+    def carry_on():
+        writer = rig.mount().client(stack).put(250, 390)
+        subprocess.run(["fusermount3", "-uz", rig.root], check=True)
+        is_refused = is_refused_without_waiting(rig, writer, 390, 540, batch=150)
+        writer.close()
+        assert rig.daemon.wait(60) == 0
+        rig.audit(stack=stack)
+        rig.run("check", rig.palace)
+        return is_refused
+
     rig.client(stack).put(0, 250).close()
     rig.sql(f"PRAGMA journal_mode = {'WAL' if wal else 'DELETE'}")
-    writer = rig.mount().client(stack).put(250, 390)
-    subprocess.run(["fusermount3", "-uz", rig.root], check=True)
-    assert is_refused_without_waiting(rig, writer, 390, 540, batch=150) or stack == "new"
-    writer.close()
-    assert rig.daemon.wait(60) == 0
-    rig.audit(stack=stack)
-    rig.run("check", rig.palace)
+    until(carry_on, "a write that fails without waiting")
 
 
 @pytest.mark.parametrize("count", [1, 5000], ids=["in its cache", "spilling to the log"])
@@ -182,6 +186,8 @@ def fail_a_write(rig, end, before):
     writer.close()
     assert rig.daemon.wait(60) == 0
     (rig.root / "backup.sqlite3").unlink(missing_ok=True)
+    # The next attempt writes the same drawers, and would hide their loss.
+    rig.audit()
     return None
 
 
