@@ -83,14 +83,67 @@ def test_a_file_replaced_from_an_old_working_directory_is_seen_as_it_is(rig, vol
     rig.mount().client().put(250, 600).close()
     assert (rig.root / "config.json").read_text() == "{}"
     until(lambda: not rig.json("status", exit=None)["palaces"][0]["users"], "the client's files to be closed")
-    # The guard's own look at the database may hold it open for a moment longer.
-    rig.run("check", "--quick")
     how(older, volume / "palace/chroma.sqlite3")
     (volume / "config.json").write_text('{"longer": true}')
     assert (rig.root / "config.json").read_text() == '{"longer": true}'
     rig.live = then
     rig.client().put(700, 850).close()
     rig.verdict()
+
+
+@pytest.mark.parametrize("then", ["nothing", "chmod", "touch", "another open"])
+def test_a_database_that_is_copied_over_from_beneath_while_it_is_read_is_not_corrupted(rig, wal, volume, then):
+    database = rig.seed(wal).palace / "chroma.sqlite3"
+    older, live = shutil.copy(database, volume / "older"), dict(rig.live)
+    rig.mount().client().put(250, 600).close()
+    until(lambda: not rig.json("status", exit=None)["palaces"][0]["users"], "the client's files to be closed")
+    if wal:
+        rig.sql("PRAGMA wal_checkpoint(TRUNCATE)")
+        until(lambda: not rig.json("status", exit=None)["palaces"][0]["users"], "the test's files to be closed")
+    with database.open("rb") as reader:
+        reader.read()
+        shutil.copy(older, volume / "palace/chroma.sqlite3")
+        if then == "chmod":
+            database.chmod(0o600)
+        elif then == "touch":
+            os.utime(database)
+        elif then == "another open":
+            with pytest.raises(OSError, match="Stale file handle"):
+                database.open("rb")
+            assert "changed from under the mount" in (rig.home / "daemon.log").read_text()
+    rig.live = live
+    rig.client().put(700, 850).close()
+    rig.verdict()
+
+
+def test_a_reader_does_not_hide_a_change_from_beneath(rig, volume):
+    (rig.root / "config.json").write_text("{}")
+    with (rig.seed().mount().root / "config.json").open() as reader:
+        assert reader.read() == "{}"
+        (volume / "config.json").write_text('{"longer": true}')
+    # The kernel tells the daemon of the close a moment later.
+    until(lambda: (rig.root / "config.json").read_text() == '{"longer": true}', "the new content")
+
+
+def test_a_database_that_is_held_open_can_be_opened_after_each_kind_of_change_through_the_mount(rig):
+    def write(path, change):
+        with path.open("r+b", buffering=0) as file:
+            change(file)
+
+    path = rig.seed().mount().root / "other.db"
+    path.write_bytes(b"old")
+    changes = [
+        (lambda: write(path, lambda file: file.write(b"newer")), b"newer"),
+        (lambda: write(path, lambda file: os.posix_fallocate(file.fileno(), 0, 7)), b"newer\0\0"),
+        (lambda: write(path, lambda file: file.truncate(4)), b"newe"),
+        (lambda: os.truncate(path, 3), b"new"),
+        (lambda: os.utime(path, (1, 1)), b"new"),
+        (lambda: path.write_bytes(b""), b""),
+    ]
+    with path.open("rb"):
+        for change, content in changes:
+            change()
+            assert path.read_bytes() == content
 
 
 def test_a_live_transaction_survives_a_lazy_unmount(rig):

@@ -10,6 +10,7 @@ mod attributes;
 mod busy_poll;
 mod entries;
 mod files;
+mod freshness;
 mod log_times;
 mod nodes;
 mod opening;

@@ -384,11 +384,12 @@ impl Filesystem for Adapter {
     }
 
     #[rustfmt::skip]
-    fn fallocate(&self, req: &Request, _: INodeNo, handle: FileHandle, offset: u64, len: u64, mode: i32, reply: ReplyEmpty) {
+    fn fallocate(&self, req: &Request, id: INodeNo, handle: FileHandle, offset: u64, len: u64, mode: i32, reply: ReplyEmpty) {
         let outcome = attempt(|| {
             let handle = self.0.handle(handle)?;
             let file = handle.file().ok_or_else(|| errno(libc::EOPNOTSUPP))?;
             let mode = nix::fcntl::FallocateFlags::from_bits_retain(mode);
+            self.0.will_write(id, &handle);
             nix::fcntl::fallocate(file, mode, offset.cast_signed(), len.cast_signed())?;
             if req.uid() == Some(0) { Ok(()) } else { drop_privileges(file) }
         });

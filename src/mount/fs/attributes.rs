@@ -61,21 +61,28 @@ impl Passthrough {
             }
             return self.stat(id);
         }
-        let path = path_of(&file);
+        self.nodes.begin_change(id, &file);
+        let outcome = self.apply(id, &file, handle.as_deref(), changes);
+        self.nodes.end_change(id, &file);
+        outcome
+    }
+
+    fn apply(&self, id: INodeNo, file: &File, handle: Option<&Handle>, changes: Changes) -> io::Result<FileAttr> {
+        let path = path_of(file);
         if changes.uid.is_some() || changes.gid.is_some() {
             std::os::unix::fs::chown(&path, changes.uid, changes.gid)?;
         }
         if let Some(mode) = changes.mode {
             fs::set_permissions(&path, Permissions::from_mode(mode))?;
         } else if changes.drop_privileges {
-            drop_privileges(&file)?;
+            drop_privileges(file)?;
         }
         if let Some(size) = changes.size {
             // SQLite shortens its database through a handle, and never to nothing.
             if let Some(link) = self.nodes.link_of(id).filter(|_| size == 0 || handle.is_none()) {
                 self.note_replacement(&link);
             }
-            match (handle.as_deref(), handle.as_deref().and_then(Handle::file)) {
+            match (handle, handle.and_then(Handle::file)) {
                 (_, Some(open)) => open.set_len(size)?,
                 (Some(Handle::Index(staged)), None) => {
                     self.nodes.retire(id);

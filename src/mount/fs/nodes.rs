@@ -16,6 +16,7 @@ use nix::sys::stat::Mode;
 use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 use rustc_hash::FxHashMap;
 
+use super::freshness::Freshness;
 use crate::chroma::SegmentId;
 use crate::chroma::names::Part;
 use crate::guard::Private;
@@ -25,7 +26,15 @@ use crate::os::file::{FileId, Meta, Stat};
 /// A name in a directory, as it is on disk.
 pub type Link = (INodeNo, OsString);
 
-type Seen = (u64, i64, i64);
+/// What becomes of an open of a node.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Entry {
+    Counted,
+    /// The name must be looked up again.
+    Outdated,
+    /// A database that was changed under the mount, and whose node is still open.
+    StaleInUse,
+}
 
 /// With the writeback cache the kernel believes its own size and mtime of a file, whatever it is told. The guard swaps
 /// index files behind its back, so each state of one gets a node of its own.
@@ -46,9 +55,9 @@ struct Node {
     kind: NodeKind,
     /// An index file that has been written to past the page cache, which may now be wrong.
     written: bool,
-    /// The handles on an ordinary file, and its size and time when the kernel last knew them for sure.
+    /// The handles on an ordinary file.
     handles: u32,
-    seen: Seen,
+    freshness: Freshness,
     lookups: u64,
     links: Vec<Link>,
     /// For a file that its names may no longer lead to.
@@ -58,7 +67,13 @@ struct Node {
 impl Node {
     /// One that the kernel is about to be told of, and that has no name yet.
     fn new(held: Option<Arc<File>>, meta: &Meta, kind: NodeKind) -> Self {
-        Self { key: meta.id(), kind, written: false, handles: 0, seen: seen(meta), lookups: 1, links: Vec::new(), held }
+        let freshness = Freshness::new(meta);
+        Self { key: meta.id(), kind, written: false, handles: 0, freshness, lookups: 1, links: Vec::new(), held }
+    }
+
+    /// `None` if that is not this node's file.
+    fn stat(&self, file: &File) -> Option<Meta> {
+        file.stat().ok().filter(|meta| meta.id() == self.key)
     }
 }
 
@@ -79,10 +94,6 @@ pub struct Nodes {
     /// Stands behind every scratch file.
     blank: Arc<File>,
     table: RwLock<Table>,
-}
-
-fn seen(meta: &Meta) -> Seen {
-    (meta.len(), meta.mtime(), meta.mtime_nsec())
 }
 
 /// A descriptor that only names a directory's entry.
@@ -150,25 +161,28 @@ impl Nodes {
         found.is_ok_and(|meta| node.kind == NodeKind::IndexFile(Stamp::of(&meta)))
     }
 
-    /// Counts one more handle on a file. False if the file has changed under the mount, so that the kernel's pages and
-    /// size are another file's. The node is then never opened again, and its name gets a new one: two nodes that are
-    /// open at once would not share their locks.
-    pub fn enter(&self, id: INodeNo) -> bool {
+    /// Counts one more handle on a file, unless it has changed under the mount, so that the kernel's pages and size are
+    /// another file's. Its name then gets a new node, but not while this one is open: two nodes would not share their
+    /// locks. Until then a database cannot be opened, since a commit that is built on the old pages would corrupt it.
+    pub fn enter(&self, id: INodeNo, is_database: bool) -> Entry {
         let mut table = self.table.write();
         let found = if_found(table.locate(id).and_then(|file| file.stat()));
-        let Some(node) = table.nodes.get_mut(&id) else { return true };
-        let is_changed = found.is_ok_and(|found| {
-            found.is_none_or(|meta| meta.id() != node.key || (node.handles == 0 && seen(&meta) != node.seen))
-        });
-        if node.kind == NodeKind::Ordinary && is_changed {
-            if node.handles > 0 {
+        let Some(node) = table.nodes.get_mut(&id) else { return Entry::Counted };
+        if let (NodeKind::Ordinary, Ok(found)) = (node.kind, found) {
+            match (found.filter(|meta| meta.id() == node.key).map(|meta| node.freshness.is_stale(&meta)), node.handles)
+            {
+                (None | Some(true), 0) => node.kind = NodeKind::Outdated,
                 // It stays its file's node, under whichever name that file is found next.
-                return false;
+                (None, _) => return Entry::Outdated,
+                (Some(true), _) if is_database => return Entry::StaleInUse,
+                _ => {}
             }
-            node.kind = NodeKind::Outdated;
         }
-        node.handles += u32::from(node.kind != NodeKind::Outdated);
-        node.kind != NodeKind::Outdated
+        if node.kind == NodeKind::Outdated {
+            return Entry::Outdated;
+        }
+        node.handles += 1;
+        Entry::Counted
     }
 
     /// Counts the handle with which a file was made.
@@ -176,12 +190,19 @@ impl Nodes {
         self.table.write().nodes.entry(id).and_modify(|node| node.handles += 1);
     }
 
-    /// Counts one handle less. `meta` is the file as that handle leaves it.
-    pub fn leave(&self, id: INodeNo, meta: Option<Meta>) {
-        self.table.write().nodes.entry(id).and_modify(|node| {
-            node.handles = node.handles.saturating_sub(1);
-            node.seen = meta.as_ref().map_or(node.seen, seen);
-        });
+    /// Counts one handle less.
+    pub fn leave(&self, id: INodeNo) {
+        self.table.write().nodes.entry(id).and_modify(|node| node.handles = node.handles.saturating_sub(1));
+    }
+
+    /// The mount is about to change a node's file. Its size and time are read under the lock, or they could be older than
+    /// those that another thread has noted.
+    pub fn begin_change(&self, id: INodeNo, file: &File) {
+        self.table.write().nodes.entry(id).and_modify(|node| node.freshness.begin_change(node.stat(file).as_ref()));
+    }
+
+    pub fn end_change(&self, id: INodeNo, file: &File) {
+        self.table.write().nodes.entry(id).and_modify(|node| node.freshness.end_change(node.stat(file).as_ref()));
     }
 
     /// Whether the page cache of an index file's node can only hold bytes of this very file.
@@ -203,7 +224,7 @@ impl Nodes {
     /// The kernel has seen this change to a file, so its node can stay.
     pub fn restamp(&self, id: INodeNo, meta: &Meta) {
         if let Some(node) = self.table.write().nodes.get_mut(&id).filter(|node| node.key == meta.id()) {
-            node.seen = seen(meta);
+            node.freshness.accept(meta);
             if matches!(node.kind, NodeKind::IndexFile(_)) {
                 (node.kind, node.written) = (NodeKind::IndexFile(Stamp::of(meta)), true);
             }

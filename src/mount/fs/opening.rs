@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use fuser::{FileAttr, FileHandle, FopenFlags, INodeNo, Owner};
 use nix::errno::Errno;
@@ -12,7 +12,7 @@ use nix::sys::stat::Mode;
 use super::attributes::drop_privileges;
 use super::entries::give;
 use super::files::{Commits, Handle};
-use super::nodes::Link;
+use super::nodes::{Entry, Link};
 use super::private::{Attempt, alias};
 use super::{Guarded, Passthrough, file_attr};
 use crate::chroma::names::{self, DATABASE, Part};
@@ -23,6 +23,7 @@ use crate::mount::sql_worker::{during_truncation, is_worker};
 use crate::os::disk::path_of;
 use crate::os::file::Stat;
 use crate::os::processes::Pid;
+use crate::os::retry;
 
 /// A request to open a file, or to create and open one.
 pub struct Open {
@@ -118,7 +119,7 @@ impl Passthrough {
             Role::Index(guarded, caller) => self.open_index(open, attempt, guarded, caller, index_link)?,
             _ => {
                 let id = open.existing();
-                if id.is_some_and(|id| !self.nodes.enter(id)) {
+                if id.is_some_and(|id| !self.enter(id, link.as_ref())) {
                     link.iter().for_each(|link| self.note_replacement(link));
                     return Err(super::errno(libc::ESTALE));
                 }
@@ -132,7 +133,7 @@ impl Passthrough {
                     self.insist_on_node(open.thread, open.existing(), attempt, None)?;
                     self.open_ordinary(open, link.as_ref(), index_link)
                 };
-                pass().inspect_err(|_| id.into_iter().for_each(|id| self.nodes.leave(id, None)))?
+                pass().inspect_err(|_| id.into_iter().for_each(|id| self.nodes.leave(id)))?
             }
         };
         let attr = match (&open.target, handle.file()) {
@@ -154,6 +155,23 @@ impl Passthrough {
         }
         let flags = if cached { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::FOPEN_DIRECT_IO };
         Ok(Opened { handle: self.register(handle), flags, attr })
+    }
+
+    /// Whether the node may be opened. It waits a second for a stale database to be closed, since the one who has it open
+    /// may be the guard itself.
+    fn enter(&self, id: INodeNo, link: Option<&Link>) -> bool {
+        let is_database = link.is_some_and(|link| names::is_database(link.1.as_ref()));
+        let mut entry = Entry::StaleInUse;
+        retry(&[10, 40, 200, 750], || {
+            entry = self.nodes.enter(id, is_database);
+            entry != Entry::StaleInUse
+        });
+        if let (Entry::StaleInUse, Some((_, name))) = (entry, link) {
+            tracing::warn!(
+                "{name:?} was changed from under the mount; stop the programs that have it open, and try again"
+            );
+        }
+        entry == Entry::Counted
     }
 
     /// The handle, and whether it may use the page cache.
@@ -223,7 +241,10 @@ impl Passthrough {
         let is_other = link.is_some_and(|link| bears_on_data(&link.1));
         // A program that copies a log in sets the time itself.
         let is_log = is_log && open.flags & libc::O_ACCMODE == libc::O_RDWR;
-        Ok((Handle::File { file, commits, is_other, is_log, _open_handle: open_handle }, cached))
+        Ok((
+            Handle::File { file, commits, is_other, is_log, first_write: Once::new(), _open_handle: open_handle },
+            cached,
+        ))
     }
 
     /// The file, and whether it can be read. `by_name` is for a file that may have been swapped since its lookup.
@@ -276,7 +297,14 @@ impl Passthrough {
         // The kernel takes the one link away itself.
         Ok((
             FileAttr { nlink: 1, ..file_attr(id, &meta)? },
-            self.register(Handle::File { file, commits: None, is_other: false, is_log: false, _open_handle: None }),
+            self.register(Handle::File {
+                file,
+                commits: None,
+                is_other: false,
+                is_log: false,
+                first_write: Once::new(),
+                _open_handle: None,
+            }),
         ))
     }
 }
