@@ -108,12 +108,34 @@ def test_a_database_that_is_copied_over_from_beneath_while_it_is_read_is_not_cor
         elif then == "touch":
             os.utime(database)
         elif then == "another open":
+            os.link(database, rig.root / "backup")
             with pytest.raises(OSError, match="Stale file handle"):
                 database.open("rb")
             assert "changed from under the mount" in (rig.home / "daemon.log").read_text()
     rig.live = live
     rig.client().put(700, 850).close()
     rig.verdict()
+
+
+def test_a_writer_that_ends_after_a_copy_from_beneath_does_not_hide_it(rig, volume):
+    older, live = shutil.copy(rig.seed().palace / "chroma.sqlite3", volume / "older"), dict(rig.live)
+    writer = rig.mount().client().put(250, 600)
+    shutil.copy(older, volume / "palace/chroma.sqlite3")
+    writer.close()
+    rig.live = live
+    rig.client().put(700, 850).close()
+    rig.verdict()
+
+
+def test_opens_that_wait_for_a_stale_database_leave_threads_for_its_close(rig, volume):
+    path = rig.seed().mount().root / "other.db"
+    path.write_bytes(b"old")
+    with ThreadPoolExecutor(16) as pool, path.open("rb") as reader:
+        (volume / "other.db").write_bytes(b"newer")
+        reads = [pool.submit(path.read_bytes) for _ in range(16)]
+        time.sleep(0.1)
+        reader.close()
+        assert [read.result() for read in reads] == [b"newer"] * 16
 
 
 def test_a_reader_does_not_hide_a_change_from_beneath(rig, volume):
@@ -144,6 +166,14 @@ def test_a_database_that_is_held_open_can_be_opened_after_each_kind_of_change_th
         for change, content in changes:
             change()
             assert path.read_bytes() == content
+
+
+def test_truncations_at_once_are_not_taken_for_a_change_from_beneath(rig):
+    path = rig.seed().mount().root / "other.db"
+    path.touch()
+    with ThreadPoolExecutor(4) as pool, path.open("rb"):
+        assert list(pool.map(path.write_bytes, [b"same"] * 2000)) == [4] * 2000
+        assert path.read_bytes() == b"same"
 
 
 def test_a_live_transaction_survives_a_lazy_unmount(rig):

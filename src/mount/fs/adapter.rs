@@ -72,7 +72,11 @@ impl Adapter {
 
     fn open_with(&self, open: Open, answer: impl FnOnce(Result<Opened, Errno>) + Send + 'static) {
         match attempt(|| Ok(self.0.role(&open))) {
-            Ok(role) => self.run(role.is_gated(open.flags), move |fs| answer(attempt(|| fs.open(&open, role)))),
+            Ok(role) => {
+                let may_wait =
+                    role.is_gated(open.flags) || open.existing().is_some_and(|id| self.0.nodes.is_stale_database(id));
+                self.run(may_wait, move |fs| answer(attempt(|| fs.open(&open, role))));
+            }
             Err(errno) => answer(Err(errno)),
         }
     }
@@ -389,8 +393,7 @@ impl Filesystem for Adapter {
             let handle = self.0.handle(handle)?;
             let file = handle.file().ok_or_else(|| errno(libc::EOPNOTSUPP))?;
             let mode = nix::fcntl::FallocateFlags::from_bits_retain(mode);
-            self.0.will_write(id, &handle);
-            nix::fcntl::fallocate(file, mode, offset.cast_signed(), len.cast_signed())?;
+            self.0.nodes.change(id, file, || nix::fcntl::fallocate(file, mode, offset.cast_signed(), len.cast_signed()))?;
             if req.uid() == Some(0) { Ok(()) } else { drop_privileges(file) }
         });
         answer!(reply, outcome);

@@ -61,10 +61,7 @@ impl Passthrough {
             }
             return self.stat(id);
         }
-        self.nodes.begin_change(id, &file);
-        let outcome = self.apply(id, &file, handle.as_deref(), changes);
-        self.nodes.end_change(id, &file);
-        outcome
+        self.nodes.change(id, &file, || self.apply(id, &file, handle.as_deref(), changes))
     }
 
     fn apply(&self, id: INodeNo, file: &File, handle: Option<&Handle>, changes: Changes) -> io::Result<FileAttr> {

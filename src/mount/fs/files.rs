@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fuser::{FileHandle, INodeNo};
@@ -31,8 +31,6 @@ pub enum Handle {
         is_other: bool,
         /// It is a write-ahead log that is opened as SQLite does.
         is_log: bool,
-        /// Complete once the file has been changed through this handle.
-        first_write: Once,
         _open_handle: Option<OpenHandle>,
     },
     Index(IndexFile),
@@ -127,8 +125,8 @@ impl Passthrough {
                     // A write to the log stays there although its commit has failed, so Chroma's must fail too.
                     self.require_attached(id, palace, true)?;
                 }
-                self.will_write(id, handle);
-                file.ok_or_else(|| errno(libc::EBADF))?.write_all_at(bytes, offset)?;
+                let file = file.ok_or_else(|| errno(libc::EBADF))?;
+                self.nodes.change(id, file, || file.write_all_at(bytes, offset))?;
                 if let Handle::File { file, is_log: true, .. } = handle {
                     self.log_times.note_write(file);
                 }
@@ -158,18 +156,9 @@ impl Passthrough {
         outcome
     }
 
-    pub(super) fn will_write(&self, id: INodeNo, handle: &Handle) {
-        if let Handle::File { file, first_write, .. } = handle {
-            first_write.call_once(|| self.nodes.begin_change(id, file));
-        }
-    }
-
     pub(super) fn release(&self, id: INodeNo, handle: FileHandle) {
         let handle = self.handles.remove(&handle);
-        if let Some(Handle::File { file, first_write, .. }) = handle.as_ref().map(|(_, handle)| &**handle) {
-            if first_write.is_completed() {
-                self.nodes.end_change(id, file);
-            }
+        if let Some(Handle::File { .. }) = handle.as_ref().map(|(_, handle)| &**handle) {
             self.nodes.leave(id);
         }
     }

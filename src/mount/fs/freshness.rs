@@ -1,7 +1,7 @@
 //! Whether the kernel's cache of a file is still that of the file on disk.
 //!
 //! A process can change a covered file from an old working directory or through an earlier bind mount, and the kernel does
-//! not learn of it. The file's size and time show such a change, unless the mount is changing the file too.
+//! not learn of it. The file's size and time show such a change, unless it comes during a write through the mount.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -12,7 +12,7 @@ type SizeAndTime = (u64, i64, i64);
 pub struct Freshness {
     /// As the mount last left the file. `None` once it has been changed from outside.
     known: Option<SizeAndTime>,
-    /// The changes through the mount that are under way. A handle is one from its first write until it is closed.
+    /// The changes through the mount that are under way.
     changes: u32,
 }
 
@@ -39,11 +39,8 @@ impl Freshness {
 
     pub fn end_change(&mut self, after: Option<&Meta>) {
         self.changes = self.changes.saturating_sub(1);
-        after.into_iter().for_each(|meta| self.accept(meta));
-    }
-
-    /// The kernel has seen the change that left the file so.
-    pub fn accept(&mut self, meta: &Meta) {
-        self.known = self.known.and(Some(size_and_time(meta)));
+        if let (Some(known), Some(meta)) = (&mut self.known, after) {
+            *known = size_and_time(meta);
+        }
     }
 }

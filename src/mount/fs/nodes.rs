@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 
 use super::freshness::Freshness;
 use crate::chroma::SegmentId;
-use crate::chroma::names::Part;
+use crate::chroma::names::{self, Part};
 use crate::guard::Private;
 use crate::os::disk::{Stamp, if_found};
 use crate::os::file::{FileId, Meta, Stat};
@@ -69,6 +69,11 @@ impl Node {
     fn new(held: Option<Arc<File>>, meta: &Meta, kind: NodeKind) -> Self {
         let freshness = Freshness::new(meta);
         Self { key: meta.id(), kind, written: false, handles: 0, freshness, lookups: 1, links: Vec::new(), held }
+    }
+
+    /// The kernel does not say by which of its names a file is opened.
+    fn is_database(&self) -> bool {
+        self.links.iter().any(|(_, name)| names::is_database(name.as_ref()))
     }
 
     /// `None` if that is not this node's file.
@@ -164,7 +169,7 @@ impl Nodes {
     /// Counts one more handle on a file, unless it has changed under the mount, so that the kernel's pages and size are
     /// another file's. Its name then gets a new node, but not while this one is open: two nodes would not share their
     /// locks. Until then a database cannot be opened, since a commit that is built on the old pages would corrupt it.
-    pub fn enter(&self, id: INodeNo, is_database: bool) -> Entry {
+    pub fn enter(&self, id: INodeNo) -> Entry {
         let mut table = self.table.write();
         let found = if_found(table.locate(id).and_then(|file| file.stat()));
         let Some(node) = table.nodes.get_mut(&id) else { return Entry::Counted };
@@ -174,7 +179,7 @@ impl Nodes {
                 (None | Some(true), 0) => node.kind = NodeKind::Outdated,
                 // It stays its file's node, under whichever name that file is found next.
                 (None, _) => return Entry::Outdated,
-                (Some(true), _) if is_database => return Entry::StaleInUse,
+                (Some(true), _) if node.is_database() => return Entry::StaleInUse,
                 _ => {}
             }
         }
@@ -195,14 +200,21 @@ impl Nodes {
         self.table.write().nodes.entry(id).and_modify(|node| node.handles = node.handles.saturating_sub(1));
     }
 
-    /// The mount is about to change a node's file. Its size and time are read under the lock, or they could be older than
-    /// those that another thread has noted.
-    pub fn begin_change(&self, id: INodeNo, file: &File) {
+    /// Runs `change`, which changes a node's file in a way that the kernel sees. The size and time are read under the lock,
+    /// or they could be older than those that another thread has noted.
+    pub fn change<T>(&self, id: INodeNo, file: &File, change: impl FnOnce() -> T) -> T {
         self.table.write().nodes.entry(id).and_modify(|node| node.freshness.begin_change(node.stat(file).as_ref()));
+        let outcome = change();
+        self.table.write().nodes.entry(id).and_modify(|node| node.freshness.end_change(node.stat(file).as_ref()));
+        outcome
     }
 
-    pub fn end_change(&self, id: INodeNo, file: &File) {
-        self.table.write().nodes.entry(id).and_modify(|node| node.freshness.end_change(node.stat(file).as_ref()));
+    /// Whether a node is a database that was changed under the mount.
+    pub fn is_stale_database(&self, id: INodeNo) -> bool {
+        let table = self.table.read();
+        table.nodes.get(&id).filter(|node| node.is_database()).is_some_and(|node| {
+            table.locate(id).ok().and_then(|file| node.stat(&file)).is_some_and(|meta| node.freshness.is_stale(&meta))
+        })
     }
 
     /// Whether the page cache of an index file's node can only hold bytes of this very file.
@@ -221,13 +233,13 @@ impl Nodes {
         self.table.write().nodes.entry(id).and_modify(|node| node.kind = NodeKind::Retired);
     }
 
-    /// The kernel has seen this change to a file, so its node can stay.
+    /// The kernel has seen this change to an index file, so its node can stay.
     pub fn restamp(&self, id: INodeNo, meta: &Meta) {
-        if let Some(node) = self.table.write().nodes.get_mut(&id).filter(|node| node.key == meta.id()) {
-            node.freshness.accept(meta);
-            if matches!(node.kind, NodeKind::IndexFile(_)) {
-                (node.kind, node.written) = (NodeKind::IndexFile(Stamp::of(meta)), true);
-            }
+        if let Some(node) = self.table.write().nodes.get_mut(&id)
+            && node.key == meta.id()
+            && matches!(node.kind, NodeKind::IndexFile(_))
+        {
+            (node.kind, node.written) = (NodeKind::IndexFile(Stamp::of(meta)), true);
         }
     }
 

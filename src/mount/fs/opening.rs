@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use fuser::{FileAttr, FileHandle, FopenFlags, INodeNo, Owner};
 use nix::errno::Errno;
@@ -34,7 +34,7 @@ pub struct Open {
 }
 
 impl Open {
-    fn existing(&self) -> Option<INodeNo> {
+    pub fn existing(&self) -> Option<INodeNo> {
         if let Target::Existing(id) = self.target { Some(id) } else { None }
     }
 }
@@ -160,10 +160,9 @@ impl Passthrough {
     /// Whether the node may be opened. It waits a second for a stale database to be closed, since the one who has it open
     /// may be the guard itself.
     fn enter(&self, id: INodeNo, link: Option<&Link>) -> bool {
-        let is_database = link.is_some_and(|link| names::is_database(link.1.as_ref()));
         let mut entry = Entry::StaleInUse;
         retry(&[10, 40, 200, 750], || {
-            entry = self.nodes.enter(id, is_database);
+            entry = self.nodes.enter(id);
             entry != Entry::StaleInUse
         });
         if let (Entry::StaleInUse, Some((_, name))) = (entry, link) {
@@ -217,7 +216,10 @@ impl Passthrough {
         if let Some(link) = link.filter(|link| open.flags & libc::O_TRUNC != 0 && is_database(link)) {
             self.save_before_loss(open.thread, link);
         }
-        let (file, readable) = self.open_real(open, index_link)?;
+        let (file, readable) = match open.existing().filter(|_| open.flags & libc::O_TRUNC != 0) {
+            Some(id) => self.nodes.change(id, &*self.nodes.locate(id)?, || self.open_real(open, index_link))?,
+            None => self.open_real(open, index_link)?,
+        };
         let is_log = link.is_some_and(|(_, name)| name.as_encoded_bytes().ends_with(b"-wal"));
         let cached = match index_link {
             Some((_, name)) => name != Part::Pickle.name() && self.may_cache_index(open, &file)?,
@@ -241,10 +243,7 @@ impl Passthrough {
         let is_other = link.is_some_and(|link| bears_on_data(&link.1));
         // A program that copies a log in sets the time itself.
         let is_log = is_log && open.flags & libc::O_ACCMODE == libc::O_RDWR;
-        Ok((
-            Handle::File { file, commits, is_other, is_log, first_write: Once::new(), _open_handle: open_handle },
-            cached,
-        ))
+        Ok((Handle::File { file, commits, is_other, is_log, _open_handle: open_handle }, cached))
     }
 
     /// The file, and whether it can be read. `by_name` is for a file that may have been swapped since its lookup.
@@ -297,14 +296,7 @@ impl Passthrough {
         // The kernel takes the one link away itself.
         Ok((
             FileAttr { nlink: 1, ..file_attr(id, &meta)? },
-            self.register(Handle::File {
-                file,
-                commits: None,
-                is_other: false,
-                is_log: false,
-                first_write: Once::new(),
-                _open_handle: None,
-            }),
+            self.register(Handle::File { file, commits: None, is_other: false, is_log: false, _open_handle: None }),
         ))
     }
 }
