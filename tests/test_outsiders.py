@@ -108,7 +108,6 @@ def test_a_database_that_is_copied_over_from_beneath_while_it_is_read_is_not_cor
         elif then == "touch":
             os.utime(database)
         elif then == "another open":
-            os.link(database, rig.root / "backup")
             with pytest.raises(OSError, match="Stale file handle"):
                 database.open("rb")
             assert "changed from under the mount" in (rig.home / "daemon.log").read_text()
@@ -136,6 +135,17 @@ def test_opens_that_wait_for_a_stale_database_leave_threads_for_its_close(rig, v
         time.sleep(0.1)
         reader.close()
         assert [read.result() for read in reads] == [b"newer"] * 16
+
+
+def test_a_stale_database_is_refused_though_its_newest_name_is_not_a_databases(rig, volume):
+    path = rig.seed().mount().root / "other.db"
+    path.write_bytes(b"old")
+    os.link(path, rig.root / "backup")
+    with path.open("rb"):
+        (volume / "other.db").write_bytes(b"newer")
+        with pytest.raises(OSError, match="Stale file handle"):
+            path.read_bytes()
+    assert path.read_bytes() == b"newer"
 
 
 def test_a_reader_does_not_hide_a_change_from_beneath(rig, volume):
@@ -171,8 +181,11 @@ def test_a_database_that_is_held_open_can_be_opened_after_each_kind_of_change_th
 def test_truncations_at_once_are_not_taken_for_a_change_from_beneath(rig):
     path = rig.seed().mount().root / "other.db"
     path.touch()
-    with ThreadPoolExecutor(4) as pool, path.open("rb"):
-        assert list(pool.map(path.write_bytes, [b"same"] * 2000)) == [4] * 2000
+    script = "import pathlib, sys\npath = pathlib.Path(sys.argv[1])\nfor _ in range(2000): path.{}"
+    with path.open("rb"):
+        calls = ["write_bytes(b'same')", "write_bytes(b'same')", "open().close()"]
+        loops = [rig.spawn(sys.executable, "-c", script.format(call), path) for call in calls]
+        assert [one.wait() for one in loops] == [0] * 3
         assert path.read_bytes() == b"same"
 
 
