@@ -82,7 +82,7 @@ def test_a_file_replaced_from_an_old_working_directory_is_seen_as_it_is(rig, vol
     (rig.root / "config.json").write_text("{}")
     rig.mount().client().put(250, 600).close()
     assert (rig.root / "config.json").read_text() == "{}"
-    until(lambda: not rig.json("status", exit=None)["palaces"][0]["users"], "the client's files to be closed")
+    rig.await_no_users()
     how(older, volume / "palace/chroma.sqlite3")
     (volume / "config.json").write_text('{"longer": true}')
     assert (rig.root / "config.json").read_text() == '{"longer": true}'
@@ -96,10 +96,10 @@ def test_a_database_that_is_copied_over_from_beneath_while_it_is_read_is_not_cor
     database = rig.seed(wal).palace / "chroma.sqlite3"
     older, live = shutil.copy(database, volume / "older"), dict(rig.live)
     rig.mount().client().put(250, 600).close()
-    until(lambda: not rig.json("status", exit=None)["palaces"][0]["users"], "the client's files to be closed")
+    rig.await_no_users()
     if wal:
         rig.sql("PRAGMA wal_checkpoint(TRUNCATE)")
-        until(lambda: not rig.json("status", exit=None)["palaces"][0]["users"], "the test's files to be closed")
+        rig.await_no_users()
     with database.open("rb") as reader:
         reader.read()
         shutil.copy(older, volume / "palace/chroma.sqlite3")
@@ -108,9 +108,12 @@ def test_a_database_that_is_copied_over_from_beneath_while_it_is_read_is_not_cor
         elif then == "touch":
             os.utime(database)
         elif then == "another open":
-            with pytest.raises(OSError, match="Stale file handle"):
+            with pytest.raises(OSError, match="busy"):
                 database.open("rb")
-            assert "changed from under the mount" in (rig.home / "daemon.log").read_text()
+            rig.run("check", exit=2)
+            (entry,) = rig.entries("refused")
+            assert (entry["palace"], entry["action"]) == (str(rig.palace), "open chroma.sqlite3")
+            assert "stop the programs that have it open" in entry["reason"]
     rig.live = live
     rig.client().put(700, 850).close()
     rig.verdict()
@@ -143,9 +146,39 @@ def test_a_stale_database_is_refused_though_its_newest_name_is_not_a_databases(r
     os.link(path, rig.root / "backup")
     with path.open("rb"):
         (volume / "other.db").write_bytes(b"newer")
-        with pytest.raises(OSError, match="Stale file handle"):
+        with pytest.raises(OSError, match="busy"):
             path.read_bytes()
     assert path.read_bytes() == b"newer"
+
+
+@pytest.mark.parametrize("then", [os.unlink, lambda link: link.rename(link.with_name("moved")), os.utime])
+def test_a_hard_link_from_before_a_copy_from_beneath_does_not_make_the_new_database_stale(rig, volume, then):
+    database, link = rig.seed().palace / "chroma.sqlite3", rig.root / "backup"
+    older = shutil.copy(database, volume / "older")
+    rig.mount()
+    os.link(database, link)
+    shutil.copy(older, volume / "palace/chroma.sqlite3")
+    writer = rig.client().put(250, 360)
+    then(link)
+    database.open("rb").close()
+    writer.put(360, 460).close()
+    rig.verdict()
+
+
+def test_the_holder_of_a_database_that_was_renamed_over_from_beneath_leaves_the_new_one_alone(rig, volume):
+    path = rig.seed().mount().root / "other.db"
+    path.write_bytes(b"old")
+    (volume / "new").write_bytes(b"newer")
+    os.utime(volume / "new", (1, 1))
+    with path.open("r+b", buffering=0) as old:
+        old.write(b"O")
+        (volume / "new").rename(volume / "other.db")
+        with path.open("rb"):
+            with pytest.raises(OSError, match="Stale file handle"):
+                os.fchmod(old.fileno(), 0o400)
+            old.close()
+            assert path.read_bytes() == b"newer"
+    assert (volume / "other.db").stat().st_mtime == 1
 
 
 def test_a_reader_does_not_hide_a_change_from_beneath(rig, volume):

@@ -156,6 +156,10 @@ class Rig:
         until(lambda: self.run("check", "--quick", self.palace, exit=None).returncode == 0, "the palace to be mended")
         return self
 
+    def await_no_users(self):
+        """The kernel tells the daemon of a close a moment later."""
+        until(lambda: not self.json("status", exit=None)["palaces"][0]["users"], "the palace's files to be closed")
+
     def purges(self):
         """Whether Chroma does."""
         ((setting,),) = self.sql("SELECT config_json_str FROM embeddings_queue_config", mode="ro")

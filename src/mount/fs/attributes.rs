@@ -54,7 +54,11 @@ impl Passthrough {
     }
 
     pub(super) fn change(&self, id: INodeNo, handle: Option<FileHandle>, changes: Changes) -> io::Result<FileAttr> {
-        let (file, handle) = (self.nodes.locate(id)?, handle.map(|number| self.handle(number)).transpose()?);
+        let handle = handle.map(|number| self.handle(number)).transpose()?;
+        if let Some(Handle::File { file, .. }) = handle.as_deref() {
+            return self.nodes.change(id, file, || self.apply(id, file, handle.as_deref(), changes));
+        }
+        let file = self.nodes.locate_own(id)?;
         if self.nodes.is_scratch(id) {
             if let (Some(_), Some(Handle::Index(index))) = (changes.size, handle.as_deref()) {
                 index.truncate();

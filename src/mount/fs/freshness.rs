@@ -14,6 +14,7 @@ pub struct Freshness {
     known: Option<SizeAndTime>,
     /// The changes through the mount that are under way.
     changes: u32,
+    was_refused: bool,
 }
 
 fn size_and_time(meta: &Meta) -> SizeAndTime {
@@ -22,11 +23,16 @@ fn size_and_time(meta: &Meta) -> SizeAndTime {
 
 impl Freshness {
     pub fn new(meta: &Meta) -> Self {
-        Self { known: Some(size_and_time(meta)), changes: 0 }
+        Self { known: Some(size_and_time(meta)), changes: 0, was_refused: false }
     }
 
     pub fn is_stale(&self, now: &Meta) -> bool {
         self.known.is_none_or(|known| self.changes == 0 && known != size_and_time(now))
+    }
+
+    /// Returns whether it is the first.
+    pub fn note_refusal(&mut self) -> bool {
+        !std::mem::replace(&mut self.was_refused, true)
     }
 
     /// The mount's change must not hide an earlier one from outside.

@@ -16,6 +16,7 @@ use nix::sys::stat::Mode;
 use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 use rustc_hash::FxHashMap;
 
+use super::errno;
 use super::freshness::Freshness;
 use crate::chroma::SegmentId;
 use crate::chroma::names::{self, Part};
@@ -129,6 +130,18 @@ impl Nodes {
         if id == INodeNo::ROOT { Ok(self.root.clone()) } else { self.table.read().locate(id) }
     }
 
+    /// Fails with `ESTALE` if the node no longer stands for the file that its name leads to. A change through it would
+    /// look like one from under the mount to the node that does.
+    pub fn locate_own(&self, id: INodeNo) -> io::Result<Arc<File>> {
+        let file = self.locate(id)?;
+        let meta = file.stat()?;
+        let is_superseded = |node: &Node| match node.kind {
+            NodeKind::Ordinary => !meta.is_dir() && node.key != meta.id(),
+            kind => kind == NodeKind::Outdated,
+        };
+        if self.table.read().nodes.get(&id).is_some_and(is_superseded) { Err(errno(libc::ESTALE)) } else { Ok(file) }
+    }
+
     pub fn link_of(&self, id: INodeNo) -> Option<Link> {
         self.table.read().nodes.get(&id)?.links.last().cloned()
     }
@@ -188,6 +201,11 @@ impl Nodes {
         }
         node.handles += 1;
         Entry::Counted
+    }
+
+    /// Returns whether this is the first open of a stale database that is refused.
+    pub fn note_refusal(&self, id: INodeNo) -> bool {
+        self.table.write().nodes.get_mut(&id).is_some_and(|node| node.freshness.note_refusal())
     }
 
     /// Counts the handle with which a file was made.
@@ -366,7 +384,7 @@ impl Table {
     fn locate(&self, id: INodeNo) -> io::Result<Arc<File>> {
         let (mut names, mut at) = (Vec::new(), id);
         let start = loop {
-            let node = self.nodes.get(&at).ok_or_else(|| io::Error::from_raw_os_error(libc::ESTALE))?;
+            let node = self.nodes.get(&at).ok_or_else(|| errno(libc::ESTALE))?;
             // The kernel may have forgotten the directory of one of a file's hard links.
             match (&node.held, node.links.iter().rfind(|(parent, _)| self.nodes.contains_key(parent))) {
                 (Some(file), _) => break file.clone(),
@@ -374,7 +392,7 @@ impl Table {
                     names.push(name);
                     at = *parent;
                 }
-                (None, None) => return Err(io::Error::from_raw_os_error(libc::ESTALE)),
+                (None, None) => return Err(errno(libc::ESTALE)),
             }
         };
         names.into_iter().rev().try_fold(start, |dir, name| child(&dir, name).map(Arc::new))

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use fuser::{FileAttr, FileHandle, FopenFlags, INodeNo, Owner};
@@ -14,7 +15,7 @@ use super::entries::give;
 use super::files::{Commits, Handle};
 use super::nodes::{Entry, Link};
 use super::private::{Attempt, alias};
-use super::{Guarded, Passthrough, file_attr};
+use super::{Guarded, Passthrough, errno, file_attr};
 use crate::chroma::names::{self, DATABASE, Part};
 use crate::guard::{Caller, DatabaseUse, IndexFile, OpenHandle, Opening, PalaceGuard, Private};
 use crate::mempalace::files::bears_on_data;
@@ -24,6 +25,7 @@ use crate::os::disk::path_of;
 use crate::os::file::Stat;
 use crate::os::processes::Pid;
 use crate::os::retry;
+use crate::store::audit::Verdict;
 
 /// A request to open a file, or to create and open one.
 pub struct Open {
@@ -119,9 +121,8 @@ impl Passthrough {
             Role::Index(guarded, caller) => self.open_index(open, attempt, guarded, caller, index_link)?,
             _ => {
                 let id = open.existing();
-                if id.is_some_and(|id| !self.enter(id, link.as_ref())) {
-                    link.iter().for_each(|link| self.note_replacement(link));
-                    return Err(super::errno(libc::ESTALE));
+                if let Some(id) = id {
+                    self.enter(id).inspect_err(|_| link.iter().for_each(|link| self.note_replacement(link)))?;
                 }
                 let pass = || {
                     if let Role::Database(palace, caller) = &role
@@ -157,20 +158,34 @@ impl Passthrough {
         Ok(Opened { handle: self.register(handle), flags, attr })
     }
 
-    /// Whether the node may be opened. It waits a second for a stale database to be closed, since the one who has it open
-    /// may be the guard itself.
-    fn enter(&self, id: INodeNo, link: Option<&Link>) -> bool {
+    /// Counts a handle on the node, or says why it cannot be opened. It waits a second for a stale database to be closed,
+    /// since the one who has it open may be the guard itself.
+    fn enter(&self, id: INodeNo) -> io::Result<()> {
         let mut entry = Entry::StaleInUse;
         retry(&[10, 40, 200, 750], || {
             entry = self.nodes.enter(id);
             entry != Entry::StaleInUse
         });
-        if let (Entry::StaleInUse, Some((_, name))) = (entry, link) {
-            tracing::warn!(
-                "{name:?} was changed from under the mount; stop the programs that have it open, and try again"
-            );
+        match entry {
+            Entry::Counted => Ok(()),
+            Entry::Outdated => Err(errno(libc::ESTALE)),
+            Entry::StaleInUse => {
+                if self.nodes.note_refusal(id) {
+                    self.log_refusal(id)?;
+                }
+                // After `ESTALE` the kernel would try again, and find the same node.
+                Err(errno(libc::EBUSY))
+            }
         }
-        entry == Entry::Counted
+    }
+
+    fn log_refusal(&self, id: INodeNo) -> io::Result<()> {
+        let path = path_of(&*self.nodes.locate(id)?).read_link()?;
+        let [dir, name] = [path.parent().map(Path::as_os_str), path.file_name()]
+            .map(|part| part.unwrap_or_default().to_string_lossy());
+        let reason = "it was changed from under the mount; stop the programs that have it open, and try again";
+        self.mount.guard.root.log(dir.into(), None, format!("open {name}"), Verdict::Refused, reason.into());
+        Ok(())
     }
 
     /// The handle, and whether it may use the page cache.
