@@ -89,6 +89,15 @@ def test_persists_work_on_overlayfs(rig, overlay, guarded_before):
     rig.verdict()
 
 
+def test_a_file_whose_inode_changes_as_overlayfs_copies_it_up_can_be_touched(rig, overlay):
+    (rig.seed().root / "config.json").write_text("{}")
+    (rig.root / "backup").hardlink_to(rig.root / "config.json")
+    overlay()
+    subprocess.run(["touch", "--date=@1", rig.mount().root / "config.json"], check=True)
+    rig.unmount()
+    assert (rig.root / "config.json").stat().st_mtime == 1
+
+
 def test_heal_and_restore_work_on_overlayfs(rig, overlay):
     rig.seed().run("snapshot", "create", "--name", "good")
     (rig.segment() / "header.bin").write_text("damage")

@@ -130,16 +130,17 @@ impl Nodes {
         if id == INodeNo::ROOT { Ok(self.root.clone()) } else { self.table.read().locate(id) }
     }
 
-    /// Fails with `ESTALE` if the node no longer stands for the file that its name leads to. A change through it would
-    /// look like one from under the mount to the node that does.
+    /// Fails with `ESTALE` if a newer node stands for the file that this one's name leads to. A change through the old one
+    /// would look to it like a change from under the mount.
     pub fn locate_own(&self, id: INodeNo) -> io::Result<Arc<File>> {
         let file = self.locate(id)?;
-        let meta = file.stat()?;
-        let is_superseded = |node: &Node| match node.kind {
+        let (meta, table) = (file.stat()?, self.table.read());
+        let is_old = |node: &Node| match node.kind {
             NodeKind::Ordinary => !meta.is_dir() && node.key != meta.id(),
             kind => kind == NodeKind::Outdated,
         };
-        if self.table.read().nodes.get(&id).is_some_and(is_superseded) { Err(errno(libc::ESTALE)) } else { Ok(file) }
+        let has_other_node = table.by_key.get(&meta.id()).is_some_and(|other| *other != id);
+        if has_other_node && table.nodes.get(&id).is_some_and(is_old) { Err(errno(libc::ESTALE)) } else { Ok(file) }
     }
 
     pub fn link_of(&self, id: INodeNo) -> Option<Link> {

@@ -170,8 +170,9 @@ impl Passthrough {
             Entry::Counted => Ok(()),
             Entry::Outdated => Err(errno(libc::ESTALE)),
             Entry::StaleInUse => {
-                if self.nodes.note_refusal(id) {
-                    self.log_refusal(id)?;
+                let path = self.nodes.locate(id).and_then(|file| path_of(&file).read_link());
+                if let Some(path) = path.ok().filter(|_| self.nodes.note_refusal(id)) {
+                    self.log_refusal(&path);
                 }
                 // After `ESTALE` the kernel would try again, and find the same node.
                 Err(errno(libc::EBUSY))
@@ -179,13 +180,11 @@ impl Passthrough {
         }
     }
 
-    fn log_refusal(&self, id: INodeNo) -> io::Result<()> {
-        let path = path_of(&*self.nodes.locate(id)?).read_link()?;
+    fn log_refusal(&self, path: &Path) {
         let [dir, name] = [path.parent().map(Path::as_os_str), path.file_name()]
             .map(|part| part.unwrap_or_default().to_string_lossy());
         let reason = "it was changed from under the mount; stop the programs that have it open, and try again";
         self.mount.guard.root.log(dir.into(), None, format!("open {name}"), Verdict::Refused, reason.into());
-        Ok(())
     }
 
     /// The handle, and whether it may use the page cache.
