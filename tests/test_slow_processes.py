@@ -219,3 +219,21 @@ def test_a_deletion_by_filter_counts_for_a_drawer_that_a_slow_reader_has_removed
     writer.call("send", how="delete", where={"wing": f"wing_{wing}"})
     rig.live = {n: version for n, version in rig.live.items() if n % 5 != wing}
     rig.verdict()
+
+
+def test_an_early_update_that_a_slow_reader_repeats_is_in_the_history_after_the_next_comparison(rig):
+    rig.seed().client().put(7, 8, version=1).delete(7, 8).close()
+    update_then_add = """INSERT INTO embeddings_queue (topic, id, operation, vector, encoding, metadata)
+        SELECT topic, id, column1, vector, encoding, coalesce(column2, metadata)
+        FROM (SELECT * FROM embeddings_queue WHERE id = 'drawer_7' AND vector NOTNULL ORDER BY seq_id DESC LIMIT 1),
+            (VALUES (1, '{"room": "early"}'), (2, NULL)) ORDER BY column1"""
+    other = rig.mount().client()
+    with reader_held_up(rig, update_then_add, wal=False):
+        other.call("search", n=1)
+        ((_, text, own),) = other.call("records", ns=[7])
+    assert other.call("records", ns=[7]) == [["drawer_7", text, own | {"room": "early"}]]
+    rig.close_clients()
+    rig.unmount()
+    *_, added, found = changes(rig, "--id=drawer_7")
+    assert (added["origin"], added["metadata"]) == ("queue", own)
+    assert (found["origin"], found["changed"]) == ("comparison", ["room"])

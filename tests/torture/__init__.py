@@ -52,6 +52,7 @@ class Torture:
         self.faults.end()
         self.judge()
         self.counts["acknowledged changes"] = self.oracle.count_steps()
+        self.counts["drawers that ended with a repeated retag"] = len(self.oracle.repeated)
         return dict(self.counts)
 
     def descriptors(self):

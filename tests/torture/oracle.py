@@ -59,6 +59,8 @@ class Oracle:
         # For each acknowledged change that is sure to have changed the drawer, the states that it may have left.
         self.steps = collections.defaultdict(list)
         self.calls = collections.defaultdict(list)
+        # The drawers that have ended with the room of a retag that came before they were added.
+        self.repeated = set()
 
     @contextlib.contextmanager
     def asking(self, change, ns):
@@ -89,6 +91,14 @@ class Oracle:
             state and state._replace(room=None) in expected and self.was_asked_for(n, state)
         )
 
+    def settle(self, n, state):
+        """Such a repeat has no row of its own, so the ledger lacks its room until the next comparison."""
+        if state not in self.possible[n]:
+            self.repeated.add(n)
+            self.possible[n] = {state, state._replace(room=None)}
+        elif n not in self.repeated:
+            self.possible[n] = {state}
+
     def judge_before_a_change(self, rig, client, ns):
         """Afterwards only the history could show that the last change was lost. A guard may still be redoing it."""
 
@@ -107,7 +117,7 @@ class Oracle:
             found = states(client)
         for n in found.keys() | self.possible.keys():
             assert self.fits(n, found.get(n), self.possible[n]), self.describe(rig, n)
-            self.possible[n] = {found.get(n)}
+            self.settle(n, found.get(n))
         rig.live = {n: state.version for n, state in found.items()}
         with contextlib.closing(rig.client()) as client:
             wrong = [n for n, _, is_right in client.call("contents") if not is_right]
