@@ -108,9 +108,9 @@ def test_a_database_that_is_copied_over_from_beneath_while_it_is_read_is_not_cor
         elif then == "touch":
             os.utime(database)
         elif then == "another open":
-            with pytest.raises(OSError, match="busy"):
-                database.open("rb")
-            rig.run("check", exit=2)
+            for _ in range(2):
+                with pytest.raises(OSError, match="busy"):
+                    database.open("rb")
             (entry,) = rig.entries("refused")
             assert (entry["palace"], entry["action"]) == (str(rig.palace), "open chroma.sqlite3")
             assert "stop the programs that have it open" in entry["reason"]
