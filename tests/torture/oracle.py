@@ -92,7 +92,7 @@ class Oracle:
         )
 
     def settle(self, n, state):
-        """Such a repeat has no row of its own, so the ledger lacks its room until the next comparison."""
+        """A retag that Chroma repeats has no row of its own, so the ledger lacks its room until the next comparison."""
         if state not in self.possible[n]:
             self.repeated.add(n)
             self.possible[n] = {state, state._replace(room=None)}

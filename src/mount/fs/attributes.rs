@@ -55,17 +55,17 @@ impl Passthrough {
 
     pub(super) fn change(&self, id: INodeNo, handle: Option<FileHandle>, changes: Changes) -> io::Result<FileAttr> {
         let handle = handle.map(|number| self.handle(number)).transpose()?;
-        if let Some(Handle::File { file, .. }) = handle.as_deref() {
-            return self.nodes.change(id, file, || self.apply(id, file, handle.as_deref(), changes));
-        }
-        let file = self.nodes.locate_own(id)?;
+        let file: &File = match handle.as_deref() {
+            Some(Handle::File { file, .. }) => file,
+            _ => &*self.nodes.locate_own(id)?,
+        };
         if self.nodes.is_scratch(id) {
             if let (Some(_), Some(Handle::Index(index))) = (changes.size, handle.as_deref()) {
                 index.truncate();
             }
             return self.stat(id);
         }
-        self.nodes.change(id, &file, || self.apply(id, &file, handle.as_deref(), changes))
+        self.nodes.change(id, file, || self.apply(id, file, handle.as_deref(), changes))
     }
 
     fn apply(&self, id: INodeNo, file: &File, handle: Option<&Handle>, changes: Changes) -> io::Result<FileAttr> {

@@ -79,7 +79,11 @@ impl Node {
 
     /// `None` if that is not this node's file.
     fn stat(&self, file: &File) -> Option<Meta> {
-        file.stat().ok().filter(|meta| meta.id() == self.key)
+        file.stat().ok().filter(|meta| self.is_file(meta))
+    }
+
+    fn is_file(&self, found: &Meta) -> bool {
+        found.id() == self.key
     }
 }
 
@@ -136,7 +140,7 @@ impl Nodes {
         let file = self.locate(id)?;
         let (meta, table) = (file.stat()?, self.table.read());
         let is_old = |node: &Node| match node.kind {
-            NodeKind::Ordinary => !meta.is_dir() && node.key != meta.id(),
+            NodeKind::Ordinary => !meta.is_dir() && !node.is_file(&meta),
             kind => kind == NodeKind::Outdated,
         };
         let has_other_node = table.by_key.get(&meta.id()).is_some_and(|other| *other != id);
@@ -188,8 +192,7 @@ impl Nodes {
         let found = if_found(table.locate(id).and_then(|file| file.stat()));
         let Some(node) = table.nodes.get_mut(&id) else { return Entry::Counted };
         if let (NodeKind::Ordinary, Ok(found)) = (node.kind, found) {
-            match (found.filter(|meta| meta.id() == node.key).map(|meta| node.freshness.is_stale(&meta)), node.handles)
-            {
+            match (found.filter(|meta| node.is_file(meta)).map(|meta| node.freshness.is_stale(&meta)), node.handles) {
                 (None | Some(true), 0) => node.kind = NodeKind::Outdated,
                 // It stays its file's node, under whichever name that file is found next.
                 (None, _) => return Entry::Outdated,
@@ -255,7 +258,7 @@ impl Nodes {
     /// The kernel has seen this change to an index file, so its node can stay.
     pub fn restamp(&self, id: INodeNo, meta: &Meta) {
         if let Some(node) = self.table.write().nodes.get_mut(&id)
-            && node.key == meta.id()
+            && node.is_file(meta)
             && matches!(node.kind, NodeKind::IndexFile(_))
         {
             (node.kind, node.written) = (NodeKind::IndexFile(Stamp::of(meta)), true);
@@ -274,7 +277,7 @@ impl Nodes {
                 // A segment stays the same directory to its users when the guard swaps a generation in.
                 let swapped =
                     || meta.is_dir() && !table.by_key.contains_key(&node.key) && segment_named(&link.1).is_some();
-                node.kind == kind && (node.key == meta.id() || swapped())
+                node.kind == kind && (node.is_file(&meta) || swapped())
             })
         };
         let same_file = |id: &INodeNo| {
