@@ -33,7 +33,7 @@ impl Activity {
 
 bitflags::bitflags! {
     #[derive(Default)]
-    pub struct Flags: u8 {
+    pub struct Flags: u16 {
         /// Chroma has loaded an index from it, under its present name.
         const LOADED = 1;
         /// It has been through an admission.
@@ -50,6 +50,8 @@ bitflags::bitflags! {
         const UNCOMPARED = 1 << 6;
         /// The watcher is ending, and takes over nothing more.
         const LEAVING = 1 << 7;
+        /// The watcher has taken over its purge ahead of an admission.
+        const TAKEN_OVER = 1 << 8;
     }
 }
 

@@ -85,7 +85,8 @@ impl PalaceGuard {
 
     /// The work before the guard ends, which leaves a palace that is whole without palacefs.
     pub fn settle(&self) -> anyhow::Result<()> {
-        if self.is(Flags::ADMITTED) && self.is_in_use() && self.copy_ends() {
+        self.set(Flags::LEAVING, self.root.is_watched());
+        if self.is(Flags::ADMITTED | Flags::TAKEN_OVER) && self.is_in_use() && self.copy_ends() {
             self.root.is_watched().then(|| self.coordinator.hand_back()).transpose()?;
             self.coordinator.level(true).and_then(|()| self.coordinator.run(Task::Erase))
         } else if self.is_pending() {

@@ -40,7 +40,7 @@ struct User {
 #[derive(Default)]
 pub struct Clients {
     users: FxHashMap<Pid, User>,
-    /// Handles through which the database is being overwritten.
+    /// Handles through which the database or its write-ahead log is being overwritten.
     copiers: u32,
     /// Handles through which the database or an index is being read by something other than SQLite's writers.
     readers: u32,

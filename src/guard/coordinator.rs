@@ -279,7 +279,7 @@ impl Coordinator {
         let palace = &self.palace;
         self.take_turn(GATE, &*palace.root.options.events, |turn, parts| {
             let is_unchecked = palace.activity().problems.has(Problem::Unchecked);
-            if is_unchecked || !palace.is(Flags::ADMITTED) || palace.is(Flags::REPLACED) {
+            if is_unchecked || !palace.is_known() {
                 parts.checker.admit(turn, None, None)?;
             }
             catalogue::read(turn.context.db, Mode::Read)?.known()?;
@@ -291,7 +291,6 @@ impl Coordinator {
 
     /// For a watcher that is ending: mends the palace, and lets Chroma purge again.
     pub(super) fn hand_back(&self) -> anyhow::Result<()> {
-        self.palace.set(Flags::LEAVING, true);
         self.palace.look();
         self.take_turn(GATE, &|_| {}, |turn, parts| {
             parts.checker.admit(turn, None, None)?;

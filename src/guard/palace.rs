@@ -110,6 +110,11 @@ impl Palace {
         self.activity().flags.set(flag, holds);
     }
 
+    /// Whether its present database has been through an admission.
+    pub(super) fn is_known(&self) -> bool {
+        self.is(Flags::ADMITTED) && !self.is(Flags::REPLACED)
+    }
+
     pub(super) fn files(&self, segment: SegmentId) -> io::Result<Files> {
         Files::open_readable(&self.dir().join(segment.to_string()))
     }
@@ -144,7 +149,7 @@ impl Palace {
         }
         if changes.database {
             self.committed(Pid::UNKNOWN);
-            self.schedule.within(Task::Mend, 2 * QUIET);
+            self.schedule.within(Task::Mend, if self.is_known() { 2 * QUIET } else { Duration::ZERO });
             self.schedule.postpone(Task::Purge, PURGE_DELAY);
         }
         if changes.files {
@@ -357,7 +362,7 @@ impl Palace {
     }
 }
 
-/// Stands for one open handle on the database, or for one through which an index is read.
+/// Stands for one open handle on the database, or for one through which its log is overwritten or an index is read.
 pub struct OpenHandle {
     palace: Arc<Palace>,
     process: Pid,

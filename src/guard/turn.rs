@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
-use super::activity::Flags;
+use super::activity::{Flags, Problem};
 use super::host::Worker;
-use super::palace::Palace;
+use super::palace::{MEND_DELAY, Palace};
+use super::schedule::Task;
 use crate::chroma::catalogue::Collection;
+use crate::chroma::names::DATABASE;
 use crate::heal::{PalaceContext, intent, quarantine, redo};
-use crate::sqlite::{Database, Error, Mode, Row, Statement};
+use crate::os::retry;
+use crate::sqlite::{self, Database, Error, Mode, Row, Statement};
 
 /// What each of the coordinator's parts is given to work with.
 pub struct Turn<'a> {
@@ -49,11 +52,25 @@ impl WorkerDb<'_> {
         let has_ended = persists == 0 || self.worker.writer(self.timeout)?.is_none();
         if has_ended && self.palace.activity().unreviewed.commit(persists) { Ok(()) } else { Err(Error::Locked) }
     }
+
+    /// For a watcher. A mount sees the copier open the log.
+    fn require_no_log_copy(&self) -> Result<(), Error> {
+        let is_clear = retry(&[50, 200], || !sqlite::is_log_being_copied(&self.palace.dir().join(DATABASE)));
+        let problem =
+            || format!("a program has {DATABASE}-wal open as if to copy it; the watcher waits until it has finished");
+        self.palace.activity().problems.report(Problem::Background("wait for a copy"), (!is_clear).then(problem));
+        if is_clear {
+            return Ok(());
+        }
+        self.palace.schedule.within(Task::Mend, MEND_DELAY);
+        Err(Error::Locked)
+    }
 }
 
 impl Database for WorkerDb<'_> {
     fn run(&mut self, mode: Mode, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {
         self.require_committed()?;
+        (self.palace.root.is_watched() && mode != Mode::Inspect).then(|| self.require_no_log_copy()).transpose()?;
         self.worker.run(self.timeout, mode, batch)
     }
 

@@ -19,7 +19,7 @@ impl Checker {
     #[tracing::instrument(level = "debug", skip_all)]
     pub fn admit(&mut self, turn: &mut Turn<'_>, by: Option<Pid>, loading: Option<SegmentId>) -> anyhow::Result<()> {
         let palace = turn.palace;
-        let was_known = palace.is(Flags::ADMITTED) && !palace.is(Flags::REPLACED);
+        let was_known = palace.is_known();
         let outcome = self.try_to_admit(turn, by, loading);
         let is_locked = outcome.as_ref().is_err_and(|error| matches!(error.downcast_ref(), Some(Error::Locked)));
         // A mount has its gates, and lets no load in until an admission has worked.

@@ -170,8 +170,9 @@ impl Passthrough {
             Entry::Counted => Ok(()),
             Entry::Outdated => Err(errno(libc::ESTALE)),
             Entry::StaleInUse => {
-                let path = self.nodes.locate(id).and_then(|file| path_of(&file).read_link());
-                if let Some(path) = path.ok().filter(|_| self.nodes.note_refusal(id)) {
+                if self.nodes.note_refusal(id)
+                    && let Ok(path) = self.nodes.locate(id).and_then(|file| path_of(&file).read_link())
+                {
                     self.log_refusal(&path);
                 }
                 // After `ESTALE` the kernel would try again, and find the same node.
@@ -249,8 +250,9 @@ impl Passthrough {
             && let Some(palace) = self.palace(link.0)
         {
             let (caller, purpose) = (host::caller(open.thread), DatabaseUse::of(open.flags.into()));
-            open_handle = (link.1 == DATABASE).then(|| OpenHandle::new(&palace, caller, purpose)).flatten();
             let (process, is_log) = (caller.process, link.1 != DATABASE);
+            let is_counted = !is_log || purpose == DatabaseUse::Overwrite;
+            open_handle = is_counted.then(|| OpenHandle::new(&palace, caller, purpose)).flatten();
             let is_client = purpose == DatabaseUse::ReadWrite && !caller.is_worker;
             commits = is_client.then_some(Commits { palace, process, is_log });
         }
