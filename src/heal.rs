@@ -43,7 +43,7 @@ use crate::chroma::names::DATABASE;
 use crate::chroma::purge::{self, Purger};
 use crate::ledger::{Home, Ledger, Unreadable, files};
 use crate::mempalace::files::{Installation, Places};
-use crate::sqlite::{Direct, Held, Mode};
+use crate::sqlite::{Direct, Held, Mode, log_copy};
 use crate::store::Overtaken;
 
 /// How often to start over when the palace changes in mid-heal.
@@ -93,7 +93,9 @@ pub fn heal_collection(
     if context.sharing == Sharing::Exclusive {
         return diagnose_and_apply(context, collection, repair, supplied);
     }
-    let held = &mut Held::new(Direct::new(context.dir.join(DATABASE), HOLD_TIMEOUT));
+    let database = context.dir.join(DATABASE);
+    log_copy::require_none(&database)?;
+    let held = &mut Held::new(Direct::new(database, HOLD_TIMEOUT));
     diagnose_and_apply(&mut context.with_database(held), collection, repair, supplied)
 }
 
@@ -192,6 +194,7 @@ pub fn level(context: &mut PalaceContext<'_>) -> anyhow::Result<()> {
 /// Lets Chroma purge again in a palace whose watcher has died, once the ledger has all of it. Returns how healthy it is.
 pub fn hand_back(context: &mut PalaceContext<'_>) -> anyhow::Result<Status> {
     context.sharing = Sharing::Shared;
+    log_copy::require_none(&context.dir.join(DATABASE))?;
     let report = heal_palace(context, RepairMode::Record, &Supplied::default());
     report.require_done()?;
     purge::give_back(context.db)?;

@@ -4,7 +4,7 @@
 pub mod copy;
 mod direct;
 mod held;
-mod log_copy;
+pub mod log_copy;
 pub mod raw;
 pub mod rebuild;
 mod unlocked;
@@ -12,7 +12,6 @@ mod unlocked;
 use derive_more::From;
 pub use direct::{Direct, count_of_commits, field_hash, is_in_wal_mode};
 pub use held::Held;
-pub use log_copy::is_log_being_copied;
 use serde::{Deserialize, Serialize};
 pub use unlocked::{Exclusive, Follower, UnlockedDb, open_private};
 

@@ -1,5 +1,6 @@
 """A database that arrives under a running guard: a watcher turns the purge off at once, and a copy is left alone."""
 
+import contextlib
 import shutil
 import signal
 import time
@@ -7,6 +8,7 @@ import time
 import pytest
 
 from rig import PATIENCE, until
+from test_watcher import stopped_with_no_lock
 
 
 def taken_over_with_no_pause(rig):
@@ -57,20 +59,46 @@ def test_a_database_that_is_copied_into_a_file_of_its_full_size_is_not_written_t
     until(lambda: not rig.purges(), "the palace to be watched")
 
 
-@pytest.mark.parametrize("front", ["mount", "watch"])
-@pytest.mark.parametrize("is_new_file", [True, False])
-def test_a_write_ahead_log_that_is_being_copied_in_is_left_to_its_copier(rig, front, is_new_file):
-    rig.seed(wal=True).client().put(250, 290, batch=5)
+@contextlib.contextmanager
+def half_a_log_copied_in(rig, front, is_new_file=True):
+    """From a backup that was made under that guard, with 40 drawers in its log. The other half follows at the end."""
+    getattr(rig.seed(wal=True), front)().client().put(250, 290, batch=5)
     database, log = (rig.palace / name for name in ("chroma.sqlite3", "chroma.sqlite3-wal"))
     pages, frames = database.read_bytes(), log.read_bytes()
     rig.close_clients()
+    rig.unmount()
     getattr(rig, front)().run("check", rig.palace)
+    # A copy that begins while a watcher is connected is beyond it.
+    until(lambda: front == "mount" or stopped_with_no_lock(rig), "the watcher to hold no lock")
     for file in rig.palace.glob("chroma.sqlite3*" if is_new_file else "chroma.sqlite3-*"):
         file.unlink()
     database.write_bytes(pages)
     with log.open("wb", buffering=0) as copy:
-        for quarter, pause in enumerate([0.3, 0.3, 2, 0]):
-            copy.write(frames[len(frames) * quarter // 4 : len(frames) * (quarter + 1) // 4])
-            time.sleep(pause)
-        until(lambda: front == "mount" or "-wal open" in rig.problems(exit=None), "the watcher to say why it waits")
+        copy.write(frames[: len(frames) // 2])
+        rig.daemon.send_signal(signal.SIGCONT)
+        yield
+        copy.write(frames[len(frames) // 2 :])
+
+
+def test_a_mount_leaves_a_write_ahead_log_to_its_copier(rig):
+    with half_a_log_copied_in(rig, "mount"):
+        time.sleep(1.5)
     rig.verdict()
+
+
+@pytest.mark.parametrize("is_new_file", [True, False])
+def test_so_does_a_watcher_whatever_reads_the_database_meanwhile(rig, is_new_file):
+    with half_a_log_copied_in(rig, "watch", is_new_file), (rig.palace / "chroma.sqlite3").open("rb") as backup:
+        rig.spawn("sleep", "600", stdin=backup)
+        backup.close()
+        until(lambda: "is writing chroma.sqlite3-wal" in rig.problems(exit=None), "the watcher to say why it waits")
+        rig.run("check", rig.palace, exit=2)
+    rig.children.pop().kill()
+    rig.verdict()
+
+
+def test_so_does_unwatch(rig):
+    with half_a_log_copied_in(rig, "watch"):
+        assert "purge stays off" in rig.run("unwatch", rig.root, exit=2).stderr
+    rig.daemon.wait(PATIENCE)
+    rig.watch().verdict()

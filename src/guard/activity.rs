@@ -8,6 +8,7 @@ use super::loads::Loads;
 use super::segments::{Segments, Unreviewed};
 use crate::chroma::catalogue::Collection;
 use crate::chroma::{CollectionId, SegmentId};
+use crate::sqlite::log_copy::Vetted;
 
 pub struct Activity {
     pub flags: Flags,
@@ -17,12 +18,14 @@ pub struct Activity {
     pub segments: Segments,
     pub unreviewed: Unreviewed,
     pub problems: Problems,
+    /// For a watcher.
+    pub log: Vetted,
 }
 
 impl Activity {
     pub fn new(loads: Loads) -> Self {
-        let (flags, clients, foreign, segments, unreviewed, problems) = Default::default();
-        Self { flags, clients, loads, foreign, segments, unreviewed, problems }
+        let (flags, clients, foreign, segments, unreviewed, problems, log) = Default::default();
+        Self { flags, clients, loads, foreign, segments, unreviewed, problems, log }
     }
 
     /// [`Unreviewed::note`], for a persist that is being made now.

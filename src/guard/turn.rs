@@ -9,8 +9,7 @@ use super::schedule::Task;
 use crate::chroma::catalogue::Collection;
 use crate::chroma::names::DATABASE;
 use crate::heal::{PalaceContext, intent, quarantine, redo};
-use crate::os::retry;
-use crate::sqlite::{self, Database, Error, Mode, Row, Statement};
+use crate::sqlite::{Database, Error, Mode, Row, Statement};
 
 /// What each of the coordinator's parts is given to work with.
 pub struct Turn<'a> {
@@ -55,15 +54,11 @@ impl WorkerDb<'_> {
 
     /// For a watcher. A mount sees the copier open the log.
     fn require_no_log_copy(&self) -> Result<(), Error> {
-        let is_clear = retry(&[50, 200], || !sqlite::is_log_being_copied(&self.palace.dir().join(DATABASE)));
-        let problem =
-            || format!("a program has {DATABASE}-wal open as if to copy it; the watcher waits until it has finished");
-        self.palace.activity().problems.report(Problem::Background("wait for a copy"), (!is_clear).then(problem));
-        if is_clear {
-            return Ok(());
-        }
-        self.palace.schedule.within(Task::Mend, MEND_DELAY);
-        Err(Error::Locked)
+        let before = std::mem::take(&mut self.palace.activity().log);
+        let outcome = before.renew(&self.palace.dir().join(DATABASE)).map(|now| self.palace.activity().log = now);
+        let problem = || format!("a program is writing {DATABASE}-wal; the watcher waits until it has finished");
+        self.palace.activity().problems.report(Problem::Background("wait for a copy"), outcome.is_err().then(problem));
+        outcome.inspect_err(|_| self.palace.schedule.within(Task::Mend, MEND_DELAY))
     }
 }
 

@@ -32,12 +32,15 @@ impl Database for Direct {
         if !meta.is_file() {
             return Err(Error::Failed("it is not a regular file".into()));
         }
-        if mode != Mode::Write
-            && let Some(rows) = self.read_idle_wal(batch)
-        {
+        let idle = (mode != Mode::Write).then(|| self.idle_wal()).flatten();
+        if let Some(rows) = idle.and_then(|stamp| self.read_idle_wal(stamp, batch)) {
             return rows;
         }
-        match self.connect(&self.path, mode).and_then(|db| transact(&db, mode, batch)) {
+        // What has disturbed that read may be a copy, whose log a connection that can write would remove.
+        match self
+            .connect(&self.path, if idle.is_some() { Mode::Inspect } else { mode })
+            .and_then(|db| transact(&db, mode, batch))
+        {
             Err(error)
                 if error.sqlite_error().is_some_and(|e| e.extended_code.get() == ffi::SQLITE_READONLY_ROLLBACK) =>
             {
@@ -102,20 +105,24 @@ impl Direct {
         Ok(db)
     }
 
+    fn stamp_without_log(&self) -> Option<Stamp> {
+        let has_none = matches!(with_suffix(&self.path, "-wal").try_exists(), Ok(false));
+        has_none.then(|| self.path.stat().ok()).flatten().as_ref().map(Stamp::of)
+    }
+
+    /// The stamp of a database in WAL mode that nobody has open.
+    fn idle_wal(&self) -> Option<Stamp> {
+        let is_wal = || fs::File::open(&self.path).and_then(|file| is_in_wal_mode(&file)).unwrap_or(false);
+        self.stamp_without_log().filter(|_| is_wal())
+    }
+
     /// Connecting to a WAL database that nobody has open would create `-wal` and `-shm` files, under the feet of
     /// whoever is copying the palace. Without them the main file is the whole database, for as long as it stays the same.
-    fn read_idle_wal(&self, batch: &[Statement]) -> Option<Result<Vec<Vec<Row>>, Error>> {
-        let idle = || {
-            matches!(with_suffix(&self.path, "-wal").try_exists(), Ok(false)).then(|| self.path.stat().ok()).flatten()
-        };
-        let before = Stamp::of(&idle()?);
-        if !is_in_wal_mode(&fs::File::open(&self.path).ok()?).ok()? {
-            return None;
-        }
+    fn read_idle_wal(&self, before: Stamp, batch: &[Statement]) -> Option<Result<Vec<Vec<Row>>, Error>> {
         let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI;
         let rows = Connection::open_with_flags(uri(&self.path, "immutable=1"), flags)
             .and_then(|mut db| self.limit(&mut db).and_then(|()| transact(&db, Mode::Inspect, batch)));
-        (Stamp::of(&idle()?) == before).then(|| Ok(rows?))
+        (self.stamp_without_log() == Some(before)).then(|| Ok(rows?))
     }
 
     fn read_rolled_back_copy(&self, len: u64, batch: &[Statement]) -> Result<Vec<Vec<Row>>, Error> {

@@ -3,15 +3,33 @@
 
 use std::path::Path;
 
+use super::Error;
 use crate::os::disk::with_suffix;
-use crate::os::{holders, locks};
+use crate::os::file::{Identity, Stat};
+use crate::os::holders::{Holder, holders};
+use crate::os::{locks, retry};
 
-/// Whether some program has the log open and none has the database open, which is not how SQLite uses them. This opens and
-/// closes the database, so the process must have no connection to it.
-pub fn is_log_being_copied(database: &Path) -> bool {
-    let is_open = |file: &Path| holders::require_unused(file, &[file.to_owned()]).is_err();
+/// Fails with [`Error::Locked`] if a program has the log open for writing and not the database, which SQLite never has.
+pub fn require_none(database: &Path) -> Result<(), Error> {
     let log = with_suffix(database, "-wal");
-    // The lock is far quicker to ask than the list of open files, and a running Chroma holds it.
-    let is_unlocked = || locks::lock_database(database).is_ok_and(|lock| lock.is_some());
-    log.exists() && is_unlocked() && is_open(&log) && !is_open(database)
+    let holders_of = |file: &Path| holders(file, &[file.to_owned()]).unwrap_or_default();
+    let is_sqlite = |one: &Holder| holders_of(database).iter().any(|user| user.process.pid == one.process.pid);
+    let is_clear = || !log.exists() || holders_of(&log).iter().all(|one| one.only_reads || is_sqlite(one));
+    // A SQLite can close its files between two looks.
+    if retry(&[50, 200], is_clear) { Ok(()) } else { Err(Error::Locked) }
+}
+
+/// The log that was last found to be SQLite's own. Listing the open files takes too long to do it before each batch.
+#[derive(Clone, Copy, Default)]
+pub struct Vetted(Option<Identity>);
+
+impl Vetted {
+    /// As [`require_none`], unless the log is still that one and is in use. This opens and closes the database, so the
+    /// process must have no connection to it.
+    pub fn renew(self, database: &Path) -> Result<Self, Error> {
+        let log = with_suffix(database, "-wal").stat().ok().as_ref().map(Identity::of);
+        let is_unused = || locks::lock_database(database).is_ok_and(|lock| lock.is_some());
+        (log.is_some() && (log != self.0 || is_unused())).then(|| require_none(database)).transpose()?;
+        Ok(Self(log))
+    }
 }
