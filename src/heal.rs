@@ -93,9 +93,9 @@ pub fn heal_collection(
     if context.sharing == Sharing::Exclusive {
         return diagnose_and_apply(context, collection, repair, supplied);
     }
-    let database = context.dir.join(DATABASE);
-    log_copy::require_none(&database)?;
-    let held = &mut Held::new(Direct::new(database, HOLD_TIMEOUT));
+    // The guard's own way to the database refuses this while a log is being copied in.
+    context.db.run(Mode::Read, &[])?;
+    let held = &mut Held::new(Direct::new(context.dir.join(DATABASE), HOLD_TIMEOUT));
     diagnose_and_apply(&mut context.with_database(held), collection, repair, supplied)
 }
 

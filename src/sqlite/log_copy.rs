@@ -1,20 +1,23 @@
 //! A write-ahead log that is being copied in. The last connection to close would fold in the part that has come, and
 //! remove the file under its copier.
 
+use std::cell::LazyCell;
 use std::path::Path;
 
 use super::Error;
 use crate::os::disk::with_suffix;
 use crate::os::file::{Identity, Stat};
-use crate::os::holders::{Holder, holders};
+use crate::os::holders::holders;
 use crate::os::{locks, retry};
 
 /// Fails with [`Error::Locked`] if a program has the log open for writing and not the database, which SQLite never has.
 pub fn require_none(database: &Path) -> Result<(), Error> {
     let log = with_suffix(database, "-wal");
-    let holders_of = |file: &Path| holders(file, &[file.to_owned()]).unwrap_or_default();
-    let is_sqlite = |one: &Holder| holders_of(database).iter().any(|user| user.process.pid == one.process.pid);
-    let is_clear = || !log.exists() || holders_of(&log).iter().all(|one| one.only_reads || is_sqlite(one));
+    let holders_of = |file: &Path| holders(file, &[file.to_owned()]).unwrap_or_default().into_iter();
+    let is_clear = || {
+        let users = LazyCell::new(|| Vec::from_iter(holders_of(database).map(|user| user.process.pid)));
+        !log.exists() || holders_of(&log).all(|one| one.only_reads || users.contains(&one.process.pid))
+    };
     // A SQLite can close its files between two looks.
     if retry(&[50, 200], is_clear) { Ok(()) } else { Err(Error::Locked) }
 }
