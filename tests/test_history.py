@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from rig import damage, files, until
+from rig import Refused, damage, files, until
 from rig.history import changes, dump, moment, story
 
 
@@ -151,6 +151,21 @@ def test_a_change_is_in_the_ledger_before_anything_destroys_it(rig, how, wal):
     shutil.rmtree(rig.root)
     rig.run("restore", rig.palace)
     rig.audit()
+
+
+@pytest.mark.parametrize("rolled_back_by", ["a writer", "the guard"])
+def test_a_commit_that_is_rolled_back_after_its_sync_hides_no_later_version(rig, rolled_back_by):
+    # With no free pages the commit makes the file longer, and its rollback cuts it short.
+    rig.seed().sql("VACUUM")
+    killed, writer = rig.mount().client().put(250, 251), rig.client().put(251, 252)
+    journal = rig.palace / "chroma.sqlite3-journal"
+    with pytest.raises(Refused):
+        killed.inject(journal, "signal=KILL", calls="unlink").put(260, 350, batch=90)
+    until(lambda: rolled_back_by == "a writer" or not journal.exists(), "the guard's next look at the queue")
+    writer.put(7, 8, version=1).put(7, 8, version=2).put(7, 8, version=3)
+    assert [text[-1] for _, text in story(rig, 7)] == list("0123")
+    assert not changes(rig, "--id", "drawer_260", exit=1)
+    rig.verdict()
 
 
 def test_a_collection_that_lives_for_a_moment_has_a_history(rig):

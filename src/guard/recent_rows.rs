@@ -2,13 +2,15 @@
 //!
 //! The ledger gets rows a moment later, many at a time, by SQL that may have to wait. These copies are for when the rows
 //! are gone by then: the ledger gets them before the commit or the call that destroys them is answered.
+//!
+//! A commit is read while it is being synced. If its writer is killed just then, it is rolled back, and others get its numbers.
 
 use std::path::Path;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::chroma::catalogue::{self, Collection};
-use crate::chroma::queue::{self, Change};
+use crate::chroma::queue::{self, Change, Latest};
 use crate::chroma::{CollectionId, Dialect, SeqId};
 use crate::heal::redo::Setback;
 use crate::ledger::{Anchor, Home, Ledger, catalogues};
@@ -23,11 +25,49 @@ struct Chain {
     /// `None` for a collection that had no row yet.
     after: Option<Anchor>,
     rows: Vec<Change>,
+    /// How many of them the last look added.
+    unconfirmed: usize,
 }
 
 impl Chain {
+    fn new(collection: Collection, after: Option<Anchor>) -> Self {
+        Self { collection, after, rows: Vec::new(), unconfirmed: 0 }
+    }
+
     fn tip(&self) -> Option<Anchor> {
         self.rows.last().map(Anchor::of).or(self.after)
+    }
+
+    fn confirmed(&self) -> usize {
+        self.rows.len().saturating_sub(self.unconfirmed)
+    }
+
+    fn confirmed_tip(&self) -> Option<Anchor> {
+        self.rows[..self.confirmed()].last().map(Anchor::of).or(self.after)
+    }
+
+    /// Drops the last look's rows if the queue is as if they had never been. `rows` are those that it has now.
+    fn take_back(&mut self, latest: &Latest, rows: &[Change]) -> bool {
+        let Some(first) = self.rows.get(self.confirmed()).map(|row| row.seq) else { return false };
+        let is_unapplied = latest.applied(&self.collection).is_none_or(|applied| applied < first);
+        let is_rolled_back = !self.reaches(self.tip(), latest, rows)
+            && self.reaches(self.confirmed_tip(), latest, rows)
+            && (is_unapplied || rows.iter().any(|row| row.seq == first));
+        is_rolled_back.then(|| self.rows.truncate(self.confirmed())).is_some()
+    }
+
+    fn reaches(&self, tip: Option<Anchor>, latest: &Latest, rows: &[Change]) -> bool {
+        tip.map_or_else(|| latest.lists(self.collection.id), |tip| rows.iter().any(|row| Anchor::of(row) == tip))
+    }
+
+    /// Adds the rows after its tip. False if they do not follow on from it.
+    fn extend(&mut self, latest: &Latest, mut rows: Vec<Change>) -> bool {
+        let (tip, has_tip) = (self.tip(), self.reaches(self.tip(), latest, &rows));
+        rows.retain(|row| tip.is_none_or(|tip| row.seq > tip.seq));
+        let follows = has_tip && rows.iter().all(Change::is_whole);
+        self.unconfirmed = if follows { rows.len() } else { 0 };
+        self.rows.extend(rows.into_iter().filter(|_| follows));
+        follows
     }
 
     fn size(&self) -> usize {
@@ -55,8 +95,10 @@ pub enum Chains {
 
 #[derive(Default)]
 pub struct RecentRows {
-    /// The chains have every row up to here.
+    /// The chains have every row up to here, even if the last commit is rolled back.
     cursor: Option<SeqId>,
+    /// The end of the queue at the last look.
+    top: Option<SeqId>,
     /// The `collections` table at the last look.
     listing: Vec<Row>,
     /// Each with its metadata watermark at the last look.
@@ -76,16 +118,17 @@ impl RecentRows {
         self.unsaved.retain(|chain| chain.collection.id != collection.id);
         let Some(anchor) = anchor else { return };
         let chain = self.chains.get_mut(&collection.id);
-        let mut rows = match chain.map(|chain| (chain.rows.iter().position(|row| Anchor::of(row) == anchor), chain)) {
-            Some((Some(at), chain)) => chain.rows.split_off(at + 1),
-            Some((None, chain)) if chain.after == Some(anchor) => return,
+        match chain.map(|chain| (chain.rows.iter().position(|row| Anchor::of(row) == anchor), chain)) {
+            Some((Some(at), chain)) => {
+                (chain.collection, chain.after) = (collection.clone(), Some(anchor));
+                chain.rows = chain.rows.split_off(at + 1);
+            }
+            Some((None, chain)) if chain.after == Some(anchor) => {}
             _ => {
                 self.cursor = Some(self.cursor.map_or(anchor.seq, |cursor| cursor.min(anchor.seq)));
-                Vec::new()
+                self.chains.insert(collection.id, Chain::new(collection.clone(), Some(anchor)));
             }
-        };
-        rows.shrink_to_fit();
-        self.chains.insert(collection.id, Chain { collection: collection.clone(), after: Some(anchor), rows });
+        }
     }
 
     /// Reads what a commit has added to `database`, whose writer is standing still, and saves what it has removed.
@@ -98,7 +141,8 @@ impl RecentRows {
     ) -> anyhow::Result<()> {
         let mut follower = std::mem::take(&mut self.follower);
         let db = &mut follower.look(database);
-        let tips: Vec<_> = self.chains.values().filter_map(Chain::tip).map(|tip| tip.seq).collect();
+        let tips = self.chains.values().flat_map(|chain| [chain.tip(), chain.confirmed_tip()]);
+        let tips: Vec<_> = tips.flatten().map(|tip| tip.seq).collect();
         let latest = queue::latest(db, self.cursor.unwrap_or(SeqId(i64::MAX.cast_unsigned())), &tips)?;
         if latest.collections != self.listing {
             self.list(catalogue::read(db, Mode::Inspect)?.known()?);
@@ -108,7 +152,7 @@ impl RecentRows {
             }
             self.listing.clone_from(&latest.collections);
         }
-        (self.cursor, self.follower) = (Some(latest.top), follower);
+        self.follower = follower;
         let mut outcome = Ok(());
         for (collection, applied) in self.collections.iter_mut().filter(|(one, _)| one.dialect == Dialect::Rust) {
             let marks = std::mem::replace(applied, latest.applied(collection)).zip(*applied);
@@ -116,18 +160,15 @@ impl RecentRows {
                 outcome = outcome.and(note(Setback { collection: collection.id, from, to, top: latest.top }));
             }
         }
-        let is_broken = |chain: &mut Chain| {
-            let (mut rows, tip) = (latest.changes(&chain.collection).peekable(), chain.tip());
-            let mut has_tip = tip.is_none() && latest.lists(chain.collection.id);
-            while let Some(row) = rows.next_if(|row| tip.is_some_and(|tip| row.seq <= tip.seq)) {
-                has_tip |= Some(Anchor::of(&row)) == tip;
-            }
-            let rows: Vec<_> = rows.collect();
-            let follows = has_tip && rows.iter().all(Change::is_whole);
-            chain.rows.extend(rows.into_iter().filter(|_| follows));
-            !follows || chain.size() > ROOM
+        let mut was_rolled_back = false;
+        let mut is_broken = |chain: &mut Chain| {
+            let rows: Vec<_> = latest.changes(&chain.collection).collect();
+            was_rolled_back |= chain.take_back(&latest, &rows);
+            !chain.extend(&latest, rows) || chain.size() > ROOM
         };
         let broken: Vec<_> = self.chains.extract_if(|_, chain| is_broken(chain)).collect();
+        let confirmed = self.top.replace(latest.top).filter(|_| !was_rolled_back).or(self.cursor);
+        self.cursor = Some(confirmed.map_or(latest.top, |confirmed| confirmed.min(latest.top)));
         for (_, mut chain) in broken {
             outcome = outcome.and(chain.save(home));
             self.unsaved.extend((!chain.rows.is_empty() && chain.size() <= ROOM).then_some(chain));
@@ -143,7 +184,7 @@ impl RecentRows {
                 Some(chain) => chain.collection = collection,
                 // Chroma 0.6 can purge a collection's first rows before it commits them.
                 None if collection.dimension.is_none() && collection.dialect == Dialect::Rust => {
-                    self.chains.insert(collection.id, Chain { collection, after: None, rows: Vec::new() });
+                    self.chains.insert(collection.id, Chain::new(collection, None));
                 }
                 None => {}
             }

@@ -36,6 +36,7 @@ use crate::chroma::names::{DATABASE, Part};
 use crate::guard::PalaceGuard;
 use crate::mempalace::files::bears_on_data;
 use crate::mount::host::{self, Mount};
+use crate::os::disk::with_suffix;
 use crate::os::file::Stat;
 use crate::store;
 
@@ -90,6 +91,12 @@ impl Passthrough {
         if let Some(palace) = dir.and_then(|dir| self.mount.guard.known(&dir)) {
             palace.database_replaced();
         }
+    }
+
+    /// SQLite shortens a database that has one in order to roll it back, and the rows that go then must not be saved.
+    fn has_journal(&self, (dir, name): &Link) -> bool {
+        let journal = with_suffix(name.as_ref(), "-journal");
+        self.nodes.locate(*dir).and_then(|dir| nodes::child(&dir, journal.as_os_str())).is_ok()
     }
 
     /// Whether the ledger may lack something that a change to this name would destroy.

@@ -173,7 +173,8 @@ impl Filesystem for Adapter {
         let truncated = size.filter(|_| !self.0.nodes.is_scratch(id)).and_then(|_| self.0.nodes.link_of(id));
         // Each checkpoint sets the database to the length that it has.
         let shortens = || !self.0.stat(id).is_ok_and(|attr| Some(attr.size) <= size);
-        let truncated = truncated.filter(|link| handle.is_none() || (link.1 == DATABASE && shortens()));
+        let destroys = |link: &Link| link.1 == DATABASE && shortens() && (size == Some(0) || !self.0.has_journal(link));
+        let truncated = truncated.filter(|link| handle.is_none() || destroys(link));
         let change = move |fs: &Passthrough| fs.change(id, handle, changes).map(|attr| (fs.lifetime(&attr), attr));
         self.alter(req, truncated.as_ref().as_slice(), change, |outcome| {
             answer!(reply, outcome, (lifetime, attr) => reply.attr(&lifetime, &attr));
